@@ -1,5 +1,6 @@
 """A repeated call skips the checks, and must still notice everything that differs from the last one."""
 
+import contextlib
 from unittest import mock
 
 import pytest
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 
 import triton_tiles as tt
 from tests.support import assert_matches, quarters
-from triton_tiles.ops import matmul
+from triton_tiles.ops import checks, matmul
 
 
 @tt.epilogue
@@ -52,3 +53,55 @@ def test_every_difference_is_noticed(device):
     with torch.no_grad():
         assert not tt.linear(x, w).requires_grad
     assert tt.linear(x, w).requires_grad
+
+
+def shortcut_only():
+    return mock.patch.object(checks, "check_tensor", side_effect=AssertionError)
+
+
+CALLS = {
+    "linear": (tt.linear, F.linear, [(2, 5, 8), (4, 8), (4,)]),
+    "linear of a vector": (tt.linear, F.linear, [(8,), (8, 8), (8,)]),
+    "matrix by vector": (tt.matmul, torch.matmul, [(5, 8), (8,)]),
+    "images": (
+        lambda x, w, b: tt.depthwise_conv2d(x, w, b, [2, 1], 1),
+        lambda x, w, b: F.conv2d(x, w, b, [2, 1], 1, groups=2),
+        [(2, 2, 5, 4), (2, 1, 3, 3), (2,)],
+    ),
+    "one sequence": (
+        lambda x, w, r: tt.depthwise_conv1d(x, w, epilogue=shifted, args=(r,)),
+        lambda x, w, r: (y := F.conv1d(x, w, groups=2)) + r.to(y.dtype),
+        [(2, 7), (2, 1, 3), (2, 5)],
+    ),
+    "copy": (lambda x, r: tt.copy(x.t(), epilogue=shifted, args=(r,)), lambda x, r: x.t() + r, [(3, 4), (3,)]),
+}
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("name", CALLS)
+def test_every_op_has_one(name, grad, autocast, device):
+    ours, torchs, shapes = CALLS[name]
+    for guard in (contextlib.nullcontext(), shortcut_only()):
+        # Sums of such small integers are exact in fp16.
+        inputs = [torch.randint(-2, 3, shape, device=device).float().requires_grad_(grad) for shape in shapes]
+        with guard, torch.autocast(device, torch.float16, autocast):
+            found, expected = ours(*inputs), torchs(*inputs)
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+        if grad:
+            gradients = [torch.autograd.grad(result.sum(), inputs) for result in (found, expected)]
+            torch.testing.assert_close(*gradients, rtol=0, atol=0)
+
+
+def test_the_kind_of_autocast_and_the_geometry_are_noticed(device):
+    x, w = quarters(1, 2, 5, 5), quarters(2, 1, 3, 3)
+    for dtype in (torch.bfloat16, torch.float16):
+        with torch.autocast(device, dtype):
+            assert tt.depthwise_conv2d(x, w).dtype == dtype
+    for stride, padding, dilation in ((1, 0, 1), (2, 0, 1), (1, 2, 1), (1, 0, 2), (1, "same", 1)):
+        expected = F.conv2d(x, w, None, stride, padding, dilation, groups=2)
+        assert torch.equal(tt.depthwise_conv2d(x, w, None, stride, padding, dilation), expected)
+    with pytest.raises(TypeError, match="stride must be an integer"):
+        tt.depthwise_conv2d(x, w, None, 1.0)
+    assert tt.copy(x).is_contiguous()
+    assert tt.copy(x, memory_format=torch.channels_last).is_contiguous(memory_format=torch.channels_last)

@@ -9,7 +9,7 @@ from ..epilogues import composition
 from ..epilogues.decorator import Epilogue
 from ..epilogues.primitives import DTYPES, computed_in
 from ..epilogues.serialization import parse
-from . import checks
+from . import checks, shortcuts
 from .arguments import Argument, Results, lower_epilogue, unpack
 from .fused import Call
 from .pointwise import pointwise
@@ -41,6 +41,12 @@ def copy(
 
     With no epilogue and no cast, every bit is kept. `out=` is not differentiable.
     """
+    compiling, key, inputs = torch.compiler.is_compiling(), None, ()
+    if not compiling and out is None and type(args) is tuple and type(memory_format) is torch.memory_format:
+        key, inputs = shortcuts.signature(memory_format, (x, *args), epilogue, out_dtype)
+        if shortcut := shortcuts.known.get(key):
+            return shortcut.take(inputs)
+
     check_copied("x", x)
     if out is not None:
         check_copied("out", out)
@@ -58,11 +64,15 @@ def copy(
     program, tensors = lower_epilogue(epilogue, args, x.shape, x.device, computed_in(x.dtype))
     if out_dtype is not None:
         checks.check_dtype("out_dtype", out_dtype)
-    compiling = torch.compiler.is_compiling()
-    if out is None:
-        return unpack((_copy_op if compiling else _copy)(x, program, tensors, out_dtype, _order(x, memory_format)))
-    (_copy_out_op if compiling else _copy_out)(x, program, tensors, out_dtype, out)
-    return out
+    if out is not None:
+        (_copy_out_op if compiling else _copy_out)(x, program, tensors, out_dtype, out)
+        return out
+    if compiling:
+        return unpack(_copy_op(x, program, tensors, out_dtype, _order(x, memory_format)))
+    call = _call(x, program, tensors, out_dtype, _order(x, memory_format))
+    results = pointwise(call)
+    shortcuts.remember(key, inputs, pointwise, call, results)
+    return unpack(results)
 
 
 def check_copied(name: str, tensor: Tensor) -> None:
@@ -100,16 +110,10 @@ def _call(x: Tensor, text: str | None, args: list[Tensor], dtype: torch.dtype | 
     return Call([x], args, composition.with_default_dtype(parse(text), default), tuple(order))
 
 
-def _copy(
-    x: Tensor, epilogue: str | None, args: list[Tensor], dtype: torch.dtype | None, order: list[int]
-) -> list[Tensor]:
-    return list(pointwise(_call(x, epilogue, args, dtype, order)))
-
-
 def _copy_out(x: Tensor, epilogue: str | None, args: list[Tensor], dtype: torch.dtype | None, out: Tensor) -> None:
     pointwise.into(_call(x, epilogue, args, dtype, []), out)
 
 
 _COPY = "Tensor x, str? epilogue, Tensor[] args, ScalarType? out_dtype"
-_copy_op = define(f"copy({_COPY}, int[] order) -> Tensor[]", _copy)
+_copy_op = define(f"copy({_COPY}, int[] order) -> Tensor[]", lambda *given: list(pointwise(_call(*given))))
 _copy_out_op = define(f"copy_out({_COPY}, Tensor(a!) out) -> ()", _copy_out)

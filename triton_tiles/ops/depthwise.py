@@ -4,7 +4,8 @@ Under a compiler they go through the composite op `depthwise_conv`, which is wha
 """
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -14,7 +15,7 @@ from ..epilogues import composition
 from ..epilogues.decorator import Epilogue
 from ..epilogues.serialization import parse
 from ..plans.depthwise import Settings
-from . import checks
+from . import checks, shortcuts
 from .arguments import (
     OPERAND_TYPES,
     Argument,
@@ -88,6 +89,13 @@ def _depthwise(
     args: Sequence[Argument],
     out_dtype: torch.dtype | None,
 ) -> Results:
+    compiling, key, inputs = torch.compiler.is_compiling(), None, ()
+    if not compiling and type(args) is tuple:
+        geometry = repr((axes, stride, padding, dilation))  # a list has no hash, and 1.0 has that of 1
+        key, inputs = shortcuts.signature(geometry, (x, weight, bias, *args), epilogue, out_dtype)
+        if shortcut := shortcuts.known.get(key):
+            return shortcut.take(inputs)
+
     _check_tensors(axes, x, weight, bias)
     strides, dilations = _integers("stride", stride, axes, 1), _integers("dilation", dilation, axes, 1)
     sides = _sides(padding, weight.shape[2:], strides, dilations)
@@ -95,7 +103,7 @@ def _depthwise(
     program, tensors = lower_epilogue(epilogue, args, shape, x.device, accumulator_type(x.dtype))
     if out_dtype is not None:
         checks.check_dtype("out_dtype", out_dtype)
-    op = _convolve_op if torch.compiler.is_compiling() else _convolve
+    op = _convolve_op if compiling else partial(_convolve, key=key, inputs=inputs)
     return unpack(op(x, weight, bias, strides, sides, dilations, program, tensors, out_dtype))
 
 
@@ -182,6 +190,9 @@ def _convolve(
     epilogue: str | None,
     args: list[Tensor],
     out_dtype: torch.dtype | None,
+    *,
+    key: Hashable = None,
+    inputs: Sequence[Any] = (),
 ) -> list[Tensor]:
     x, weight = autocast(x), autocast(weight)
     settings = _settings(x, weight, stride, padding, dilation)
@@ -194,11 +205,13 @@ def _convolve(
         images = images.unsqueeze(0)
     if bias is not None:
         program, args = composition.preceded_by(program, "add", 1), [bias.view(-1, 1, 1), *args]
-    results = list(forward(Call([images, filters], args, program, tuple(settings))))
-    if x.ndim == weight.ndim == 4:
-        return results
-    shape = _result_shape(x, weight, settings)
-    return [result.view(output.shape(shape)) for result, output in zip(results, theirs.outputs, strict=True)]
+    call = Call([images, filters], args, program, tuple(settings))
+    results = list(forward(call))
+    if not x.ndim == weight.ndim == 4:
+        shape = _result_shape(x, weight, settings)
+        results = [result.view(output.shape(shape)) for result, output in zip(results, theirs.outputs, strict=True)]
+    shortcuts.remember(key, inputs, forward, call, results)
+    return results
 
 
 _convolve_op = define(

@@ -1,6 +1,6 @@
 """`matmul` and `linear`: the checks of their arguments, and the way to the op."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -9,7 +9,6 @@ from torch import Tensor
 from ..epilogues.decorator import Epilogue
 from . import checks, shortcuts
 from .arguments import OPERAND_TYPES, Argument, Results, as_tensor, check_matching_dtype, lower_epilogue, unpack
-from .fused import Call, needs_autograd
 from .gemm import EIGHT_BIT_TYPES, are_both_fp8, gemm, product_shape
 from .packed_gemm import packing_settings, stored
 from .packing import Packed
@@ -36,11 +35,12 @@ def matmul(
     `b` may be a pair, and the epilogue then gets two accumulators. Matrices from `pack` are read as they lie.
     `fast_accum` lets fp8 sums lose precision for speed. `out=` is not differentiable.
     """
-    compiling, key = torch.compiler.is_compiling(), None
+    compiling, key, inputs = torch.compiler.is_compiling(), None, ()
     if not compiling and out is None and type(args) is tuple:
-        key, inputs = shortcuts.signature("matmul", (a, b, scale_a, scale_b, *args), epilogue, out_dtype, fast_accum)
+        values = (a, b, scale_a, scale_b, *args)
+        key, inputs = shortcuts.signature(("matmul", bool(fast_accum)), values, epilogue, out_dtype)
         if shortcut := shortcuts.known.get(key):
-            return unpack(shortcut.executable(inputs) if shortcut.executable else _record(shortcut, inputs, False))
+            return shortcut.take(inputs)
 
     rights = _one_or_pair("b", b)
     product = Product(stored(a), [stored(right) for right in rights], [], None, [], out_dtype)
@@ -49,7 +49,7 @@ def matmul(
     shape = product_shape(a.shape, rights[0].shape)
     product = _completed(product._replace(packing=packing), shape, epilogue, args, scale_a, scale_b, fast_accum)
     if out is None:
-        return unpack(matmul_op(*product) if compiling else _compute(product, key))
+        return unpack(matmul_op(*product) if compiling else _compute(product, key, inputs))
     checks.check_tensor("out", out)
     matmul_out_op(out, *product) if compiling else product.compute_into(out)
     return out
@@ -72,12 +72,12 @@ def linear(
     `weight`, and then `bias` and `scale_b`, may be a pair, and the epilogue then gets two accumulators.
     `fast_accum` lets fp8 sums lose precision for speed.
     """
-    compiling, key = torch.compiler.is_compiling(), None
+    compiling, key, inputs = torch.compiler.is_compiling(), None, ()
     if not compiling and type(args) is tuple:
         values = (x, weight, scale_a, scale_b, bias, *args)
-        key, inputs = shortcuts.signature("linear", values, epilogue, out_dtype, fast_accum)
+        key, inputs = shortcuts.signature(("linear", bool(fast_accum)), values, epilogue, out_dtype)
         if shortcut := shortcuts.known.get(key):
-            return unpack(shortcut.executable(inputs) if shortcut.executable else _record(shortcut, inputs, True))
+            return shortcut.take(inputs)
 
     weights = _one_or_pair("weight", weight)
     _check_operands("x", x, "weight", weights)
@@ -96,7 +96,7 @@ def linear(
     product = _completed(
         Product(x, weights, biases, None, [], out_dtype), shape, epilogue, args, scale_a, scale_b, fast_accum
     )
-    return unpack(linear_op(*product) if compiling else _compute(product.transposed(), key))
+    return unpack(linear_op(*product) if compiling else _compute(product.transposed(), key, inputs, transposes=True))
 
 
 def _one_or_pair(name: str, value: Any) -> list[Any]:
@@ -163,19 +163,8 @@ def _completed(
     )
 
 
-def _compute(product: Product, key: tuple[Any, ...] | None) -> list[Tensor]:
-    results = product.compute()
-    if key is not None and not product.has_vector:
-        call = product.call()
-        shortcuts.remember(key, call, None if needs_autograd(call.tensors) else gemm.executable(call))
+def _compute(product: Product, key: Hashable, inputs: Sequence[Any], transposes: bool = False) -> list[Tensor]:
+    call = product.autocast().call()
+    results = product.run(call)
+    shortcuts.remember(key, inputs, gemm, call, results, transposes)
     return results
-
-
-def _record(shortcut: shortcuts.Shortcut, inputs: list[Any], transposes: bool) -> Sequence[Tensor]:
-    """Take a shortcut under autograd."""
-    a, *bs = inputs[: shortcut.operands]
-    operands = [a, *[b.t() for b in bs]] if transposes else [a, *bs]
-    args = [as_tensor("args", x) for x in inputs[shortcut.operands :]]
-    return gemm.function.apply(
-        gemm, gemm.run, Call(operands, args, shortcut.program, shortcut.settings), *operands, *args
-    )

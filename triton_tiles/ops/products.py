@@ -54,6 +54,9 @@ class Product(NamedTuple):
     def transposed(self) -> "Product":
         return self._replace(b=[weight.t() for weight in self.b])
 
+    def autocast(self) -> "Product":
+        return self._replace(a=autocast(self.a), b=[autocast(b) for b in self.b])
+
     def call(self) -> Call:
         """A vector becomes a matrix of one row or column, and the arguments and the program make room for that axis."""
         a, bs, args = self.a, self.b, list(self.args)
@@ -78,7 +81,9 @@ class Product(NamedTuple):
         return Call([a, *bs], args, program, tuple(self.packing) or (FAST_ACCUMULATION if self.fast_accum else ()))
 
     def compute(self) -> list[Tensor]:
-        call = self._replace(a=autocast(self.a), b=[autocast(b) for b in self.b]).call()
+        return self.run(self.autocast().call())
+
+    def run(self, call: Call) -> list[Tensor]:
         op = packed_gemm if self.packing else sharded_gemm if any_distributed(call.tensors) else gemm
         results = list(op(call))
         if not self.has_vector:

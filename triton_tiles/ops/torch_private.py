@@ -15,6 +15,7 @@ PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
 single_level = enable_single_level_autograd_function
 transforms_are_active = torch._C._are_functorch_transforms_active
+any_autocast_is_enabled = torch._C._is_any_autocast_enabled
 
 
 def constant_under_compile(function: _F) -> _F:
@@ -38,7 +39,7 @@ def _nothing_watches() -> bool:
 
 
 def is_plain_eager() -> bool:
-    return _nothing_watches() and not torch._C._is_any_autocast_enabled() and forward_ad._current_level < 0
+    return _nothing_watches() and forward_ad._current_level < 0
 
 
 def has_plain_keys(tensor: torch.Tensor) -> bool:
