@@ -5,7 +5,7 @@ import re
 from bench import tuning
 from bench.suite import Suite, find_suites
 
-_SHAPE = re.compile(r"[1-9][0-9]{0,8}(x[1-9][0-9]{0,8}){2,3}")
+SHAPE = re.compile(r"[1-9][0-9]{0,8}(x[1-9][0-9]{0,8}){2,3}")
 
 
 def named_suite(package: str, name: str) -> Suite | None:
@@ -13,7 +13,7 @@ def named_suite(package: str, name: str) -> Suite | None:
     if name.endswith(tuning.SUFFIX):
         suite = named_suite(package, name.removesuffix(tuning.SUFFIX))
         return suite and tuning.autotuned(suite)
-    if _SHAPE.fullmatch(name):
+    if SHAPE.fullmatch(name):
         from bench.suites.gemm import product
 
         return Suite(name, "`x @ W.T` in bf16 at M×N×K.", [product(tuple(map(int, name.split("x"))))])

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from bench import report
+from bench.catalogue import SHAPE
 from bench.results import RESULTS, Result
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
@@ -12,9 +13,9 @@ BEGIN, END = "<!-- results: made by python -m bench.docs -->", "<!-- end of resu
 
 
 def result_files(directory: Path) -> list[Path]:
-    """The complete results of suites. lanes.json holds checks, not timings."""
+    """The complete results of suites. lanes.json holds checks, and a shape of the user's own is no suite."""
     files = [path for path in directory.glob("*.json") if path.suffixes == [".json"] and path.stem != "lanes"]
-    return sorted(files, key=lambda path: path.stem)
+    return sorted([path for path in files if not SHAPE.match(path.stem)], key=lambda path: path.stem)
 
 
 def render(page: Path, directory: Path) -> str:

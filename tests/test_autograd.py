@@ -214,6 +214,18 @@ def test_recomputing_finds_the_same_maximum(dtype):
     assert torch.equal(shift.grad, torch.ones_like(shift))
 
 
+def test_a_scaled_fp16_product_may_be_out_of_fp16s_range(device):
+    def gradients(function, dtype):
+        x = torch.full((2, 64), 40.0, dtype=dtype, device=device, requires_grad=True)
+        scale = torch.tensor(1e-5, device=device, requires_grad=True)
+        return torch.autograd.grad(function(x, x.detach(), scale).sum(), (x, scale))
+
+    found = gradients(lambda x, w, scale: tt.linear(x, w, scale_a=scale, epilogue=tt.epilogues.gelu), torch.float16)
+    exact = gradients(lambda x, w, scale: F.gelu(F.linear(x, w) * scale), torch.float64)
+    # The gradient of the product is subnormal in fp16.
+    torch.testing.assert_close(found, exact, rtol=5e-3, atol=0, check_dtype=False)
+
+
 def test_amax_that_the_user_rounded():
     epilogue = tt.epilogue(lambda acc, scale: (acc * scale).amax(-1).to(torch.float16))
     a, b, scale = (randn(*shape, dtype=torch.float64, grad=True, device="cpu") for shape in [(3, 4), (4, 5), (5,)])

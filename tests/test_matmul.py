@@ -161,6 +161,11 @@ def test_addmm_with_beta_0_ignores_nan():
     assert_matches(lambda *x: tt.addmm(*x, beta=0), lambda *x: torch.addmm(*x, beta=0), c, a, b)
 
 
+def test_addmm_with_alpha_0_ignores_nan():
+    c, a, b = quarters(24, 56, grad=True), torch.full((24, 40), math.nan, device=DEVICE), quarters(40, 56)
+    assert_matches(lambda c: tt.addmm(c, a, b, beta=2, alpha=0), lambda c: 2 * c, c)
+
+
 def test_addmm_accumulates_half_products_into_fp32_in_place():
     c, a, b = randn(24, 56), quarters(24, 40, dtype=BRAIN), quarters(40, 56, dtype=BRAIN)
     expected = c.double() + a.double() @ b.double()

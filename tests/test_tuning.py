@@ -13,12 +13,13 @@ import triton_tiles as tt
 from tests.support import kernels_of, quarters
 from triton_tiles.epilogues.composition import identity
 from triton_tiles.ops.gemm import gemm
+from triton_tiles.ops.pointwise import pointwise
 from triton_tiles.plans.job import Job
 from triton_tiles.plans.strided import Strided
 from triton_tiles.runtime.compiler import Variant
 from triton_tiles.runtime.device import TARGETS
 from triton_tiles.runtime.execution import recording
-from triton_tiles.tuning import cache, trial, tuner
+from triton_tiles.tuning import cache, keys, trial, tuner
 from triton_tiles.tuning.keys import bucket
 
 KEY = {"card": "a card", "sizes": "1x2x3"}
@@ -69,6 +70,43 @@ def test_a_winner_serves_its_whole_bucket_and_nothing_else(clock):
         assert tuner.tuned_config(gemm, job(4000), GPU) is None
     with mock.patch("triton.__version__", "0.1"):
         assert tuner.tuned_config(gemm, job(4000), GPU) is None
+
+
+def test_an_entry_from_another_process_replaces_plans_already_made(clock):
+    cache.write(tuner._key(gemm, job(1234), GPU), "128x192", {})
+    with mock.patch.object(tuner, "forget_plans") as forget:
+        tune(1234)
+        tune(1234)
+    assert (clock.call_count, forget.call_count) == (0, 1)
+
+
+def test_other_kernel_source_does_not_use_the_entry(clock):
+    tune(4096)
+    with mock.patch.object(keys, "_kernel_source", return_value="changed"):
+        assert tuner.tuned_config(gemm, job(4096), GPU) is None
+
+
+def test_a_lack_of_memory_is_only_a_warning(clock, folder):
+    clock.side_effect = torch.OutOfMemoryError
+    with pytest.warns(UserWarning, match="not enough free memory"):
+        tune(4096)
+    assert not folder.exists()
+
+
+def test_nothing_is_timed_during_a_capture(clock):
+    with mock.patch.object(torch.cuda, "is_current_stream_capturing", return_value=True):
+        tune(4096)
+    assert not clock.called
+
+
+def test_a_home_that_does_not_exist_is_an_empty_cache(monkeypatch):
+    monkeypatch.setenv("TRITON_TILES_CACHE", "~no_such_user/cache")
+    assert cache.read(KEY) is None
+
+
+def test_sequences_of_similar_lengths_share_a_pointwise_entry():
+    jobs = [job(1)._replace(operands=(Strided(0, torch.bfloat16, (2, n, 8), (8 * n, 8, 1)),)) for n in (100, 120, 130)]
+    assert [pointwise.tuning_sizes(each) for each in jobs] == [(256, 8), (256, 8), (384, 8)]
 
 
 def test_the_default_stays_unless_it_clearly_loses(clock):

@@ -4,6 +4,7 @@ import json
 import sys
 import tempfile
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,7 +26,7 @@ def novel(acc: Tensor, residual: Tensor) -> Tensor:
     return F.gelu(acc) * torch.sigmoid(residual) + residual
 
 
-def time_first_call(device: str, size: int, backward: bool) -> dict[str, float]:
+def time_first_call(device: str, size: int, backward: bool, tuned: bool = False) -> dict[str, float]:
     def inputs(device: str) -> Inputs:
         matrices = [normal(device, size, size) for _ in range(2 + backward)]
         return matrices[0], weight(device, size, size), *matrices[1:]
@@ -44,7 +45,8 @@ def time_first_call(device: str, size: int, backward: bool) -> dict[str, float]:
     start = time.perf_counter()
     linear = tt.linear  # the package imports its ops on first use
     imported = time.perf_counter()
-    race.run(race.ours, *operands)
+    with tt.autotune() if tuned else nullcontext():
+        race.run(race.ours, *operands)
     synchronize()
     called = time.perf_counter()
     race.check(device)
@@ -53,7 +55,8 @@ def time_first_call(device: str, size: int, backward: bool) -> dict[str, float]:
 
 @dataclass(frozen=True)
 class FirstCall(Case):
-    backward: bool
+    backward: bool = False
+    tuned: bool = False
     device: str = "cuda"
     size: int = SIZE
 
@@ -69,7 +72,7 @@ class FirstCall(Case):
         return Measurement(cold["call"], figures=figures)
 
     def _fresh_process(self, cache: str) -> dict[str, float]:
-        figures = in_fresh_process(__name__, [self.device, self.size, self.backward], cache)
+        figures = in_fresh_process(__name__, [self.device, self.size, self.backward, self.tuned], cache)
         return figures | {"kernels": len(list(Path(cache).rglob("*.ttgir")))}
 
 
@@ -79,7 +82,11 @@ SUITES = [
         f"A new epilogue's first call at {SIZE}³, tracing and compiling included, in a fresh process with an empty "
         "Triton cache, and then in a second process with the cache that the first left. Importing the ops is timed "
         "apart.",
-        [FirstCall("forward", backward=False), FirstCall("forward and backward", backward=True)],
+        [
+            FirstCall("forward"),
+            FirstCall("forward and backward", backward=True),
+            FirstCall("forward, in tt.autotune()", tuned=True),
+        ],
         unit="s",
     )
 ]

@@ -17,6 +17,7 @@ def test_tables_come_from_complete_results_and_leave_the_prose(tmp_path):
     row = Row("a|b", Measurement(12.5, {"slow": 1500.0, "fast": 25.0}, {"bare": 10.0}, noise=0.012))
     Result("whole", "About.", "µs", ENVIRONMENT, 1, [row]).save(tmp_path)
     Result("part", "About.", "µs", ENVIRONMENT, 2, [row]).save(tmp_path)
+    Result("64x64x64-autotuned", "About.", "µs", ENVIRONMENT, 1, [row]).save(tmp_path)
     docs.update(page, tmp_path)
 
     text = page.read_text(encoding="utf-8")
@@ -24,7 +25,7 @@ def test_tables_come_from_complete_results_and_leave_the_prose(tmp_path):
     assert text.endswith("\nAfter\n")
     assert "| case | ours, µs | slow, µs | fast, µs | ratio | vs bare | noise |" in text
     assert r"| a\|b | 12.5 | 1500 | 25.0 | 2.00 | 0.80 | 1.2% |" in text
-    assert not any(word in text for word in ("stale", "### part", "<b>"))
+    assert not any(word in text for word in ("stale", "### part", "64x64x64", "<b>"))
     assert (tmp_path / "whole.png").exists()
     assert docs.render(page, tmp_path) == text
 

@@ -140,6 +140,15 @@ def count_ties(program: Program, output: Output, saved: tuple[int, ...]) -> Prog
 
 
 @functools.lru_cache(4096)
+def rescales(program: Program, values: Sequence[int]) -> bool:
+    """Whether a factor that is independent of these values, such as a scale, is applied to one of them."""
+    tainted = program.dependents_of(values)
+    return any(
+        node.op in ("mul", "div") and set(values).intersection(node.operands) and not tainted.issuperset(node.operands)
+        for node in program.nodes
+    )
+
+
 def tolerates_rounding(derivative: Program, accumulators: int) -> bool:
     """Whether saved accumulators may be rounded to 16 bits: no jump in the derivative could move, but one at zero."""
     tainted = derivative.dependents_of(range(accumulators))

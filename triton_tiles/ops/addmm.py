@@ -16,7 +16,7 @@ from .registration import define
 def addmm(c: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1, out: Tensor | None = None) -> Tensor:
     """`beta * c + alpha * (a @ b)`, as torch.addmm. An fp32 `c` with fp16 or bf16 operands gives fp32.
 
-    `out` may be `c`, and is not differentiable. With `beta=0`, `c` is not read.
+    `out` may be `c`, and is not differentiable. With `beta=0`, `c` is not read; with `alpha=0`, nor are `a` and `b`.
     """
     checks.check_tensor("a", a, OPERAND_TYPES)
     checks.check_tensor("b", b, OPERAND_TYPES)
@@ -42,6 +42,8 @@ def _combination(c: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float, dty
     program = composition.linear_combination(
         accumulator_type(a.dtype), bool(alpha != 1), bool(beta != 0), bool(beta != 1)
     )
+    if alpha == 0:  # as in BLAS, the operands are not read
+        a, b = a[:, :0], b[:0]
     args = [c, as_tensor("alpha", alpha), as_tensor("beta", beta)]
     return Call([a, b], args, composition.with_default_dtype(program, dtype))
 

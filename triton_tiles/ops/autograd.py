@@ -50,6 +50,7 @@ def _recipe(program: Program, accumulators: int, needs: tuple[int, ...], dtype: 
     # Eager torch keeps a rounded pre-activation too. It serves unless a result is more precise than the operands.
     rounds = (
         dtype.itemsize > 1
+        and not (dtype == torch.float16 and derivatives.rescales(program, saved))  # it may be out of fp16's range
         and derivatives.tolerates_rounding(derive(program, wanted, given, saved), accumulators)
         and not any(derivatives.needs_result(output) for output in program.outputs)
         and all(kind.itemsize <= dtype.itemsize for kind in full_size if kind and kind.is_floating_point)

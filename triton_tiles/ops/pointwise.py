@@ -1,5 +1,6 @@
 """The op whose accumulator is its one operand, as loaded. `settings` give the results' order in memory, if any."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from ..plans.copy import copy_candidates, plan_copy
 from ..plans.job import Job
 from ..runtime.plan import Plan
+from ..tuning.keys import bucket
 from .checks import check_tensor
 from .fused import Call, FusedOp
 
@@ -31,6 +33,11 @@ class Pointwise(FusedOp):
 
     def candidates(self, job: Job) -> Mapping[str, Any]:
         return copy_candidates(job)
+
+    def tuning_sizes(self, job: Job) -> Sequence[int]:
+        """Any axis but the last may count tokens."""
+        shape = job.operands[0].shape
+        return (bucket(math.prod(shape[:-1])), *shape[-1:]) if len(shape) > 1 else (bucket(math.prod(shape)),)
 
     def operand_gradients(self, call: Call, gradients: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | None]:
         return list(gradients) or [None]

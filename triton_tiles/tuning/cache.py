@@ -22,7 +22,8 @@ _unsaved: dict[Path, str] = {}
 
 
 def folder() -> Path:
-    return Path(os.environ.get("TRITON_TILES_CACHE") or triton_folder("tiles")).expanduser() / f"v{VERSION}"
+    # Path.expanduser would raise for an unknown user, and fail the call.
+    return Path(os.path.expanduser(os.environ.get("TRITON_TILES_CACHE") or triton_folder("tiles")), f"v{VERSION}")
 
 
 def _path(key: dict[str, str]) -> Path:

@@ -12,7 +12,7 @@ from ..epilogues.serialization import serialize
 from ..plans.job import Job
 from ..plans.strided import VECTOR_BYTES, Strided
 
-_ROOMS_THAT_MAKE_KERNELS = ("language", "kernels", "plans")
+_ROOMS_THAT_MAKE_KERNELS = ("language", "epilogues", "kernels", "plans")
 
 
 def bucket(size: int) -> int:

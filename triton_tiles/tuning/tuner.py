@@ -25,6 +25,7 @@ open_blocks: list[object] = []
 # Each forgets plans that were made before the cache changed.
 on_new_choice: list[Callable[[], None]] = []
 _one_at_a_time = threading.Lock()
+_met: set[tuple[str, ...]] = set()
 
 
 class Tunable(Protocol):
@@ -70,7 +71,10 @@ def tune(op: Tunable, job: Job, inputs: Sequence[Tensor], out: Tensor | None) ->
         return
     with _one_at_a_time:
         key = _key(op, job, device)
-        if cache.read(key) is not None:
+        if (found := cache.read(key)) is not None:
+            if (entry := (*key.values(), found)) not in _met:  # another process may have written it since we planned
+                _met.add(entry)
+                forget_plans()
             return
         plans = {DEFAULT: op.plan(job)}
         for name, config in op.candidates(job).items():
