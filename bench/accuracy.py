@@ -47,20 +47,32 @@ def check_ours(
     return errors
 
 
-def check_model(results: Sequence[Tensor], references: Sequence[Tensor], truths: Sequence[Tensor]) -> dict[str, float]:
-    """As `check_ours`, but in the 2-norm of all results together: one value's error in a deep model is erratic."""
+def check_model(
+    results: Sequence[Tensor], references: Sequence[Tensor], truths: Sequence[Tensor]
+) -> list[dict[str, float]]:
+    """As `check_ours`, but in the 2-norm of many results together: one value's error in a deep model is erratic.
+
+    Vectors, matrices, depthwise filters and other filters are judged apart, so that the large do not hide the small.
+    """
 
     def norm(tensors: Iterable[Tensor]) -> float:
         return torch.stack([torch.linalg.vector_norm(x, dtype=torch.float64) for x in tensors]).norm().item()
 
-    size = norm(truths)
-    ours, torchs = (norm(t - x for x, t in zip(found, truths, strict=True)) / size for found in (results, references))
-    limit = 2 * torchs + torch.finfo(torch.bfloat16).eps / 2
-    if not ours <= limit:
-        raise WrongResultError(
-            f"our results are off by {ours:.3g} and torch's by {torchs:.3g}; the limit is {limit:.3g}"
-        )
-    return {"ours": ours, "torch": torchs, "limit": limit}
+    kinds: dict[object, list[tuple[Tensor, Tensor, Tensor]]] = {}
+    for result, reference, truth in zip(results, references, truths, strict=True):
+        kinds.setdefault((truth.ndim, truth.shape[1:2] == (1,)), []).append((result, reference, truth))
+    errors = []
+    for kind in kinds.values():
+        size = norm(truth for *_, truth in kind)
+        ours, torchs = (norm(found[2] - found[side] for found in kind) / size for side in (0, 1))
+        limit = 2 * torchs + torch.finfo(torch.bfloat16).eps / 2
+        if not ours <= limit:
+            raise WrongResultError(
+                f"our results are off by {ours:.3g} and torch's by {torchs:.3g}, among those like "
+                f"{tuple(kind[0][2].shape)}; the limit is {limit:.3g}"
+            )
+        errors.append({"ours": ours, "torch": torchs, "limit": limit})
+    return errors
 
 
 def check_identical(name: str, results: Sequence[Tensor], references: Sequence[Tensor]) -> None:

@@ -13,6 +13,8 @@ from filelock import FileLock
 COMPILE_THREADS = 8
 POLL_SECONDS = 0.002
 
+turns_taken: list[Path] = []  # the folder of locks, once this process uses one
+
 
 class Compiled:
     """A function under max-autotune with static shapes. The CUDA graphs are the timer's."""
@@ -60,6 +62,7 @@ def take_turns(locks: Path) -> None:
     from torch._inductor.select_algorithm import AlgorithmSelectorCache
 
     config.compile_threads = min(config.compile_threads or 1, COMPILE_THREADS)
+    turns_taken[:] = [locks]
     gpu = FileLock(locks / "gpu")
     benchmark_gpu = benchmarker.benchmark_gpu
     lookup = AlgorithmSelectorCache.lookup

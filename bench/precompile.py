@@ -13,7 +13,7 @@ from triton_tiles.runtime.compiler import Variant
 from triton_tiles.runtime.device import describe_device
 from triton_tiles.runtime.launcher import GpuLaunch
 
-MOST_PROCESSES = 16
+MOST_PROCESSES = 6  # several cases compile side by side
 
 _inherited: list[Variant] = []  # kernels cannot be pickled, but a forked process has them already
 

@@ -3,7 +3,9 @@
 import gc
 import itertools
 import multiprocessing
+import os
 import queue
+import signal
 import sys
 import tempfile
 import traceback
@@ -60,7 +62,12 @@ class Worker:
         return outcome
 
     def close(self) -> None:
+        if self._pipe.closed:
+            return
         self._pipe.close()
+        assert self._process.pid
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)  # its compilers too
         self._process.kill()
         self._process.join()
 
@@ -116,6 +123,7 @@ def residents(
 
 
 def _serve(package: str, pipe: Connection) -> None:
+    os.setpgrp()
     inductor.quieten()
     with suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
         while True:

@@ -5,6 +5,7 @@ import multiprocessing
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -104,7 +105,7 @@ class ModelRace(Case):
         figures: dict[str, float | str] = {f"{name}, GiB": peak / 2**30 for name, peak in peaks.items()}
         figures[f"memory / {peer}"] = peaks[OURS] / peaks[peer]
         figures["our host time, ms"] = timers[OURS].host_time / 1e3
-        return Measurement(times[OURS] / 1e3, {peer: times[peer] / 1e3}, {}, noise, [errors], figures)
+        return Measurement(times[OURS] / 1e3, {peer: times[peer] / 1e3}, {}, noise, errors, figures)
 
     def _workload(self) -> Workload:
         """Training keeps fp32 parameters under autocast, and inference has everything in bf16."""
@@ -116,7 +117,7 @@ class ModelRace(Case):
 
     def _warm(self) -> Contest:
         # A training step is slow to compile, so meanwhile another process puts the peer's into Inductor's cache.
-        helper = multiprocessing.get_context("spawn").Process(target=self._cache_peer)
+        helper = multiprocessing.get_context("spawn").Process(target=self._cache_peer, args=inductor.turns_taken)
         if self.compiled and self.training:
             helper.start()
         workload = self._workload()
@@ -131,11 +132,13 @@ class ModelRace(Case):
             peer.step()
         return Contest(workload, ours, peer)
 
-    def _cache_peer(self) -> None:
+    def _cache_peer(self, locks: Path | None = None) -> None:
+        if locks:
+            inductor.take_turns(locks)
         inductor.exit_once_compiled()
         Runner(self._workload(), compiled=True).step()
 
-    def _check(self, contest: Contest) -> dict[str, float]:
+    def _check(self, contest: Contest) -> list[dict[str, float]]:
         """The truth is the unconverted model in fp32. Its results are freed before anything is timed."""
         exact = contest.workload._replace(model=copy.deepcopy(contest.workload.model)).in_type(torch.float32)
         truths = Runner(exact, autocast=False).step()

@@ -53,8 +53,7 @@ def test_a_case_is_warmed_checked_and_measured(name, training):
         contest.ours.step()
         assert plans
     before = [parameter.clone() for parameter in contest.workload.model.parameters()]
-    (errors,) = case.measure().errors
-    assert 0 < errors["torch"] < 0.05
+    assert 0 < max(errors["torch"] for errors in case.measure().errors) < 0.05
     assert all(map(torch.equal, before, contest.workload.model.parameters())) != training
 
 
@@ -62,6 +61,14 @@ def test_a_wrong_model_is_not_timed(monkeypatch):
     monkeypatch.setattr(tt.nn.Linear, "forward", lambda self, x: 1.2 * tt.linear(x, self.weight, self.bias))
     with pytest.raises(accuracy.WrongResultError, match="our results are off"):
         models.ModelRace("gpt2", TINY["gpt2"], training=False, compiled=False, device="cpu").measure()
+
+
+def test_wrong_filter_gradients_do_not_hide_behind_large_matrices():
+    truths = [torch.randn(64, 64), 1e-3 * torch.randn(8, 1, 3, 3)]
+    references = [truth.bfloat16() for truth in truths]
+    assert len(accuracy.check_model(references, references, truths)) == 2
+    with pytest.raises(accuracy.WrongResultError, match=r"like \(8, 1, 3, 3\)"):
+        accuracy.check_model([references[0], 0 * references[1]], references, truths)
 
 
 def test_postponed_launches_are_compiled_elsewhere_and_then_made_whole(monkeypatch, tmp_path):
