@@ -116,6 +116,26 @@ def test_depthwise_convolutions(make, shape):
     assert launches(ours, x) == 1
 
 
+def test_a_converted_conv1d_gives_torchs_strides():
+    conv, x = nn.Conv1d(4, 4, 3, groups=4, padding=1).to(DEVICE), randn(2, 5, 4).mT
+    torch.testing.assert_close(converted(conv)(x), conv(x), check_stride=True)
+
+
+def test_a_later_change_of_padding_mode_is_refused():
+    conv = converted(nn.Conv2d(4, 4, 3, groups=4, padding=1).to(DEVICE))
+    conv.padding_mode = "circular"
+    with pytest.raises(ValueError, match="padding_mode is 'circular'"):
+        conv(randn(1, 4, 5, 5))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "timm"])
+def test_torch_fx_traces_a_converted_model(name):
+    model, x = nn.Sequential(nn.Conv1d(4, 4, 3, groups=4, padding=1), FUSED[name]()).to(DEVICE), randn(2, 4, 16)
+    traced = torch.fx.symbolic_trace(converted(model))
+    assert launches(traced, x) == (4 if name == "llama" else 3)
+    torch.testing.assert_close(traced(x), model(x), rtol=1e-3, atol=1e-3)
+
+
 def test_identity_ties_hooks_and_keys_are_kept():
     model, seen = nn.Sequential(nn.Embedding(24, 16), nn.Linear(16, 16), nn.Linear(16, 24)).to(DEVICE), []
     model[2].weight = model[0].weight

@@ -205,6 +205,13 @@ def test_copies(clone):
     assert_alike(clone(ours), theirs, randn(10, 16))
 
 
+def test_a_gate_that_has_no_gradient():
+    mlp = tt.nn.GatedMLP(4, 8, activation=tt.epilogue(lambda gate, up: (gate > 0) * up), device=DEVICE)
+    mlp(torch.randn(3, 4, device=DEVICE)).sum().backward()
+    assert not mlp.gate_proj.weight.grad.any()
+    assert mlp.up_proj.weight.grad.any()
+
+
 def test_an_activation_must_be_an_epilogue():
     with pytest.raises(TypeError, match=r"activation must be one of tt\.epilogues.*GELU"):
         tt.nn.MLP(8, 16, activation=nn.GELU())

@@ -1,6 +1,7 @@
 """Converted language models: a pretrained one's logits, and a small one's loss curve."""
 
 import copy
+import os
 from pydoc_data.topics import topics
 
 import pytest
@@ -22,6 +23,8 @@ def test_pretrained_distilgpt2_gives_the_same_logits():
         tokenizer = transformers.AutoTokenizer.from_pretrained(PRETRAINED)
         model = transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.float32).to(DEVICE)
     except OSError as error:
+        if os.environ.get("REQUIRE_PRETRAINED"):
+            raise
         pytest.skip(f"cannot load {PRETRAINED}: {error}")
     tokens = tokenizer("It was the best of times, it was the worst of", return_tensors="pt").input_ids.to(DEVICE)
     with torch.no_grad():

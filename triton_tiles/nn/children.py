@@ -2,16 +2,15 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..ops.torch_private import has_hooks
 from .fusion import Layer
 from .layers import Linear
 
 
-def type_name(module: nn.Module) -> str:
+def type_name(kind: type) -> str:
     """Identifies an exact type without importing its library."""
-    kind = type(module)
     return f"{kind.__module__}.{kind.__name__}"
 
 
@@ -26,13 +25,12 @@ def is_watched(module: nn.Module) -> bool:
 
 def as_layer(module: Any) -> Layer | None:
     """A wrapper such as LoRA, a parametrization and FSDP each give the child another type."""
-    if is_watched(module):
+    transposed = type(module) is not Linear
+    if is_watched(module) or (transposed and type_name(type(module)) != "triton_tiles.nn.foreign.Conv1D"):
         return None
-    if type(module) is Linear:
-        return Layer(module.weight, module.bias)
-    if type_name(module) == "triton_tiles.nn.foreign.Conv1D":
-        return Layer(module.weight.t(), module.bias)
-    return None
+    if not isinstance(weight := module.weight, Tensor):  # torch.fx is tracing
+        return None
+    return Layer(weight.t() if transposed else weight, module.bias)
 
 
 def as_gated_layers(block: Any) -> tuple[tuple[Layer, Layer], Layer] | None:

@@ -38,12 +38,12 @@ def _convert(module: nn.Module) -> str | None:
     kind = type(module)
     if kind in _REPLACEMENTS.values() or kind.__module__ == foreign.__name__:
         return "already converted"
-    if kind not in _REPLACEMENTS and type_name(module) not in foreign.MIXINS:
-        known = (base in _REPLACEMENTS or f"{base.__module__}.{base.__name__}" in foreign.MIXINS for base in kind.mro())
+    if kind not in _REPLACEMENTS and type_name(kind) not in foreign.MIXINS:
+        known = (base in _REPLACEMENTS or type_name(base) in foreign.MIXINS for base in kind.mro())
         return "skipped, as it is a subclass" if any(known) else None
     if obstacle := _obstacle(module):
         return f"skipped, as {obstacle}"
-    module.__class__ = _REPLACEMENTS.get(kind) or foreign.subclass_of(type_name(module))
+    module.__class__ = _REPLACEMENTS.get(kind) or foreign.subclass_of(type_name(kind))
     return "converted"
 
 

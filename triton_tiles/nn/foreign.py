@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..epilogues import geglu, gelu, gelu_tanh, relu, silu, swiglu
 from ..epilogues.decorator import epilogue
-from ..ops.matmul import linear
+from . import layers
 from .children import as_gated_layers, as_layer, does_nothing, is_watched, type_name
 from .fusion import Fusion, fused_mlp, fusion_of
 
@@ -38,7 +38,7 @@ _GATED = {"gelu": fusion_of(geglu), "gelu_tanh": fusion_of(geglu_tanh), "silu": 
 
 
 def _fusion(activation: nn.Module, known: dict[str, Fusion]) -> Fusion | None:
-    name = _ACTIVATIONS.get(type_name(activation))
+    name = _ACTIVATIONS.get(type_name(type(activation)))
     if name is None or is_watched(activation):
         return None
     return known.get("gelu_tanh" if type(activation) is nn.GELU and activation.approximate == "tanh" else name)
@@ -52,7 +52,7 @@ def _parts(first: nn.Module, activation: nn.Module, second: nn.Module) -> Any:
 
 class _Conv1D:
     def forward(self: Any, x: Tensor) -> Tensor:
-        return linear(x, self.weight.t(), self.bias)
+        return layers.linear(x, self.weight.t(), self.bias)
 
 
 class _GPT2MLP:
@@ -67,8 +67,8 @@ class _GPT2MLP:
 
 class _LlamaMLP:
     def _fused_parts(self: Any) -> Any:
-        layers, fusion = as_gated_layers(self), _fusion(self.act_fn, _GATED)
-        return None if layers is None or fusion is None else (layers[0], fusion, layers[1])
+        found, fusion = as_gated_layers(self), _fusion(self.act_fn, _GATED)
+        return None if found is None or fusion is None else (found[0], fusion, found[1])
 
     def forward(self: Any, x: Tensor) -> Tensor:
         if (parts := self._fused_parts()) is None:

@@ -41,7 +41,7 @@ class Fusion:
 
         def derivative(acc: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
             inputs = [x.clone().requires_grad_() for x in saved]
-            return torch.autograd.grad(activated(*inputs), inputs, acc)
+            return torch.autograd.grad(activated(*inputs), inputs, acc, materialize_grads=True)
 
         def derivative_and_sums(acc: Tensor, *saved: Tensor) -> tuple[Tensor, ...]:
             gradients = derivative(acc, *saved)
@@ -163,7 +163,7 @@ class _SecondLayer(torch.autograd.Function):
                 saved = [x + (bias - bias.detach()).to(x.dtype) for x, bias in zip(saved, biases, strict=True)]
             hidden = fusion.activated(*saved)
         elif not torch.compiler.is_compiling():
-            ctx.maybe_clear_saved_tensors()  # unless the graph is retained, `hidden` is gone before the next product
+            torch_private.release_saved_tensors(ctx)  # so that `hidden` is gone before the next product
 
         of_weight = None
         if needs_weight:

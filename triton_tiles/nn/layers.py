@@ -3,8 +3,23 @@
 import torch
 from torch import Tensor, nn
 
+from ..ops.copy import copy
 from ..ops.depthwise import depthwise_conv1d, depthwise_conv2d
 from ..ops.matmul import linear
+
+
+def _contiguous(x: Tensor) -> Tensor:
+    return x if x.is_contiguous() else copy(x)
+
+
+for _leaf in ("linear", "depthwise_conv1d", "depthwise_conv2d", "_contiguous"):
+    torch.fx.wrap(_leaf)  # torch.fx records each as one call
+
+
+def _zero_padding(layer: nn.Conv1d | nn.Conv2d) -> str | tuple[int, ...]:
+    if layer.padding_mode != "zeros":
+        raise ValueError(f"padding_mode is {layer.padding_mode!r}, but a depthwise convolution pads only with zeros")
+    return layer.padding
 
 
 class Linear(nn.Linear):
@@ -34,11 +49,13 @@ class DepthwiseConv2d(nn.Conv2d):
         super().__init__(channels, multiplier * channels, *geometry, channels, bias, device=device, dtype=dtype)
 
     def forward(self, input: Tensor) -> Tensor:
-        return depthwise_conv2d(input, self.weight, self.bias, self.stride, self.padding, self.dilation)
+        return depthwise_conv2d(input, self.weight, self.bias, self.stride, _zero_padding(self), self.dilation)
 
 
 class DepthwiseConv1d(nn.Conv1d):
-    """Only `convert` makes these."""
+    """Only `convert` makes these. As torch's, the result is contiguous whatever the input, and so can be viewed."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return depthwise_conv1d(input, self.weight, self.bias, self.stride, self.padding, self.dilation)
+        return depthwise_conv1d(
+            _contiguous(input), self.weight, self.bias, self.stride, _zero_padding(self), self.dilation
+        )

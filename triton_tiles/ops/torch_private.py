@@ -75,6 +75,11 @@ def redispatch_below_autograd(op: Any, keyset: Any, *args: Any) -> Any:
         return op.redispatch(keyset & torch._C._after_autograd_keyset, *args)
 
 
+def release_saved_tensors(ctx: Any) -> None:
+    """In the middle of a backward pass, unless the graph is retained."""
+    ctx.maybe_clear_saved_tensors()
+
+
 def tf32_is_allowed() -> bool:
     return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
 
