@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import triton_tiles as tt
 from tests.support import assert_matches, quarters
-from triton_tiles.ops import checks, matmul
+from triton_tiles.ops import autograd, checks, matmul
 
 
 @tt.epilogue
@@ -105,3 +105,72 @@ def test_the_kind_of_autocast_and_the_geometry_are_noticed(device):
         tt.depthwise_conv2d(x, w, None, 1.0)
     assert tt.copy(x).is_contiguous()
     assert tt.copy(x, memory_format=torch.channels_last).is_contiguous(memory_format=torch.channels_last)
+
+
+def replay_only():
+    return mock.patch.object(autograd.Derivation, "gradients", side_effect=AssertionError)
+
+
+@tt.epilogue
+def gated(acc, residual, scale):
+    return acc.relu() * scale + residual
+
+
+@pytest.mark.parametrize("name", [*CALLS, "epilogue"])
+def test_a_repeated_backward_pass_is_replayed(name):
+    with_epilogue = (
+        lambda x, w, r: tt.linear(x, w, epilogue=gated, args=(r, 0.5)),
+        lambda x, w, r: gated(F.linear(x, w), r, 0.5),
+        [(2, 3, 8), (4, 8), (2, 3, 4)],
+    )
+    ours, torchs, shapes = CALLS.get(name, with_epilogue)
+    for guard in (contextlib.nullcontext(), replay_only()):
+        with guard:
+            assert_matches(ours, torchs, *[quarters(*shape, grad=True) for shape in shapes])
+
+
+GRADIENTS = {
+    "contiguous": lambda g: g,
+    "transposed": lambda g: g.mT.contiguous().mT,  # the weight's gradient must copy this one, which no tape holds
+    "expanded": lambda g: g[:1, :1].expand_as(g),
+    "unaligned": lambda g: torch.cat([g.new_zeros(1), g.flatten()])[1:].view_as(g),
+    "negated": torch._neg_view,
+}
+
+
+def test_a_replay_notices_how_the_gradient_lies():
+    for view in [*GRADIENTS.values()] * 2:
+        inputs = [quarters(*shape, grad=True) for shape in ((2, 3, 8), (6, 8), (6,))]
+        seed = view(quarters(2, 3, 6))
+        found, expected = (torch.autograd.grad(linear(*inputs), inputs, seed) for linear in (tt.linear, F.linear))
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_a_replay_does_not_take_inputs_for_one_because_they_once_were():
+    x, y = quarters(7, 7, grad=True), quarters(7, 7, grad=True)
+    assert_matches(lambda x: tt.matmul(x, x), lambda x: x @ x, x)
+    assert_matches(tt.matmul, torch.matmul, x, y)
+
+
+def test_equal_gradients_do_not_share_memory():
+    both = tt.epilogue(lambda acc, first, second: 2 * (acc + first + second))
+    for _ in range(2):
+        x, first, second = (quarters(4, 4, grad=True) for _ in range(3))
+        for _ in range(2):
+            tt.matmul(x.detach(), quarters(4, 4), epilogue=both, args=(first, second)).backward(torch.ones_like(x))
+        assert first.grad.tolist() == second.grad.tolist() == [[4] * 4] * 4
+
+
+def test_under_autocast_gradients_are_not_rounded_and_have_gradients(device):
+    def derivatives(linear, x, w):
+        first = torch.autograd.grad(linear(x, w), (x, w), seed.to(linear(x, w)), create_graph=True)
+        return first, torch.autograd.grad(first[0].sum() + first[1].sum(), (x, w))
+
+    seed = quarters(300, 4).abs()
+    x, w = quarters(300, 8).abs().requires_grad_(), quarters(1, 8).expand(4, 8).requires_grad_()
+    expected = derivatives(F.linear, x, w)
+    assert not torch.equal(expected[0][1].bfloat16().float(), expected[0][1])
+    for _ in range(2):
+        found = derivatives(torch.autocast(device, torch.bfloat16)(tt.linear), x, w)
+        torch.testing.assert_close(found[0], expected[0], rtol=0, atol=0)
+        torch.testing.assert_close(found[1], expected[1], rtol=2**-8, atol=0)

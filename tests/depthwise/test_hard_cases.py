@@ -10,6 +10,7 @@ import triton_tiles as tt
 from tests.depthwise.helpers import FORMATS, assert_convolves, in_format, operands, ours, reference, tiles
 from tests.support import DEVICE, assert_matches, quarters, randn, surrounded
 from triton_tiles.plans.depthwise.banded import BandedConfig, BandedGradientConfig
+from triton_tiles.plans.depthwise.tiled import DirectConfig
 
 VIEWS = {
     "transposed": lambda x: x.mT.contiguous().mT,
@@ -36,10 +37,34 @@ def test_views_of_every_operand(view):
         assert torch.equal(result, exact.float())
 
 
+@pytest.mark.parametrize("configs", [(BandedConfig(64, warps=4), BandedGradientConfig()), (DirectConfig(),)], ids=str)
+def test_the_other_kernels_read_nothing_around_their_operands(configs):
+    sizes = ((1, 2, 4, 8), (2, 1, 3, 3), (1, 2, 4, 8))
+    tensors = [surrounded(quarters(*size, dtype=torch.bfloat16), margin=2) for size in sizes]
+    with tiles(*configs):
+        found = passes(ours, *tensors, padding=1)
+    for result, exact in zip(found, passes(reference, *(x.double() for x in tensors), padding=1), strict=True):
+        assert torch.equal(result, exact.bfloat16())
+
+
+@pytest.mark.parametrize("then", [torch.sum, lambda y: torch.cat([y, y[:, :1]], 1)], ids=["sum", "cat"])
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_gradient_from_sum(name):
+def test_a_gradient_that_is_a_view(name, then):
     x, weight, _ = operands((2, 4, 4, 8), (2, 2), name)
-    assert_matches(lambda *given: ours(*given).sum(), lambda *given: reference(*given).sum(), x, weight)
+    assert_matches(lambda *given: then(ours(*given)), lambda *given: then(reference(*given)), x, weight)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", FORMATS)
+def test_reductions_and_the_bias_gradient_repeat_to_the_bit(name):
+    pooled = tt.epilogue(lambda acc: (acc, acc.mean((2, 3))))
+    x, weight, bias = in_format(name, randn(8, 16, 56, 56)), randn(16, 1, 3, 3), randn(16, grad=True)
+
+    def run():
+        y, means = ours(x, weight, bias, padding=1, epilogue=pooled)
+        return means, *torch.autograd.grad(y, bias, x)
+
+    assert all(map(torch.equal, run(), run()))
 
 
 def test_every_size_is_one():
@@ -94,6 +119,12 @@ def test_over_2_to_the_31_elements_in_a_batch_of_70_000(name):
     exact = passes(reference, image.double(), weight.double(), image.double(), padding=1)
     for result, expected in zip((y[::69_999], x_gradient[::69_999], weight_gradient), exact, strict=True):
         assert torch.equal(result, expected.bfloat16())
+
+
+def test_a_slice_of_channels_that_spans_over_2_to_the_31_elements():
+    values, weight = quarters(1, 4, 2200, dtype=torch.half), quarters(4, 1, 2, dtype=torch.half, grad=True)
+    x = torch.empty(2200, 2**20, dtype=torch.half, device=DEVICE)[:, :4].T[None].copy_(values)
+    assert_matches(lambda weight: ours(x, weight), lambda weight: reference(values.to(weight), weight), weight)
 
 
 @pytest.mark.gpu

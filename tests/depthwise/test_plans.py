@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 
 import pytest
 import torch
@@ -104,3 +105,20 @@ def test_batch_sizes_and_lengths_share_their_kernels(name):
         for seen, plan in zip(variants, plan_passes("sm_90", (2 + step % 7, 16, 100 + step), (4,), name), strict=True):
             seen.update(map(Variant.of, plan.launches))
     assert max(map(len, variants)) <= 12
+
+
+@pytest.mark.parametrize(("name", "taps", "stride"), [("nchw", 3, 1), ("nchw", 3, 2), ("nchw", 13, 1), ("nhwc", 3, 2)])
+def test_200_resolutions_compile_each_kernel_at_most_12_times(name, taps, stride):
+    variants = [set(), set(), set()]
+    for side in range(64, 264):
+        plans = plan_passes("sm_90", (2 + side % 7, 16, side, side), (taps, taps), name, stride=stride)
+        for seen, plan in zip(variants, plans, strict=True):
+            seen.update(map(Variant.of, plan.launches))
+    assert max(count for seen in variants for count in Counter(variant.kernel for variant in seen).values()) <= 12
+
+
+def test_sequence_first_inputs_share_a_kernel_across_batch_sizes():
+    with planning_for("sm_90") as plans:
+        for batch in range(2, 30):
+            tt.depthwise_conv1d(torch.empty(64, batch, 16).permute(1, 2, 0), torch.empty(16, 1, 4))
+    assert len({Variant.of(plan.launches[-1]) for plan in plans}) == 1

@@ -2,7 +2,8 @@
 
 The first layer's product applies the activation. In the backward pass the second layer's product applies its
 derivative, and sums the first layer's bias gradient. So autograd is shown the block cut at the pre-activations, and
-the hidden values cross that cut as a constant.
+the hidden values cross that cut as a constant. Under autocast the products read the casts, and their gradients go
+straight to the tensors that were cast.
 """
 
 import functools
@@ -68,20 +69,29 @@ def fused_mlp(x: Tensor, first: Sequence[Layer], fusion: Fusion, second: Layer) 
     if not _trains_plainly([x, *weights, *biases]):
         return linear(_first_layer(x, weights, biases, fusion.activation), *second)
 
-    rows, weights = autocast(x.unsqueeze(0).flatten(0, -2)), [autocast(weight) for weight in weights]
+    rows = x.flatten(0, -2) if x.ndim > 1 else x.unsqueeze(0)
+    cast_rows, casts = autocast(rows), [autocast(weight) for weight in weights]
     with torch.no_grad():
         if fusion.result_serves_as_input:
-            hidden, saved = None, [_first_layer(rows, weights, biases, fusion.activation)]
+            hidden, saved = None, [_first_layer(cast_rows, casts, biases, fusion.activation)]
         else:
-            results = _first_layer(rows, weights, biases, fusion.keeping_inputs)
+            results = _first_layer(cast_rows, casts, biases, fusion.keeping_inputs)
             hidden, saved = results[0], list(results[1:])
-    if len(weights) == 2 and rows.requires_grad:
-        saved[1], rows = _FirstLayer.apply(saved[1], rows, weights[1], True)
-    elif len(weights) == 2:
-        saved[1] = _FirstLayer.apply(saved[1], rows, weights[1], False)
-    saved[0] = _FirstLayer.apply(saved[0], rows, weights[0], False)
-    y = _SecondLayer.apply(fusion, len(saved), hidden, autocast(second.weight), second.bias, *saved, *biases)
-    return y.view(*x.shape[:-1], y.shape[-1])
+    if torch.compiler.is_compiling():  # it fuses the cast of x's gradient into the next kernel, which reads less then
+        rows = cast_rows
+    cast_rows = _unless(cast_rows, rows)
+    for half in reversed(range(len(weights))):
+        passes_on, weight = half > 0 and rows.requires_grad, weights[half]
+        tied = _FirstLayer.apply(saved[half], rows, weight, cast_rows, _unless(casts[half], weight), passes_on)
+        saved[half], rows = tied if passes_on else (tied, rows)
+    cast = _unless(autocast(second.weight), second.weight)
+    y = _SecondLayer.apply(fusion, len(saved), hidden, cast, *second, *saved, *biases)
+    return y if x.ndim == 2 else y.view(*x.shape[:-1], y.shape[-1])
+
+
+def _unless(cast: Tensor, source: Tensor) -> Any:
+    """None where autocast changed nothing. Dynamo refuses a Function that is given one tensor twice."""
+    return None if cast.dtype == source.dtype else cast
 
 
 def _trains_plainly(tensors: list[Tensor]) -> bool:
@@ -113,9 +123,11 @@ def _column_sums(acc: Tensor) -> Tensor:
     return acc.sum(0)
 
 
-def _weight_gradient(gradient: Tensor, x: Tensor, column_major: bool) -> Tensor:
-    """In the weight's own layout, or autograd would copy it."""
-    return matmul(x.t(), gradient).t() if column_major else matmul(gradient.t(), x)
+def _weight_gradient(gradient: Tensor, x: Tensor, column_major: bool, dtype: torch.dtype) -> Tensor:
+    """In the weight's own layout and type, or autograd would copy it."""
+    if column_major:
+        return matmul(x.t(), gradient, out_dtype=dtype).t()
+    return matmul(gradient.t(), x, out_dtype=dtype)
 
 
 class _FirstLayer(torch.autograd.Function):
@@ -126,20 +138,25 @@ class _FirstLayer(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, preactivation: Tensor, x: Tensor, weight: Tensor, passes_on: bool) -> Any:
-        _, needs_x, needs_weight, _ = ctx.needs_input_grad
-        ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
-        ctx.column_major = is_column_major(weight)
-        return (
-            (preactivation.view_as(preactivation), x.view_as(x)) if passes_on else preactivation.view_as(preactivation)
+    def forward(
+        ctx: Any, preactivation: Tensor, x: Tensor, weight: Tensor, cast_x: Any, cast_weight: Any, passes_on: bool
+    ) -> Any:
+        _, needs_x, needs_weight, *_ = ctx.needs_input_grad
+        ctx.save_for_backward(
+            (x if cast_x is None else cast_x) if needs_weight else None,
+            (weight if cast_weight is None else cast_weight) if needs_x else None,
         )
+        ctx.x_type, ctx.weight_form = x.dtype, (is_column_major(weight), weight.dtype)
+        tied = preactivation.view_as(preactivation)
+        return (tied, x.view_as(x)) if passes_on else tied
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, *others: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        of_weight = None if x is None else _weight_gradient(gradient, x, ctx.column_major)
-        of_x = None if weight is None else matmul(gradient, weight, epilogue=_plus if others else None, args=others)
-        return None, of_x, of_weight, None
+        of_weight, of_x = None if x is None else _weight_gradient(gradient, x, *ctx.weight_form), None
+        if weight is not None:
+            of_x = matmul(gradient, weight, epilogue=_plus if others else None, args=others, out_dtype=ctx.x_type)
+        return None, of_x, of_weight, None, None, None
 
 
 class _SecondLayer(torch.autograd.Function):
@@ -147,17 +164,18 @@ class _SecondLayer(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, fusion: Fusion, count: int, hidden: Tensor | None, weight: Tensor, bias: Tensor | None, *first: Tensor
+        ctx: Any, fusion: Fusion, count: int, hidden: Any, cast_weight: Any, weight: Tensor, bias: Any, *first: Tensor
     ) -> Tensor:
-        ctx.fusion, ctx.count, ctx.column_major = fusion, count, is_column_major(weight)
-        ctx.save_for_backward(hidden if ctx.needs_input_grad[3] else None, weight, *first)
+        ctx.fusion, ctx.count, ctx.weight_form = fusion, count, (is_column_major(weight), weight.dtype)
+        weight = weight if cast_weight is None else cast_weight
+        ctx.save_for_backward(hidden if ctx.needs_input_grad[4] else None, weight, *first)
         return linear(first[0] if hidden is None else hidden, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, *first = ctx.saved_tensors
         fusion, saved, biases = ctx.fusion, first[: ctx.count], first[ctx.count :]
-        needs_weight, needs_bias, *needs_first = ctx.needs_input_grad[3:]
+        needs_weight, needs_bias, *needs_first = ctx.needs_input_grad[4:]
         if torch.is_grad_enabled():  # a second derivative must see how all of it depends on the biases
             if biases:
                 saved = [x + (bias - bias.detach()).to(x.dtype) for x, bias in zip(saved, biases, strict=True)]
@@ -167,7 +185,7 @@ class _SecondLayer(torch.autograd.Function):
 
         of_weight = None
         if needs_weight:
-            of_weight = _weight_gradient(gradient, saved[0] if hidden is None else hidden, ctx.column_major)
+            of_weight = _weight_gradient(gradient, saved[0] if hidden is None else hidden, *ctx.weight_form)
         del hidden
         of_bias = copy(gradient, epilogue=_column_sums) if needs_bias else None
         sums = any(needs_first[ctx.count :])
@@ -175,4 +193,4 @@ class _SecondLayer(torch.autograd.Function):
             gradient, weight, epilogue=fusion.derivative_and_sums if sums else fusion.derivative, args=tuple(saved)
         )
         of_first = found if isinstance(found, tuple) else (found,)
-        return None, None, None, of_weight, of_bias, *of_first, *[None] * (len(first) - len(of_first))
+        return None, None, None, None, of_weight, of_bias, *of_first, *[None] * (len(first) - len(of_first))

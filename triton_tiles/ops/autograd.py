@@ -17,7 +17,7 @@ from ..epilogues.derivative import Wanted, derive
 from ..epilogues.primitives import computed_in
 from ..epilogues.program import Output, Program
 from . import torch_private
-from .fused import Call, FusedOp
+from .fused import Call, FusedOp, Needs
 from .pointwise import pointwise
 
 
@@ -62,6 +62,58 @@ def _recipe(program: Program, accumulators: int, needs: tuple[int, ...], dtype: 
     )
 
 
+class Derivation(NamedTuple):
+    """All that the backward pass of a call needs, but for tensors."""
+
+    op: FusedOp
+    call: Call
+    operands: int
+    needs: Needs
+    recipe: _Recipe
+    kept: list[bool]  # of the call's tensors, its results, and the recipe's saved values
+    shape: tuple[int, ...]
+    order: tuple[int, ...]
+    inputs: list[tuple[torch.Size, tuple[int, ...], torch.dtype]]
+
+    @classmethod
+    def of(cls, op: FusedOp, call: Call, needs: Needs) -> "Derivation":
+        operands, accumulators, tensors = len(call.operands), call.accumulators, call.tensors
+        wanted = tuple(
+            index for index, need in enumerate([any(needs[:operands])] * accumulators + [*needs[operands:]]) if need
+        )
+        may_save = op is not pointwise and not torch_private.transforms_are_active()
+        recipe = _recipe(call.program, accumulators, wanted, tensors[0].dtype, may_save)
+
+        recomputes = any(index in recipe.used for index in range(accumulators))
+        # An operand's gradient needs only the other operands, so frozen weights do not keep the input alive.
+        kept = [recomputes or any([*needs[:index], *needs[index + 1 : operands]]) for index in range(operands)]
+        kept += [accumulators + index in recipe.used for index in range(len(call.args))]
+        kept += [derivatives.needs_result(output) for output in call.program.outputs] + [True] * len(recipe.saved)
+        inputs = [(x.shape, x.stride(), x.dtype) for x in tensors]
+        bare, order = call._replace(operands=(), args=()), tuple(op.order(call) or ())
+        return cls(op, bare, operands, needs, recipe, kept, op.shape(call), order, inputs)
+
+    def save(self, ctx: Any, tensors: Sequence[Tensor], results: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Takes the results of the recipe's program, and returns those of the call's."""
+        theirs = results[: len(self.call.program.outputs)]
+        values = [*tensors, *theirs, *[results[index] for index in self.recipe.saved_at]]
+        ctx.save_for_backward(*[x if keep else None for x, keep in zip(values, self.kept, strict=True)])
+        ctx.set_materialize_grads(False)
+        return tuple(theirs)
+
+    def gradients(self, saved: Sequence[Any], incoming: Sequence[Tensor | None]) -> list[Tensor | None]:
+        return _Backward(self, saved).gradients(incoming, self.needs)
+
+
+def reshaped(gradient: Tensor | None, shape: Sequence[int]) -> Tensor | None:
+    """Autograd would keep a needless view as a `.grad`, though it shares its memory with another gradient."""
+    return gradient if gradient is None or gradient.shape == shape else gradient.reshape(shape)
+
+
+def _expanded(gradient: Tensor, shape: Sequence[int]) -> Tensor:
+    return gradient if gradient.shape == shape else gradient.expand(shape)
+
+
 class FusedFunction(torch_private.SingleLevelFunction):
     """Has no `jvp`, so forward-mode differentiation raises."""
 
@@ -69,51 +121,31 @@ class FusedFunction(torch_private.SingleLevelFunction):
     def forward(
         ctx: Any, op: FusedOp, run: Callable[[Call], list[Tensor]], call: Call, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
-        operands, accumulators, outputs = len(call.operands), call.accumulators, call.program.outputs
-        needs = ctx.needs_input_grad[3:]
-        wanted = tuple(
-            index for index, need in enumerate([any(needs[:operands])] * accumulators + [*needs[operands:]]) if need
-        )
-        may_save = op is not pointwise and not torch_private.transforms_are_active()
-        recipe = _recipe(call.program, accumulators, wanted, tensors[0].dtype, may_save)
-        results = run(call._replace(program=recipe.program))
-        results = [*results[: len(outputs)], *(results[index] for index in recipe.saved_at)]
-
-        recomputes = any(index in recipe.used for index in range(accumulators))
-        # An operand's gradient needs only the other operands, so frozen weights do not keep the input alive.
-        kept = [recomputes or sum(needs[:operands]) > needs[index] for index in range(operands)]
-        kept += [accumulators + index in recipe.used for index in range(len(call.args))]
-        kept += [derivatives.needs_result(output) for output in outputs] + [True] * len(recipe.saved)
-        ctx.save_for_backward(*(x if keep else None for x, keep in zip([*tensors, *results], kept, strict=True)))
-        ctx.set_materialize_grads(False)
-        ctx.op, ctx.call, ctx.operands = op, call._replace(operands=(), args=()), operands
-        ctx.saved_values = recipe.saved
-        ctx.shape, ctx.order = op.shape(call), tuple(op.order(call) or ())
-        ctx.inputs = [(x.shape, x.stride(), x.dtype) for x in tensors]
-        return tuple(results[: len(outputs)])
+        needs = [x.dtype if need else None for x, need in zip(tensors, ctx.needs_input_grad[3:], strict=True)]
+        ctx.derivation = derivation = Derivation.of(op, call, needs)
+        return derivation.save(ctx, tensors, run(call._replace(program=derivation.recipe.program)))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, None, *_Backward(ctx).gradients(gradients, ctx.needs_input_grad[3:])
+        return None, None, None, *ctx.derivation.gradients(ctx.saved_tensors, gradients)
 
 
 class _Backward:
-    def __init__(self, ctx: Any) -> None:
-        self._op: FusedOp = ctx.op
-        self._shape, self._order, self._inputs = ctx.shape, ctx.order, ctx.inputs
-        saved, count, tensors = ctx.saved_tensors, ctx.operands, len(ctx.inputs)
-        # An operand that was not kept still gives its gradient a shape, a layout and a type.
+    def __init__(self, derivation: Derivation, saved: Sequence[Any]) -> None:
+        self._op, self._shape, self._order = derivation.op, derivation.shape, derivation.order
+        self._inputs, count, tensors = derivation.inputs, derivation.operands, len(derivation.inputs)
+        # An operand that was not kept still gives its gradient a shape and a layout.
         operands = [
             torch.empty_strided(shape, strides, dtype=dtype, device="meta") if operand is None else operand
-            for operand, (shape, strides, dtype) in zip(saved[:count], ctx.inputs, strict=False)
+            for operand, (shape, strides, dtype) in zip(saved[:count], self._inputs, strict=False)
         ]
-        self._call: Call = ctx.call._replace(operands=operands, args=saved[count:tensors])
+        self._call = derivation.call._replace(operands=operands, args=saved[count:tensors])
         self._results = saved[tensors : tensors + len(self._call.program.outputs)]
         # Saved accumulators are outside autograd's graph, so a second derivative recomputes them.
-        self._saved = () if torch.is_grad_enabled() else ctx.saved_values
+        self._saved = () if torch.is_grad_enabled() else derivation.recipe.saved
         self._accumulators = saved[len(saved) - len(self._saved) :]
 
-    def gradients(self, incoming: Sequence[Tensor | None], needs: Sequence[bool]) -> list[Tensor | None]:
+    def gradients(self, incoming: Sequence[Tensor | None], needs: Needs) -> list[Tensor | None]:
         call, count = self._call, len(self._call.operands)
         given = {
             index: gradient for index in _differentiable(call.program) if (gradient := incoming[index]) is not None
@@ -134,7 +166,7 @@ class _Backward:
             found = [*self._op.operand_gradients(call, results[:leading], needs[:count]), *results[leading:]]
         gradients = found[:count] + [None] * len(call.args)
         for index, gradient in zip(arguments, found[count:], strict=True):
-            gradients[index] = gradient.reshape(self._inputs[index][0])  # type: ignore[union-attr]
+            gradients[index] = reshaped(gradient, self._inputs[index][0])
         return gradients
 
     def _wanted(self, index: int) -> Wanted:
@@ -196,6 +228,6 @@ class _Backward:
             call = Call([operand], [inputs[index] for index in used], rest.taking((anchor, *used)), self._order)
             results = dict(zip(launched, pointwise(call), strict=True))
         return [
-            inputs[output.value].expand(self._shape) if passes_through(output) else results[output]
+            _expanded(inputs[output.value], self._shape) if passes_through(output) else results[output]
             for output in program.outputs
         ]

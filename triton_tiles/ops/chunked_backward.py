@@ -76,7 +76,7 @@ def _backward(*serialized: Any) -> list[Tensor]:
         begun = {index for index, total in of_operands.items() if start and not cut.divides(total, contractions[index])}
         for index, left, right in terms(operands, parts[:count], needs):
             target = cut.chunk(of_operands[index], start, contractions[index])
-            contract(left, right, target, addend=target if index in begun else None, in_place=True)
+            contract(left, right, target, addend=target if index in begun else None, dtype=None)
             begun.add(index)
         for total, part in zip(of_arguments, parts[count:], strict=True):
             if start and not cut.divides(total):

@@ -4,6 +4,7 @@ import abc
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..epilogues.composition import identity
@@ -13,7 +14,7 @@ from ..plans.job import Job
 from ..runtime.plan import Plan
 from . import checks
 from .arguments import OPERAND_TYPES, accumulator_type
-from .fused import Call, FusedOp
+from .fused import Call, FusedOp, Needs
 from .registration import register
 
 MOST_TAPS = 63
@@ -82,18 +83,18 @@ class _Pass(FusedOp):
         pairs = zip(call.operands, batched, strict=True)
         return call._replace(operands=[x if has_batch else x.expand(size, *x.shape) for x, has_batch in pairs])
 
-    def operand_gradients(self, call: Call, gradients: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | None]:
+    def operand_gradients(self, call: Call, gradients: Sequence[Tensor], needs: Needs) -> list[Tensor | None]:
         if not any(needs):
             return [None, None]
         (result,) = _YIELDING.keys() - self.roles
         tensors = {result: gradients[0], **dict(zip(self.roles, call.operands, strict=True))}
-        settings, dtype = Settings(*call.settings).trimmed(self.input_shape(call)), gradients[0].dtype
-        program = identity(accumulator_type(dtype), dtype)
+        settings = Settings(*call.settings).trimmed(self.input_shape(call))
 
-        def gradient(op: _Pass) -> Tensor:
+        def gradient(op: _Pass, dtype: torch.dtype) -> Tensor:
+            program = identity(accumulator_type(gradients[0].dtype), dtype)
             return op(Call([tensors[role] for role in op.roles], [], program, tuple(settings)))[0]
 
-        return [gradient(_YIELDING[role]) if need else None for role, need in zip(self.roles, needs, strict=True)]
+        return [gradient(_YIELDING[role], need) if need else None for role, need in zip(self.roles, needs, strict=True)]
 
 
 class Forward(_Pass):
@@ -138,8 +139,7 @@ class WeightGradient(_Pass):
 
     def check(self, call: Call) -> None:
         super().check(call)
-        dtype = call.operands[0].dtype
-        if call.program != identity(accumulator_type(dtype), dtype):
+        if call.program not in [identity(accumulator_type(call.operands[0].dtype), dtype) for dtype in OPERAND_TYPES]:
             raise ValueError("a depthwise weight gradient takes no epilogue")
 
     def shape(self, call: Call) -> tuple[int, ...]:

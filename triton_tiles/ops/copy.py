@@ -11,7 +11,7 @@ from ..epilogues.primitives import DTYPES, computed_in
 from ..epilogues.serialization import parse
 from . import checks, shortcuts
 from .arguments import Argument, Results, lower_epilogue, unpack
-from .fused import Call
+from .fused import Call, Lowered
 from .pointwise import pointwise
 from .registration import define
 from .sharding import any_distributed
@@ -44,7 +44,7 @@ def copy(
     compiling, key, inputs = torch.compiler.is_compiling(), None, ()
     if not compiling and out is None and type(args) is tuple and type(memory_format) is torch.memory_format:
         key, inputs = shortcuts.signature(memory_format, (x, *args), epilogue, out_dtype)
-        if shortcut := shortcuts.known.get(key):
+        if shortcut := shortcuts.find(key):
             return shortcut.take(inputs)
 
     check_copied("x", x)
@@ -69,10 +69,9 @@ def copy(
         return out
     if compiling:
         return unpack(_copy_op(x, program, tensors, out_dtype, _order(x, memory_format)))
-    call = _call(x, program, tensors, out_dtype, _order(x, memory_format))
-    results = pointwise(call)
-    shortcuts.remember(key, inputs, pointwise, call, results)
-    return unpack(results)
+    return shortcuts.run(
+        Lowered(pointwise, _call(x, program, tensors, out_dtype, _order(x, memory_format))), key, inputs
+    )
 
 
 def check_copied(name: str, tensor: Tensor) -> None:

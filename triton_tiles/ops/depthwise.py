@@ -4,8 +4,7 @@ Under a compiler they go through the composite op `depthwise_conv`, which is wha
 """
 
 import numbers
-from collections.abc import Hashable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -27,7 +26,7 @@ from .arguments import (
     unpack,
 )
 from .convolution import check_settings, forward
-from .fused import Call
+from .fused import Call, Lowered
 from .registration import define
 from .sharding import any_distributed
 
@@ -93,7 +92,7 @@ def _depthwise(
     if not compiling and type(args) is tuple:
         geometry = repr((axes, stride, padding, dilation))  # a list has no hash, and 1.0 has that of 1
         key, inputs = shortcuts.signature(geometry, (x, weight, bias, *args), epilogue, out_dtype)
-        if shortcut := shortcuts.known.get(key):
+        if shortcut := shortcuts.find(key):
             return shortcut.take(inputs)
 
     _check_tensors(axes, x, weight, bias)
@@ -103,8 +102,8 @@ def _depthwise(
     program, tensors = lower_epilogue(epilogue, args, shape, x.device, accumulator_type(x.dtype))
     if out_dtype is not None:
         checks.check_dtype("out_dtype", out_dtype)
-    op = _convolve_op if compiling else partial(_convolve, key=key, inputs=inputs)
-    return unpack(op(x, weight, bias, strides, sides, dilations, program, tensors, out_dtype))
+    checked = (x, weight, bias, strides, sides, dilations, program, tensors, out_dtype)
+    return unpack(_convolve_op(*checked)) if compiling else shortcuts.run(_lowered(*checked), key, inputs)
 
 
 def _check_tensors(axes: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
@@ -180,7 +179,7 @@ def _result_shape(x: Tensor, weight: Tensor, settings: Settings) -> tuple[int, .
     return shape if weight.ndim == 4 else (*shape[:-2], shape[-1])
 
 
-def _convolve(
+def _lowered(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -190,10 +189,7 @@ def _convolve(
     epilogue: str | None,
     args: list[Tensor],
     out_dtype: torch.dtype | None,
-    *,
-    key: Hashable = None,
-    inputs: Sequence[Any] = (),
-) -> list[Tensor]:
+) -> Lowered:
     x, weight = autocast(x), autocast(weight)
     settings = _settings(x, weight, stride, padding, dilation)
     theirs = composition.identity(accumulator_type(x.dtype)) if epilogue is None else parse(epilogue)
@@ -206,16 +202,14 @@ def _convolve(
     if bias is not None:
         program, args = composition.preceded_by(program, "add", 1), [bias.view(-1, 1, 1), *args]
     call = Call([images, filters], args, program, tuple(settings))
-    results = list(forward(call))
-    if not x.ndim == weight.ndim == 4:
-        shape = _result_shape(x, weight, settings)
-        results = [result.view(output.shape(shape)) for result, output in zip(results, theirs.outputs, strict=True)]
-    shortcuts.remember(key, inputs, forward, call, results)
-    return results
+    if x.ndim == weight.ndim == 4:
+        return Lowered(forward, call)
+    shape = _result_shape(x, weight, settings)
+    return Lowered(forward, call, [output.shape(shape) for output in theirs.outputs])
 
 
 _convolve_op = define(
     "depthwise_conv(Tensor x, Tensor weight, Tensor? bias, int[] stride, int[] padding, int[] dilation, "
     "str? epilogue, Tensor[] args, ScalarType? out_dtype) -> Tensor[]",
-    _convolve,
+    lambda *given: _lowered(*given).run(),
 )

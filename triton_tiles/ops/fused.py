@@ -5,7 +5,7 @@ import contextvars
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -19,7 +19,10 @@ from ..runtime.execution import Executable
 from ..runtime.plan import Plan
 from ..tuning import tuner
 from ..tuning.keys import bucket
-from . import checks, torch_private
+from . import checks, tape, torch_private
+
+# For each tensor, the type that its gradient is wanted in, if it is. Under autocast that is the type before the cast.
+Needs: TypeAlias = Sequence[torch.dtype | None]
 
 # Set inside a composite op. A stored model may have called it, past the checks of the public function.
 unchecked = contextvars.ContextVar("unchecked", default=False)
@@ -73,7 +76,7 @@ class FusedOp(abc.ABC):
         """By rule, or with one of the `candidates`."""
 
     @abc.abstractmethod
-    def operand_gradients(self, call: Call, gradients: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | None]:
+    def operand_gradients(self, call: Call, gradients: Sequence[Tensor], needs: Needs) -> list[Tensor | None]:
         """From the accumulators' gradients, by differentiable operations."""
 
     @abc.abstractmethod
@@ -93,7 +96,7 @@ class FusedOp(abc.ABC):
         first, *others = job.operands
         return [*map(bucket, first.shape[:1]), *first.shape[1:], *(size for x in others for size in x.shape[1:])]
 
-    def recomputed_gradients(self, derivative: Call, needs: Sequence[bool]) -> list[Tensor | None]:
+    def recomputed_gradients(self, derivative: Call, needs: Needs) -> list[Tensor | None]:
         """The gradients of the operands and then of the arguments, by a derivative that needs the accumulators."""
         results = self(derivative)
         count = derivative.accumulators if any(needs) else 0
@@ -119,7 +122,7 @@ class FusedOp(abc.ABC):
 
     def run(self, call: Call, out: Tensor | None = None) -> list[Tensor]:
         """On real tensors, below autograd."""
-        return self.executable(call, out)(call.tensors if out is None else [*call.tensors, out])
+        return tape.execute(self.executable(call, out), call.tensors if out is None else [*call.tensors, out])
 
     def executable(self, call: Call, out: Tensor | None = None) -> Executable:
         inputs = [_describe(operand) for operand in call.operands]
@@ -158,6 +161,20 @@ class FusedOp(abc.ABC):
         if len(outputs) != 1 or outputs[0].reduction:
             raise ValueError("out= needs an epilogue with exactly one result, of full size")
         checks.check_out(out, self.shape(call), outputs[0].dtype, call.operands[0].device)
+
+
+class Lowered(NamedTuple):
+    """What a public function comes to: one call, and the shapes of the user's results where they are not the op's."""
+
+    op: Any
+    call: Call
+    result_shapes: Sequence[Sequence[int]] = ()
+
+    def run(self) -> list[Tensor]:
+        results = list(self.op(self.call))
+        if not self.result_shapes:
+            return results
+        return [result.view(shape) for result, shape in zip(results, self.result_shapes, strict=True)]
 
 
 def needs_autograd(tensors: Sequence[Tensor]) -> bool:

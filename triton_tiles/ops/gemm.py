@@ -15,7 +15,7 @@ from ..runtime.plan import Plan
 from ..tuning.keys import bucket
 from . import checks, torch_private
 from .arguments import OPERAND_TYPES, accumulator_type
-from .fused import Call, FusedOp, with_rank
+from .fused import Call, FusedOp, Needs, with_rank
 from .registration import register
 
 EIGHT_BIT_TYPES = (*FP8_TYPES, torch.int8)
@@ -85,20 +85,19 @@ class Gemm(FusedOp):
         ]
         return call._replace(operands=operands)
 
-    def operand_gradients(self, call: Call, gradients: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | None]:
+    def operand_gradients(self, call: Call, gradients: Sequence[Tensor], needs: Needs) -> list[Tensor | None]:
         if any(needs) and call.operands[0].dtype in FP8_TYPES:
             raise RuntimeError("fp8 operands have no gradient; detach them")
         found: list[Tensor | None] = [None] * len(needs)
         for index, left, right in terms(call.operands, gradients, needs):
-            found[index] = contract(left, right, call.operands[index], found[index])
+            found[index] = contract(left, right, call.operands[index], found[index], needs[index])
         return found
 
-    def recomputed_gradients(self, derivative: Call, needs: Sequence[bool]) -> list[Tensor | None]:
+    def recomputed_gradients(self, derivative: Call, needs: Needs) -> list[Tensor | None]:
         if torch.is_grad_enabled() or torch_private.transforms_are_active() or not any(needs):
             return super().recomputed_gradients(derivative, needs)
-        found = iter(
-            torch.ops.triton_tiles.gemm_backward(*derivative._replace(settings=tuple(map(int, needs))).serialized())
-        )
+        flags = tuple(int(need is not None) for need in needs)
+        found = iter(torch.ops.triton_tiles.gemm_backward(*derivative._replace(settings=flags).serialized()))
         return [*(next(found) if need else None for need in needs), *found]
 
 
@@ -123,13 +122,13 @@ def is_column_major(x: Tensor) -> bool:
     return x.stride(-2) == 1 and x.stride(-1) != 1
 
 
-def contract(left: Tensor, right: Tensor, like: Tensor, addend: Tensor | None, in_place: bool = False) -> Tensor:
-    """`addend + left @ right` in the shape, type and layout of `like`, or `in_place` in it.
+def contract(left: Tensor, right: Tensor, like: Tensor, addend: Tensor | None, dtype: torch.dtype | None) -> Tensor:
+    """`addend + left @ right` in the shape and layout of `like`: in a new tensor of `dtype`, or with None, in `like`.
 
     Batch axes that `like` lacks join the contraction.
     """
     if is_column_major(like):
-        return contract(right.mT, left.mT, like.mT, None if addend is None else addend.mT, in_place).mT
+        return contract(right.mT, left.mT, like.mT, None if addend is None else addend.mT, dtype).mT
     if left.ndim > 2 or right.ndim > 2:
         *batch, rows, columns = product_shape(left.shape, right.shape)
         sizes = [*[1] * (len(batch) + 2 - like.ndim), *like.shape[:-2]]
@@ -143,13 +142,13 @@ def contract(left: Tensor, right: Tensor, like: Tensor, addend: Tensor | None, i
             )
         elif len(batch) + 2 > like.ndim:  # only axes of size 1 are in the way
             left, right = (x[(0,) * (x.ndim - like.ndim)] if x.ndim > like.ndim else x for x in (left, right))
-    program = identity(accumulator_type(left.dtype), like.dtype)
+    program = identity(accumulator_type(left.dtype), dtype or like.dtype)
     call = (
         Call([left, right], [], program)
         if addend is None
         else Call([left, right], [addend], preceded_by(program, "add", 1))
     )
-    if not in_place:
+    if dtype:
         return gemm(call)[0]
     gemm.run(call, like)
     return like

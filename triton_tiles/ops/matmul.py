@@ -1,6 +1,6 @@
 """`matmul` and `linear`: the checks of their arguments, and the way to the op."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from ..epilogues.decorator import Epilogue
 from . import checks, shortcuts
 from .arguments import OPERAND_TYPES, Argument, Results, as_tensor, check_matching_dtype, lower_epilogue, unpack
-from .gemm import EIGHT_BIT_TYPES, are_both_fp8, gemm, product_shape
+from .gemm import EIGHT_BIT_TYPES, are_both_fp8, product_shape
 from .packed_gemm import packing_settings, stored
 from .packing import Packed
 from .products import Product, epilogue_input_type, linear_op, matmul_op, matmul_out_op
@@ -39,7 +39,7 @@ def matmul(
     if not compiling and out is None and type(args) is tuple:
         values = (a, b, scale_a, scale_b, *args)
         key, inputs = shortcuts.signature(("matmul", bool(fast_accum)), values, epilogue, out_dtype)
-        if shortcut := shortcuts.known.get(key):
+        if shortcut := shortcuts.find(key):
             return shortcut.take(inputs)
 
     rights = _one_or_pair("b", b)
@@ -49,7 +49,7 @@ def matmul(
     shape = product_shape(a.shape, rights[0].shape)
     product = _completed(product._replace(packing=packing), shape, epilogue, args, scale_a, scale_b, fast_accum)
     if out is None:
-        return unpack(matmul_op(*product) if compiling else _compute(product, key, inputs))
+        return unpack(matmul_op(*product)) if compiling else shortcuts.run(product.lowered(), key, inputs)
     checks.check_tensor("out", out)
     matmul_out_op(out, *product) if compiling else product.compute_into(out)
     return out
@@ -76,7 +76,7 @@ def linear(
     if not compiling and type(args) is tuple:
         values = (x, weight, scale_a, scale_b, bias, *args)
         key, inputs = shortcuts.signature(("linear", bool(fast_accum)), values, epilogue, out_dtype)
-        if shortcut := shortcuts.known.get(key):
+        if shortcut := shortcuts.find(key):
             return shortcut.take(inputs)
 
     weights = _one_or_pair("weight", weight)
@@ -96,7 +96,9 @@ def linear(
     product = _completed(
         Product(x, weights, biases, None, [], out_dtype), shape, epilogue, args, scale_a, scale_b, fast_accum
     )
-    return unpack(linear_op(*product) if compiling else _compute(product.transposed(), key, inputs, transposes=True))
+    if compiling:
+        return unpack(linear_op(*product))
+    return shortcuts.run(product.lowered(transposes=True), key, inputs, transposes=True)
 
 
 def _one_or_pair(name: str, value: Any) -> list[Any]:
@@ -161,10 +163,3 @@ def _completed(
         scale_b=[_scale("scale_b", x, shape, a.device, row_axis) for x in scales_b],
         fast_accum=bool(fast_accum),
     )
-
-
-def _compute(product: Product, key: Hashable, inputs: Sequence[Any], transposes: bool = False) -> list[Tensor]:
-    call = product.autocast().call()
-    results = product.run(call)
-    shortcuts.remember(key, inputs, gemm, call, results, transposes)
-    return results

@@ -9,7 +9,7 @@ from ..layouts import ChannelInterleaved
 from ..plans.job import Job
 from ..plans.packed_gemm import NOT_PACKED, described, plan_packed_gemm
 from ..runtime.plan import Plan
-from .fused import Call, FusedOp
+from .fused import Call, FusedOp, Needs
 from .gemm import gemm, product_shape
 from .packing import Packed, pack, unpack
 from .registration import register
@@ -60,7 +60,7 @@ class PackedGemm(FusedOp):
     def batched(self, call: Call, size: int, batched: Sequence[bool]) -> Call:
         raise NotImplementedError("vmap does not take a product with a packed matrix; unpack it first")
 
-    def operand_gradients(self, call: Call, gradients: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | None]:
+    def operand_gradients(self, call: Call, gradients: Sequence[Tensor], needs: Needs) -> list[Tensor | None]:
         """The backward products run on unpacked copies, which the faster kernels can read."""
         forms = [described(data.shape, call.settings, index) for index, data in enumerate(call.operands)]
         operands = [

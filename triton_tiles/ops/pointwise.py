@@ -11,7 +11,7 @@ from ..plans.job import Job
 from ..runtime.plan import Plan
 from ..tuning.keys import bucket
 from .checks import check_tensor
-from .fused import Call, FusedOp
+from .fused import Call, FusedOp, Needs
 
 
 class Pointwise(FusedOp):
@@ -39,7 +39,7 @@ class Pointwise(FusedOp):
         shape = job.operands[0].shape
         return (bucket(math.prod(shape[:-1])), *shape[-1:]) if len(shape) > 1 else (bucket(math.prod(shape)),)
 
-    def operand_gradients(self, call: Call, gradients: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | None]:
+    def operand_gradients(self, call: Call, gradients: Sequence[Tensor], needs: Needs) -> list[Tensor | None]:
         return list(gradients) or [None]
 
     def batched(self, call: Call, size: int, batched: Sequence[bool]) -> Call:

@@ -12,7 +12,7 @@ from ..epilogues.serialization import parse
 from ..plans.gemm import FAST_ACCUMULATION
 from . import checks
 from .arguments import accumulator_type, autocast
-from .fused import Call
+from .fused import Call, Lowered
 from .gemm import EIGHT_BIT_TYPES, gemm, product_shape, sum_type
 from .packed_gemm import packed_gemm
 from .registration import define
@@ -51,12 +51,6 @@ class Product(NamedTuple):
     def has_vector(self) -> bool:
         return self.a.ndim == 1 or self.b[0].ndim == 1
 
-    def transposed(self) -> "Product":
-        return self._replace(b=[weight.t() for weight in self.b])
-
-    def autocast(self) -> "Product":
-        return self._replace(a=autocast(self.a), b=[autocast(b) for b in self.b])
-
     def call(self) -> Call:
         """A vector becomes a matrix of one row or column, and the arguments and the program make room for that axis."""
         a, bs, args = self.a, self.b, list(self.args)
@@ -80,17 +74,16 @@ class Product(NamedTuple):
             program = composition.with_axis_inserted(program, -2)
         return Call([a, *bs], args, program, tuple(self.packing) or (FAST_ACCUMULATION if self.fast_accum else ()))
 
-    def compute(self) -> list[Tensor]:
-        return self.run(self.autocast().call())
-
-    def run(self, call: Call) -> list[Tensor]:
+    def lowered(self, transposes: bool = False) -> Lowered:
+        """A weight is cast before it is transposed, as a shortcut will do it: the order can change the strides."""
+        bs = [autocast(b).t() if transposes else autocast(b) for b in self.b]
+        call = self._replace(a=autocast(self.a), b=bs).call()
         op = packed_gemm if self.packing else sharded_gemm if any_distributed(call.tensors) else gemm
-        results = list(op(call))
         if not self.has_vector:
-            return results
-        shape = product_shape(self.a.shape, self.b[0].shape)
+            return Lowered(op, call)
+        shape = product_shape(self.a.shape, bs[0].shape)
         shapes = [shape] if self.epilogue is None else [output.shape(shape) for output in parse(self.epilogue).outputs]
-        return [result.view(size) for result, size in zip(results, shapes, strict=True)]
+        return Lowered(op, call, shapes)
 
     def compute_into(self, out: Tensor) -> None:
         if self.has_vector:
@@ -104,11 +97,12 @@ _REST = (
     "Tensor[] bias, str? epilogue, Tensor[] args, ScalarType? out_dtype, "
     "Tensor? scale_a, Tensor[] scale_b, bool fast_accum, int[] packing"
 )
-matmul_op = define(f"matmul(Tensor a, Tensor[] b, {_REST}) -> Tensor[]", lambda *given: Product(*given).compute())
+matmul_op = define(f"matmul(Tensor a, Tensor[] b, {_REST}) -> Tensor[]", lambda *given: Product(*given).lowered().run())
 matmul_out_op = define(
     f"matmul_out(Tensor(a!) out, Tensor a, Tensor[] b, {_REST}) -> ()",
     lambda out, *given: Product(*given).compute_into(out),
 )
 linear_op = define(
-    f"linear(Tensor x, Tensor[] weight, {_REST}) -> Tensor[]", lambda *given: Product(*given).transposed().compute()
+    f"linear(Tensor x, Tensor[] weight, {_REST}) -> Tensor[]",
+    lambda *given: Product(*given).lowered(transposes=True).run(),
 )

@@ -4,7 +4,7 @@ A signature holds everything that those steps looked at, so it can only find wha
 """
 
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,94 +12,144 @@ from torch import Tensor
 from ..epilogues.decorator import Epilogue
 from ..runtime.execution import Executable
 from ..tuning import tuner
-from . import torch_private
+from . import tape, torch_private
 from .arguments import Results, as_tensor, autocast_type, unpack
-from .fused import Call, FusedOp, needs_autograd
+from .autograd import Derivation, reshaped
+from .fused import Lowered, needs_autograd
 
 _MOST_KNOWN = 4096
 _NUMBERS = (float, int, bool)
 
 
-class Shortcut(NamedTuple):
-    """A call without its tensors. Each is a view of one of the user's inputs, which autocast may have cast.
+class Shortcut:
+    """A call without its tensors. Each of those is a view of one of the user's inputs, which autocast may have cast.
 
-    An executable reads only addresses, so with no cast and no gradient it takes the inputs as they come.
+    An executable reads only addresses, so the views are never made. Autograd is shown neither them nor the casts:
+    each gradient goes straight to its input, in that input's type.
     """
 
-    op: FusedOp
-    call: Call
-    operands: int
-    transposes: bool  # all operands but the first
-    forms: list[tuple[torch.Size, torch.dtype]]
-    executable: Executable | None
-    result_shapes: list[torch.Size] | None  # where the user's differ from the op's
+    def __init__(self, lowered: Lowered, inputs: Sequence[Any], transposes: bool) -> None:
+        """With `transposes`, every operand but the first is its input transposed."""
+        op, call, self._result_shapes = lowered
+        self._transposed = range(1, len(call.operands) if transposes else 1)
+        self._shapes = [as_tensor("args", x).shape for x in inputs]
+        self._casts = [(index, x.dtype) for index, x in enumerate(call.operands) if x.dtype != inputs[index].dtype]
+        self._derivation = None
+        if needs_autograd(call.tensors):
+            needs = [x.dtype if getattr(x, "requires_grad", False) else None for x in inputs]
+            self._derivation = Derivation.of(op, call, needs)
+            call = call._replace(program=self._derivation.recipe.program)
+        self._executable: Executable = op.executable(call)
+        # A reduction's backward pass has arithmetic of torch's in it, some of it in place.
+        self._tapes: dict[Hashable, tape.Tape | None] | None = None
+        if not any(output.reduction for output in call.program.outputs):
+            self._tapes = {}
 
     def take(self, inputs: Sequence[Any]) -> Results:
-        results = self.executable(inputs) if self.executable else self.op(self._call_on(inputs))
-        if self.result_shapes:
-            results = [result.view(shape) for result, shape in zip(results, self.result_shapes, strict=True)]
+        tensors = inputs if self._derivation is None else [as_tensor("args", x) for x in inputs]
+        if self._casts:
+            tensors = [*tensors]
+            for index, dtype in self._casts:
+                tensors[index] = tensors[index].to(dtype)
+        if self._derivation is None:
+            results = self._executable(tensors)
+        else:
+            results = ShortcutFunction.apply(self, tensors, *inputs)
+        if self._result_shapes:
+            results = [result.view(shape) for result, shape in zip(results, self._result_shapes, strict=True)]
         return unpack(results)
 
-    def _call_on(self, inputs: Sequence[Any]) -> Call:
-        tensors = []
-        for index, (shape, dtype) in enumerate(self.forms):
-            x = as_tensor("args", inputs[index])
-            x = x.t() if self.transposes and 0 < index < self.operands else x
-            x = x if x.dtype is dtype else x.to(dtype)
-            tensors.append(x if x.shape == shape else x.view(shape))
-        return Call(tensors[: self.operands], tensors[self.operands :], self.call.program, self.call.settings)
+    def forward(self, ctx: Any, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        assert self._derivation
+        return self._derivation.save(ctx, tensors, self._executable(tensors))
+
+    def backward(self, saved: tuple[Tensor | None, ...], incoming: tuple[Tensor | None, ...]) -> tape.Tensors:
+        tensors, key = saved + incoming, None
+        if not (torch.is_grad_enabled() or torch.compiler.is_compiling() or tuner.open_blocks):
+            key, given = signature(None, tensors)
+        if key is None or self._tapes is None:
+            return self._gradients(saved, incoming)
+        if known_tape := self._tapes.get(key):
+            return known_tape.replay(given)
+        if not all(map(torch_private.has_plain_keys, given)):
+            return self._gradients(saved, incoming)
+        gradients, self._tapes[key] = tape.record(lambda: self._gradients(saved, incoming), given)
+        return gradients
+
+    def _gradients(self, saved: tape.Tensors, incoming: tape.Tensors) -> tape.Tensors:
+        assert self._derivation
+
+        def viewed(index: int, x: Tensor | None, shape: torch.Size) -> Tensor | None:
+            """From the user's form to the op's, or back."""
+            return reshaped(x.t() if x is not None and index in self._transposed else x, shape)
+
+        views = [viewed(index, saved[index], form[0]) for index, form in enumerate(self._derivation.inputs)]
+        gradients = self._derivation.gradients([*views, *saved[len(views) :]], incoming)
+        return [viewed(index, gradients[index], shape) for index, shape in enumerate(self._shapes)]
 
 
-known: dict[Hashable, Shortcut] = {}
-tuner.on_new_choice.append(known.clear)
+class ShortcutFunction(torch_private.SingleLevelFunction):
+    @staticmethod
+    def forward(ctx: Any, shortcut: Shortcut, tensors: Sequence[Tensor], *inputs: Any) -> tuple[Tensor, ...]:
+        ctx.shortcut = shortcut
+        return shortcut.forward(ctx, tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.shortcut.backward(ctx.saved_tensors, gradients)
 
 
-def signature(options: Hashable, values: tuple[Any, ...], epilogue: Any, out_dtype: Any) -> tuple[Hashable, Any]:
+_known: dict[Hashable, Shortcut] = {}
+tuner.on_new_choice.append(_known.clear)
+
+
+def signature(
+    options: Hashable, values: tuple[Any, ...], epilogue: Any = None, out_dtype: Any = None
+) -> tuple[Hashable, Any]:
     """The key of a call on `values`, and its tensors and numbers in a row. None where the call is not a plain one."""
     plain_options = (epilogue is None or type(epilogue) is Epilogue) and (
         out_dtype is None or type(out_dtype) is torch.dtype
     )
-    first = values[0]
-    if not (plain_options and isinstance(first, Tensor) and torch_private.is_plain_eager()) or tuner.open_blocks:
+    if not (plain_options and torch_private.is_plain_eager()):
         return None, None
-    key: list[Any] = [options, epilogue, out_dtype, len(values)]
-    inputs = []
-    for position, value in enumerate(values):
-        if value is None:
-            continue
-        for x in value if type(value) is tuple else (value,):
-            if type(x) in torch_private.PLAIN_TYPES and torch_private.has_plain_keys(x):
-                key += position, x.dtype, x.shape, x.stride(), x.data_ptr() & 15, x.get_device(), x.requires_grad
-            elif type(x) in _NUMBERS:
-                key += position, type(x)
-            else:
-                return None, None
-            inputs.append(x)
-        key.append(type(value) is tuple)
-    key += (
-        torch.is_grad_enabled(),
-        torch_private.any_autocast_is_enabled() and autocast_type(first),
-        first.dtype is torch.float32 and torch_private.tf32_is_allowed(),
-    )
+    key: list[Any] = [options, epilogue, out_dtype, torch.is_grad_enabled(), torch_private.tf32_is_allowed()]
+    inputs: list[Any] = []
+    try:
+        _describe(values, key, inputs)
+        if torch_private.any_autocast_is_enabled():
+            key.append(autocast_type(inputs[0]))
+    except (RuntimeError, TypeError, AttributeError, IndexError):  # the checks will say what is wrong, if anything is
+        return None, None
     return tuple(key), inputs
 
 
-def remember(
-    key: Hashable, inputs: Sequence[Any], op: FusedOp, call: Call, results: Sequence[Tensor], transposes: bool = False
-) -> None:
-    """`call` is what the `inputs` came to, in their order, and `results` are what the user got."""
-    if key is None:
-        return
-    if len(known) >= _MOST_KNOWN:
-        known.clear()
-    cast = any(operand.dtype != given.dtype for operand, given in zip(call.operands, inputs, strict=False))
-    shapes = [result.shape for result in results]
-    known[key] = Shortcut(
-        op,
-        call._replace(operands=(), args=()),
-        len(call.operands),
-        transposes,
-        [(x.shape, x.dtype) for x in call.tensors],
-        None if cast or needs_autograd(call.tensors) else op.executable(call),
-        None if shapes == [output.shape(op.shape(call)) for output in call.program.outputs] else shapes,
-    )
+def _describe(values: tuple[Any, ...], key: list[Any], inputs: list[Any], inner: bool = False) -> None:
+    """Raises unless all are tensors with an address, numbers, None, or tuples of those."""
+    for x in values:
+        if x is None:
+            key.append(None)
+        elif type(x) in torch_private.PLAIN_TYPES and (address := x.data_ptr()):
+            key += x.dtype, x.shape, x.stride(), address & 15, x.device, x.requires_grad, x.is_neg()
+            inputs.append(x)
+        elif type(x) in _NUMBERS:
+            key.append(type(x))
+            inputs.append(x)
+        elif type(x) is tuple and not inner:
+            key.append(len(x))
+            _describe(x, key, inputs, inner=True)
+        else:
+            raise TypeError
+
+
+def find(key: Hashable) -> Shortcut | None:
+    return None if tuner.open_blocks else _known.get(key)
+
+
+def run(lowered: Lowered, key: Hashable, inputs: Sequence[Any], transposes: bool = False) -> Results:
+    """`lowered` is what the `inputs` came to, in their order. A plain call leaves a shortcut for the next."""
+    if key is None or not torch_private.can_skip_dispatcher(x for x in inputs if isinstance(x, Tensor)):
+        return unpack(lowered.run())
+    if len(_known) >= _MOST_KNOWN:
+        _known.clear()
+    shortcut = _known[key] = Shortcut(lowered, inputs, transposes)
+    return shortcut.take(inputs)

@@ -134,7 +134,7 @@ def _partial(output: Output) -> str | None:
 def finish_partials(draft: Draft, output: Output, partials: Strided, result: Strided, elements: int) -> None:
     parts, size = partials.shape
     columns = power_of_two(size // draft.device.multiprocessors, 8, 128)
-    tile = (power_of_two(parts, 16, 4096 // columns), columns)
+    tile = (min(64, 4096 // columns) if parts <= 128 else 4096 // columns, columns)  # two heights, for few compiles
     arguments = (
         partials.pointer(),
         result.pointer(),

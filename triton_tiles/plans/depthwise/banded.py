@@ -69,7 +69,7 @@ def launch_banded(draft: Draft, problem: Problem, weight: Strided, store: Store,
         programs = shifts.shape[0] * planes.row_tiles.value * planes.column_tiles.value
         options = {"num_warps": config.warps, "num_stages": config.stages, **store.options}
         why = "tensor cores: each filter row is a banded matrix"
-        draft.launch(banded_convolution, programs, (*operands, stage, planes, window, band), why, **options)
+        draft.launch(banded_convolution, programs, (*operands, problem.aligned_as(problem.target, stage), planes, window, band), why, **options)
 
 
 def launch_banded_gradient(draft: Draft, problem: Problem, config: BandedGradientConfig) -> Strided:

@@ -1,15 +1,18 @@
 """What a depthwise kernel is chosen and launched for."""
 
 import math
-from typing import NamedTuple
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from ...kernels.depthwise.registers import Images
 from ...language import View
-from ...runtime.plan import Int
+from ...runtime.plan import Int, map_leaves
 from ..strided import VECTOR_BYTES, Strided
 from .window import Window
+
+_T = TypeVar("_T")
 
 
 class Problem(NamedTuple):
@@ -38,11 +41,21 @@ class Problem(NamedTuple):
         return 1 if self.channels_last else vector_along(tensor, -1)
 
     def images(self, tensor: Strided) -> Images:
-        view, (height, width) = spanning_view(tensor), tensor.shape[-2:]
+        view, (height, width) = self.aligned_as(tensor, spanning_view(tensor)), tensor.shape[-2:]
         # Channels-last, the column stride is a layer's channel count: worth a compile, for it makes addresses free.
-        column_stride = tensor.strides[-1] if self.channels_last else view.strides[-1]
-        planes = View(view.pointer, view.strides[:-2])
+        packed = self.channels_last and tensor.strides[-1] == tensor.shape[-3] and not tensor.needs_64_bits
+        planes, column_stride = (
+            View(view.pointer, view.strides[:-2]),
+            tensor.strides[-1] if packed else view.strides[-1],
+        )
         return Images(planes, view.strides[-2], column_stride, Int(height), Int(width, self.column_vector(tensor)))
+
+    def aligned_as(self, tensor: Strided, arguments: _T) -> _T:
+        """Strides claim no more alignment than the tensor's rows have. More would only cause compiles."""
+        vector = VECTOR_BYTES if self.channels_last else self.column_vector(tensor)
+        return map_leaves(
+            lambda x: replace(x, multiple_of=math.gcd(x.multiple_of, vector)) if isinstance(x, Int) else x, arguments
+        )
 
 
 def spanning_view(tensor: Strided) -> View:

@@ -45,7 +45,9 @@ def choose_tiled(device: Device, problem: Problem) -> TiledConfig:
     accumulators //= 1 if window.transposed else window.rows.stride
     columns = _columns(problem, vector)
     rows = _rows(window.rows, problem.target.shape[-2], min(accumulators // (columns * vector), 4))
-    if vector == 4 and rows > 1 and not (window.transposed and max(periods) > 1):
+    if math.prod(periods) > 4:  # the tile grows to whole periods
+        vector = min(vector, 2)
+    elif vector == 4 and rows > 1 and max(periods) == 1:
         # Such a tile holds so many registers that too few warps are left to hide its loads.
         vector, columns = (2, columns) if window.columns.stride == 1 else (vector, min(columns, 2))
     unrolled = math.prod(window.terms) <= _MOST_UNROLLED_TAPS
