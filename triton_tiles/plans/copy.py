@@ -17,10 +17,9 @@ from .draft import Draft
 from .job import Job
 from .pointwise import launch_pointwise, pointwise_tiling
 from .store import Store, make_store, plan_empty, store_stage
-from .strided import VECTOR_BYTES, Strided, ceil_div, extent, merge_axes, power_of_two
+from .strided import CACHE_LINE_BYTES, VECTOR_BYTES, Strided, ceil_div, extent, merge_axes, power_of_two
 
 _WORDS = {1: torch.uint8, 2: torch.uint16, 4: torch.int32, 8: torch.int64}
-_LINE_BYTES = 128
 _TILE_BYTES = 4096  # two 16-byte loads for each lane of four warps
 _LONGEST_RUN_BYTES = 512
 _MOST_CHANNELS = 8
@@ -187,7 +186,7 @@ def _transpose_tiling(store: Store) -> CopyConfig | None:
     if not _crosses(store):
         return None
     source, (m, n), itemsize = store.arguments[0], store.shape[-2:], _widest(store)
-    side = max(_LINE_BYTES // itemsize, 64 if itemsize <= 4 else 32)
+    side = max(CACHE_LINE_BYTES // itemsize, 64 if itemsize <= 4 else 32)
     rows = power_of_two(m, 1, side * side // power_of_two(n, 1, side))
     columns = power_of_two(n, 1, side * side // rows)
     aligned = min(_row_alignment(source, -2), _row_alignment(store.results[0])) == VECTOR_BYTES

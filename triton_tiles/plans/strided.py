@@ -10,6 +10,7 @@ from ..language import View
 from ..runtime.plan import Descriptor, Int, Number, Pointer
 
 VECTOR_BYTES = 16  # the widest load, and TMA's unit of alignment
+CACHE_LINE_BYTES = 128
 
 
 class Strided(NamedTuple):
@@ -26,6 +27,11 @@ class Strided(NamedTuple):
         """Axes of size 1 get stride 0, as the new ones do."""
         strides = [stride if size != 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
         return self._replace(shape=tuple(shape), strides=(*[0] * (len(shape) - len(strides)), *strides))
+
+    def without_repeats(self, inner: int) -> "Strided":
+        """Broadcast axes get size 1, except among the last `inner`."""
+        outer = [size if stride else 1 for size, stride in zip(self.shape[:-inner], self.strides, strict=False)]
+        return self._replace(shape=(*outer, *self.shape[-inner:]))
 
     def select(self, axes: Iterable[int]) -> "Strided":
         """Just these axes, in this order."""

@@ -69,7 +69,13 @@ def launch_banded(draft: Draft, problem: Problem, weight: Strided, store: Store,
         programs = shifts.shape[0] * planes.row_tiles.value * planes.column_tiles.value
         options = {"num_warps": config.warps, "num_stages": config.stages, **store.options}
         why = "tensor cores: each filter row is a banded matrix"
-        draft.launch(banded_convolution, programs, (*operands, problem.aligned_as(problem.target, stage), planes, window, band), why, **options)
+        draft.launch(
+            banded_convolution,
+            programs,
+            (*operands, problem.aligned_as(problem.target, stage), planes, window, band),
+            why,
+            **options,
+        )
 
 
 def launch_banded_gradient(draft: Draft, problem: Problem, config: BandedGradientConfig) -> Strided:
@@ -86,6 +92,6 @@ def launch_banded_gradient(draft: Draft, problem: Problem, config: BandedGradien
     operands = (problem.images(problem.source), problem.images(problem.target), spanning_view(partials))
     arguments = (*operands, _planes(problem, parts, band), Int(rows_per_part), window, band, config.filter_rows)
     why = "tensor cores: a filter row's gradient is the diagonals of a product"
-    options = {"num_warps": config.warps, "num_stages": config.stages}
-    draft.launch(banded_weight_gradient, parts * per_part, arguments, why, **options)
+    programs = parts * per_part
+    draft.launch(banded_weight_gradient, programs, arguments, why, num_warps=config.warps, num_stages=config.stages)
     return partials

@@ -51,6 +51,8 @@ def choose_tiled(device: Device, problem: Problem) -> TiledConfig:
         # Such a tile holds so many registers that too few warps are left to hide its loads.
         vector, columns = (2, columns) if window.columns.stride == 1 else (vector, min(columns, 2))
     unrolled = math.prod(window.terms) <= _MOST_UNROLLED_TAPS
+    if columns > 8 and not unrolled:  # a whole short row: its stores are scattered, and fewer at a time go faster
+        rows = 1
     for tile in _shrinking(rows, columns):
         rows, columns = (ceil_div(size, period) * period for size, period in zip(tile, periods, strict=True))
         config = TiledConfig(rows, columns, vector, unrolled)

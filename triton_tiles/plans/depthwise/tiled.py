@@ -81,11 +81,10 @@ def _weight_view(weight: Strided, constant_strides: bool) -> View:
 
 def _channels_last_copy(draft: Draft, problem: Problem, weight: Strided) -> Strided:
     """Lanes side by side hold channels side by side, so they want their taps that way, and already widened."""
-    shape = tuple(size if stride else 1 for size, stride in zip(weight.shape[:-3], weight.strides, strict=False))
-    shape, rank = shape + weight.shape[-3:], len(weight.shape)
+    source, rank = weight.without_repeats(3), len(weight.shape)
     order = (*range(rank - 3), rank - 2, rank - 1, rank - 3)
-    copy = draft.workspace(shape, problem.accumulator, dense_strides(shape, order))
-    launch_copy(draft, weight._replace(shape=shape), copy, "the filters, with channels last")
+    copy = draft.workspace(source.shape, problem.accumulator, dense_strides(source.shape, order))
+    launch_copy(draft, source, copy, "the filters, with channels last")
     return copy.broadcast_to(weight.shape)
 
 
@@ -98,7 +97,12 @@ def launch_tiled(draft: Draft, problem: Problem, weight: Strided, store: Store, 
     strip = make_strip(window.columns, window.transposed, config.columns, vector, tiles, source.shape[-1])
     store_width = math.gcd(config.columns, problem.column_vector(problem.target))
     with store_stage(draft, store, (config.rows, config.columns)) as stage:
-        operands = (problem.images(source), _weight_view(weight, True), stage, lanes)
+        operands = (
+            problem.images(source),
+            _weight_view(weight, True),
+            problem.aligned_as(problem.target, stage),
+            lanes,
+        )
         constants = (window, sweep, strip, store_width, triton_dtype(problem.accumulator))
         why = f"each lane keeps {config.rows}x{config.columns} outputs of {config.vector} channel(s) in registers"
         programs = ceil_div(lanes.count.value, lanes.per_program)
