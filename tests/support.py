@@ -104,6 +104,16 @@ def kernels_of(plans):
 
 
 @contextlib.contextmanager
+def recording():
+    """Yields a list of every plan that the process runs meanwhile."""
+    from triton_tiles.runtime.execution import observing
+
+    plans = []
+    with observing(lambda executable: plans.append(executable.plan)):
+        yield plans
+
+
+@contextlib.contextmanager
 def planning_for(arch):
     """Calls on CPU tensors are planned for a GPU and launch nothing. Yields their plans; results hold garbage."""
     from triton_tiles.ops import fused, shortcuts
@@ -114,7 +124,7 @@ def planning_for(arch):
         mock.patch.object(fused, "_executable", inspect.unwrap(fused._executable)),
         mock.patch.object(shortcuts, "signature", return_value=(None, None)),
         mock.patch.object(execution, "interpret"),
-        execution.recording() as plans,
+        recording() as plans,
     ):
         yield plans
 

@@ -7,9 +7,8 @@ from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.utils.checkpoint import checkpoint
 
 import triton_tiles as tt
-from tests.support import DEVICE, assert_matches, launching, quarters, randn
+from tests.support import DEVICE, assert_matches, launching, quarters, randn, recording
 from triton_tiles.ops import chunked_backward
-from triton_tiles.runtime.execution import recording
 
 BRAIN = torch.bfloat16
 

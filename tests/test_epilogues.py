@@ -18,10 +18,10 @@ from tests.support import (
     launching,
     quarters,
     randn,
+    recording,
     surrounded,
 )
 from triton_tiles.runtime.compiler import Variant
-from triton_tiles.runtime.execution import recording
 
 BRAIN = torch.bfloat16
 BOTH_KERNELS = pytest.mark.parametrize(("dtype", "kernel"), [(BRAIN, "hopper_gemm"), (torch.float64, "portable_gemm")])

@@ -124,6 +124,15 @@ def test_an_aligned_call_allocates_only_its_output():
     assert after["requested_bytes.all.allocated"] - before["requested_bytes.all.allocated"] == y.nbytes
 
 
+def test_silu_in_bf16_is_within_1e_5_and_a_rounding_of_the_truth():
+    x = torch.linspace(-40, 40, 1 << 20, device="cuda")
+    found = tt.copy(x, epilogue=tt.epilogues.silu, out_dtype=BRAIN)
+    torch.testing.assert_close(found.double(), torch.nn.functional.silu(x.double()), rtol=2**-8, atol=1.1e-5)
+    special = torch.tensor([-torch.inf, torch.inf, torch.nan, 0, -3e38, 3e38], device="cuda", dtype=BRAIN)
+    found = tt.copy(special, epilogue=tt.epilogues.silu)
+    torch.testing.assert_close(found, torch.nn.functional.silu(special), rtol=0, atol=0, equal_nan=True)
+
+
 def test_a_loss_never_holds_its_logits(monkeypatch):
     monkeypatch.setattr(chunked_backward, "CHUNK_BYTES", 16 << 20)
     x, weight = randn(4096, 64, dtype=BRAIN, grad=True), randn(32768, 64, dtype=BRAIN, grad=True)

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 import triton_tiles as tt
-from tests.support import assert_accurate, configured, kernels_of, laid_out, quarters, randn, surrounded
+from tests.support import assert_accurate, configured, kernels_of, laid_out, quarters, randn, recording, surrounded
 from triton_tiles.plans.hopper import HopperConfig
-from triton_tiles.runtime.execution import recording
 
 pytestmark = pytest.mark.hopper
 
@@ -88,6 +87,23 @@ def test_uneven_shares_of_the_work(config, layouts):
     with configured(config):
         found = tt.linear(a, b.t(), bias)
     assert torch.equal(found, (a.double() @ b.double() + bias).bfloat16())
+
+
+@EACH_CONFIG
+def test_edge_tiles_do_not_add_twice_in_place(config):
+    for m, n, k in SHAPES:
+        a, b, c = operand("n", m, k), operand("t", k, n), operand("n", m, n)
+        expected = (c.double() + a.double() @ b.double()).bfloat16()
+        with configured(config):
+            assert torch.equal(tt.addmm(c, a, b, out=c), expected), (m, n, k)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("name", ["128x256", "three splits"])
+def test_edge_tiles_count_once_in_a_sum(name, axis):
+    a, b = operand("n", 200, 136), operand("t", 136, 264)
+    found = run(CONFIGS[name], a, b, epilogue=tt.epilogue(lambda acc: acc.sum(axis)))
+    assert torch.equal(found, (a.double() @ b.double()).sum(axis).float())
 
 
 @pytest.mark.parametrize("name", ["64x64", "128x256"])

@@ -1,6 +1,8 @@
 """What a call would allocate, launch and compile on a GPU. None is needed to find out."""
 
+import math
 import random
+from collections import Counter
 
 import pytest
 import torch
@@ -53,7 +55,7 @@ def test_which_kernel(arch, dtype, k, kernel):
     assert kernels_of(plans) == [kernel]
 
 
-@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (768, 3072), (3072, 768)])
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (768, 3072), (3072, 768), (2048, 5384), (1000, 1001)])
 def test_200_sizes_of_m_compile_at_most_12_kernels(n, k):
     x, weight = empty(8192, k), empty(n, k)
     with planning_for("sm_90") as plans:
@@ -61,6 +63,37 @@ def test_200_sizes_of_m_compile_at_most_12_kernels(n, k):
             tt.linear(x[:m], weight)
     assert len(plans) == 200
     assert len({Variant.of(launch) for plan in plans for launch in plan.launches}) <= 12
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernels"),
+    [
+        ((4097, 1152, 4097), ["realign", "realign", "hopper_gemm"]),
+        ((4096, 50257, 768), ["hopper_gemm"]),
+        ((14344, 1688, 1368), ["pointwise", "hopper_gemm"]),
+        ((14344, 1688, 1376), ["hopper_gemm"]),
+    ],
+    ids=["odd pitches", "an odd output", "odd multiples of 16 bytes", "multiples of 32 bytes"],
+)
+def test_ragged_products_reach_the_hopper_kernel(shape, kernels):
+    m, n, k = shape
+    with planning_for("sm_90") as plans:
+        tt.linear(empty(m, k), empty(n, k))
+    assert kernels_of(plans)[: len(kernels)] == kernels
+
+
+def test_workspace_is_at_most_the_padded_operands_and_34_mib_of_partial_sums():
+    draw = random.Random(0)
+    for _ in range(300):
+        m, n, k = (step * math.ceil(2 ** draw.uniform(0, 14) / step) for step in draw.choices([1, 8, 64], k=3))
+        with planning_for("sm_90") as plans:
+            tt.linear(empty(m, k), empty(n, k))
+        used = Counter()
+        for shape, _, dtype in plans[0].workspaces:
+            used[dtype] += math.prod(shape) * dtype.itemsize
+        assert used.pop(torch.bfloat16, 0) <= (m + n) * (2 * k + 127) * bool(k % 16)
+        assert used.pop(torch.float32, 0) <= 34 << 20
+        assert not used
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import triton_tiles as tt
-from triton_tiles.runtime.execution import recording
+from tests.support import recording
 
 A, B, CAPTURED = torch.ones(2, 4), torch.ones(4, 2), torch.ones(2)
 

@@ -7,10 +7,9 @@ import pytest
 import torch
 
 import triton_tiles as tt
-from tests.support import DEVICE, configured, kernels_of, quarters
+from tests.support import DEVICE, configured, kernels_of, quarters, recording
 from triton_tiles.plans.hopper import HopperConfig
 from triton_tiles.plans.portable import PortableConfig
-from triton_tiles.runtime.execution import recording
 
 pytestmark = pytest.mark.triton_version
 
@@ -38,3 +37,27 @@ def test_each_kernel(config, n, k, kernels):
     expected = with_sums(x.double() @ weight.double().t(), residual)
     assert torch.equal(y.cpu(), expected[0].bfloat16())
     assert torch.equal(sums.cpu(), expected[1].float())
+
+
+PATHS = {
+    "K split": (HopperConfig(64, 128, splits=3), (131, 264, 328), torch.bfloat16),
+    "K split unevenly": (HopperConfig(128, 192, lead=2), (131, 264, 328), torch.bfloat16),
+    "a tail, realigned": (
+        HopperConfig(128, 256, tail=(128, HopperConfig(64, 64)), realigned="ab"),
+        (131, 264, 136),
+        torch.bfloat16,
+    ),
+    "paired programs": (HopperConfig(64, 64), (250, 1224, 136), torch.bfloat16),
+    "odd pitches": (None, (515, 517, 519), torch.bfloat16),
+    "fp8": (HopperConfig(128, 128), (131, 264, 528), torch.float8_e4m3fn),
+}
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("config", "shape", "dtype"), PATHS.values(), ids=PATHS)
+def test_each_path_of_the_hopper_kernel(config, shape, dtype):
+    x, weight = (quarters(rows, shape[2], device="cpu").to(dtype) for rows in shape[:2])
+    with configured(config), recording() as plans:
+        y = tt.linear(x.to(DEVICE), weight.to(DEVICE))
+    assert "hopper_gemm" in kernels_of(plans)
+    assert torch.equal(y.cpu(), (x.double() @ weight.double().t()).bfloat16())

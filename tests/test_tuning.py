@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import triton_tiles as tt
-from tests.support import kernels_of, quarters
+from tests.support import kernels_of, quarters, recording
 from triton_tiles.epilogues.composition import identity
 from triton_tiles.ops.gemm import gemm
 from triton_tiles.ops.pointwise import pointwise
@@ -18,7 +18,6 @@ from triton_tiles.plans.job import Job
 from triton_tiles.plans.strided import Strided
 from triton_tiles.runtime.compiler import Variant
 from triton_tiles.runtime.device import TARGETS
-from triton_tiles.runtime.execution import recording
 from triton_tiles.tuning import cache, keys, trial, tuner
 from triton_tiles.tuning.keys import bucket
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import triton_tiles as tt
-from triton_tiles.runtime.execution import recording
+from tests.support import recording
 
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 

@@ -10,11 +10,10 @@ import torch
 import triton_tiles as tt
 from bench import accuracy, networks, precompile, timing
 from bench.suites import models
-from tests.support import planning_for
+from tests.support import planning_for, recording
 from triton_tiles.runtime import launcher
 from triton_tiles.runtime.compiler import Variant
 from triton_tiles.runtime.device import TARGETS
-from triton_tiles.runtime.execution import recording
 
 pytest.importorskip("transformers")
 pytest.importorskip("timm")

@@ -98,7 +98,7 @@ def test_the_rotation_outgrows_the_cache(cache_bytes, count):
 @pytest.mark.gpu
 def test_a_graph_calls_every_set_equally_often():
     sets = [(torch.zeros(1, device="cuda"),) for _ in range(3)]
-    timer = graph_timers({"count": lambda x: x.add_(1)}, sets)["count"]
+    timer = graph_timers({"count": lambda x: x.add_(1)}, sets, 10_000)["count"]
     for (x,) in sets:
         x.zero_()
     timer.sample()

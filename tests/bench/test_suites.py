@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from bench import gpt2_block, operands
+from bench.catalogue import named_suite
 from bench.inductor import Compiled
 from bench.suite import find_suites
 from bench.suites import copies, cross_entropy, first_call, fused, gemm, gpt2, host
@@ -71,6 +72,12 @@ def test_types_set_and_restore_the_precision(name):
     with race.setting():
         assert torch.backends.cuda.matmul.allow_tf32 == (name == "tf32")
     assert not torch.backends.cuda.matmul.allow_tf32
+
+
+def test_a_shape_of_the_users_own_can_be_autotuned():
+    (case,) = named_suite("bench.suites", "16x24x40-autotuned").cases
+    assert [x.shape for x in case.race.inputs("cpu")] == [(16, 40), (40, 24)]
+    assert named_suite("bench.suites", "16x24") is named_suite("bench.suites", "0x24x40") is None
 
 
 @pytest.mark.parametrize("backward", [False, True])

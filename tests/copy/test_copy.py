@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import triton_tiles as tt
-from tests.support import assert_accurate, assert_matches, kernels_of, randn
-from triton_tiles.runtime.execution import recording
+from tests.support import assert_accurate, assert_matches, kernels_of, randn, recording
 
 TYPES = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.uint16, torch.uint64]
 TYPES += [torch.float8_e4m3fn, torch.float8_e5m2, torch.float16, torch.bfloat16, torch.float32, torch.float64]

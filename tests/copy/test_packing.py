@@ -5,9 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import triton_tiles as tt
-from tests.support import assert_matches, kernels_of, quarters, randn
+from tests.support import assert_matches, kernels_of, quarters, randn, recording
 from triton_tiles.layouts import ChannelInterleaved, ColumnMajorInterleaved, RowMajor, RowMajorInterleaved
-from triton_tiles.runtime.execution import recording
 
 CASES = [
     (RowMajorInterleaved(4), (16, 21)),

@@ -7,11 +7,10 @@ import torch
 import torch.nn.functional as F
 
 import triton_tiles as tt
-from tests.support import assert_matches, configured, kernels_of, quarters
+from tests.support import assert_matches, configured, kernels_of, quarters, recording
 from triton_tiles.plans import depthwise
 from triton_tiles.plans.depthwise import rules
 from triton_tiles.runtime.device import TARGETS
-from triton_tiles.runtime.execution import recording
 
 FORMATS = ["nchw", "nhwc"]
 

@@ -8,11 +8,10 @@ import triton.language as tl
 from rich.console import Console
 
 import triton_tiles as tt
-from tests.support import kernels_of
+from tests.support import kernels_of, recording
 from triton_tiles import lanes
 from triton_tiles.inspection import probes
 from triton_tiles.runtime.device import TARGETS
-from triton_tiles.runtime.execution import recording
 from triton_tiles.runtime.plan import Launch, Pointer
 
 
@@ -22,14 +21,14 @@ def meta(*shape, grad=False):
 
 @pytest.fixture(scope="module")
 def large():
-    return tt.explain(tt.linear, meta(4000, 1000), meta(3000, 1000))
+    return tt.explain(tt.linear, meta(4000, 1008), meta(3000, 1008))
 
 
 @pytest.mark.triton_version
 def test_meta_tensors_are_planned_for_an_h100(large):
     (launch,) = large.launches
     assert (launch.kernel, launch.target, large.result.shape) == ("hopper_gemm", "sm_90", (4000, 3000))
-    assert [(each.axis, each.extent) for each in launch.tiling] == [("m", 4000), ("n", 3000), ("k", 1000)]
+    assert [(each.axis, each.extent) for each in launch.tiling] == [("m", 4000), ("n", 3000), ("k", 1008)]
     assert all(each.whole * each.tile + each.residue == each.extent for each in launch.tiling)
     assert 32 < launch.registers < 256
     assert 0 < launch.shared_bytes <= TARGETS["sm_90"].shared_bytes
@@ -97,7 +96,7 @@ def test_a_convolution_has_tiles_and_residues():
 
 
 def test_repeated_launches_are_listed_all_and_shown_once():
-    explanation = tt.explain(lambda x, w: [tt.linear(x, w) for _ in range(3)], meta(4000, 1000), meta(3000, 1000))
+    explanation = tt.explain(lambda x, w: [tt.linear(x, w) for _ in range(3)], meta(4000, 1008), meta(3000, 1008))
     assert len(explanation.launches) == 3
     assert str(explanation).count("hopper_gemm") == 1
     assert "3 times" in str(explanation)

@@ -9,8 +9,7 @@ from torch import nn
 
 import triton_tiles as tt
 from tests.nn.twins import assert_alike, result_and_gradients
-from tests.support import DEVICE, randn, run_script
-from triton_tiles.runtime.execution import recording
+from tests.support import DEVICE, randn, recording, run_script
 
 
 def converted(model):

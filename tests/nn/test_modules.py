@@ -14,8 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import triton_tiles as tt
 from tests.nn.twins import PlainMLP, assert_alike, result_and_gradients, swiglu, trained
-from tests.support import DEVICE, kernels_of, randn
-from triton_tiles.runtime.execution import recording
+from tests.support import DEVICE, kernels_of, randn, recording
 
 
 @tt.epilogue

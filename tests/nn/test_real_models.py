@@ -10,8 +10,7 @@ import torch.nn.functional as F
 
 import triton_tiles as tt
 from bench.precompile import compiling_together
-from tests.support import DEVICE, assert_accurate
-from triton_tiles.runtime.execution import recording
+from tests.support import DEVICE, assert_accurate, recording
 
 transformers = pytest.importorskip("transformers")
 

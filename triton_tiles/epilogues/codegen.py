@@ -24,6 +24,13 @@ def _constant(number: float, dtype: torch.dtype) -> str:
     return f"constant({literal}, {_type(dtype)})"
 
 
+def _is_coarse_silu(node: Node, program: Program) -> bool:
+    if node.op != "mul" or node.dtype != torch.float32 or (gate := max(node.operands) - len(program.inputs)) < 0:
+        return False
+    rounded_enough = program.is_coarse and all(output.dtype != torch.float16 for output in program.outputs)
+    return rounded_enough and program.nodes[gate] == Node("sigmoid", node.dtype, (min(node.operands),))
+
+
 def _expression(node: Node, names: list[str], program: Program) -> str:
     operands = [names[operand] for operand in node.operands]
     if node.op == "const":
@@ -32,6 +39,8 @@ def _expression(node: Node, names: list[str], program: Program) -> str:
         return f"math.convert({operands[0]}, {_type(node.dtype)})"
     if node.op == "where":
         return f"tl.where({', '.join(operands)})"
+    if _is_coarse_silu(node, program):
+        return f"math.coarse_silu({names[min(node.operands)]})"
     if node.op == "div" and node.dtype == torch.float32 and node.operands[1] >= len(program.inputs):
         divisor = program.nodes[node.operands[1] - len(program.inputs)]
         if divisor.op == "const" and 1e-30 < abs(divisor.number) < 1e30:  # as torch does on a GPU

@@ -7,6 +7,8 @@ from ..language import StoreStage, View, make_tile_scheduler, store_tile
 from ..language.ordering import await_earlier_kernels
 from ..language.view import mask_at, pointers_at
 
+_SPLITS_AT_ONCE = tl.constexpr(4)  # loads in flight. A small result waits for their latency and nothing else.
+
 
 @triton.jit
 def indices(tile: tl.tensor, extent: tl.tensor, size: tl.constexpr) -> tl.tensor:
@@ -26,8 +28,9 @@ def _sum_partials(
 ) -> tl.tensor:
     pointers, inside = pointers_at(first, coordinates), mask_at(coordinates, extent, first.strides)
     total = tl.load(pointers, inside)
-    for split in tl.range(1, splits, loop_unroll_factor=4):
-        total += tl.load(pointers + split * split_stride, inside)
+    for start in range(1, splits, _SPLITS_AT_ONCE):
+        for split in tl.static_range(_SPLITS_AT_ONCE):
+            total += tl.load(pointers + (start + split) * split_stride, inside & (start + split < splits), 0)
     return total
 
 

@@ -39,10 +39,12 @@ class Draft:
         """Options for a kernel that calls `await_earlier_kernels`. Any other kernel would race with them."""
         return {"launch_pdl": True} if self._capability >= 90 else {}
 
-    def launch(self, kernel: Any, programs: int, arguments: Sequence[Any], why: str, **options: Any) -> None:
+    def launch(
+        self, kernel: Any, programs: int, arguments: Sequence[Any], why: str, /, paired: bool = False, **options: Any
+    ) -> None:
         if 0 < self._capability < 89 and any(getattr(x, "dtype", 0) in FP8_TYPES for _, x in leaves(tuple(arguments))):
             raise TypeError(f"computing in fp8 needs sm_89 or later, and this GPU is {self.device.arch}")
-        self._launches.append(Launch(kernel, programs, tuple(arguments), tuple(options.items()), why))
+        self._launches.append(Launch(kernel, programs, tuple(arguments), tuple(options.items()), why, paired))
 
     def finish(self) -> Plan:
         return Plan(tuple(self._results), tuple(self._workspaces), tuple(self._launches))

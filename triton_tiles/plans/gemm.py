@@ -15,11 +15,10 @@ from .job import Job
 from .portable import PortableConfig, choose_portable, launch_portable, portable_configs
 from .product import Product, make_product, padded
 from .store import make_store, plan_empty
-from .strided import Strided
+from .strided import CACHE_LINE_BYTES, Strided
 
 FAST_ACCUMULATION = (1,)  # the op's settings, when fp8 sums may stay in the tensor cores' short accumulator
 
-_CACHE_LINE_BYTES = 128
 # Copying an operand to an aligned pitch pays when there is this much work, and each copied element is reused.
 _REPITCH_MULTIPLIES, _REPITCH_REUSE = 2**27, 64
 
@@ -32,7 +31,8 @@ def _product(draft: Draft, job: Job) -> Product | None:
     if 0 in shape:
         plan_empty(draft, store)
         return None
-    return make_product(a, bs, store)._replace(promotes=a.dtype in FP8_TYPES and job.settings != FAST_ACCUMULATION)
+    promotes = a.dtype in FP8_TYPES and job.settings != FAST_ACCUMULATION
+    return make_product(a, bs, store)._replace(promotes=promotes, in_place=bool(job.out and store.arguments))
 
 
 def plan_gemm(job: Job, config: HopperConfig | PortableConfig | None = None) -> Plan:
@@ -47,6 +47,7 @@ def plan_gemm(job: Job, config: HopperConfig | PortableConfig | None = None) -> 
     else:
         product = _repitched(draft, product)
         tiling = config if isinstance(config, HopperConfig) else choose_hopper(device, product)
+        product = _repitched(draft, product, tiling.realigned)
         launch_hopper(draft, product, tiling, f"Hopper kernel, {tiling.name}: TMA can read every operand")
     return draft.finish()
 
@@ -90,21 +91,22 @@ def _obstacle_to_hopper(device: Device, product: Product, tf32: bool) -> str | N
     return None
 
 
-def _repitched(draft: Draft, product: Product) -> Product:
+def _repitched(draft: Draft, product: Product, also: str = "") -> Product:
+    """Copy the operands that TMA cannot read, and those named in `also`."""
+
     def copy(operand: Strided, transpose: bool) -> Strided:
         source = operand.transposed() if transpose else operand
-        stored = [size if stride else 1 for size, stride in zip(source.shape[:-2], source.strides, strict=False)]
-        source = source._replace(shape=(*stored, *source.shape[-2:]))
-        target = padded(draft, source.shape, source.dtype, _CACHE_LINE_BYTES)
-        launch_copy(draft, source, target, "copy to a pitch that TMA can read")
+        source = source.without_repeats(2)
+        target = padded(draft, source.shape, source.dtype, CACHE_LINE_BYTES)
+        launch_copy(draft, source, target, "copy to a pitch that suits TMA")
         return (target.transposed() if transpose else target).broadcast_to(operand.shape)
 
-    def readable(operands: Sequence[Strided]) -> tuple[Strided, ...]:
-        if _is_readable(operands):
+    def readable(name: str, operands: Sequence[Strided]) -> tuple[Strided, ...]:
+        if _is_readable(operands) and name not in also:
             return tuple(operands)
         row_stride, column_stride = operands[0].strides[-2:]
         keeps_order = operands[0].dtype.itemsize == 2 and 0 < row_stride < column_stride
         return tuple(copy(operand, transpose=keeps_order) for operand in operands)
 
-    bs = readable([b.transposed() for b in product.bs])
-    return product._replace(a=readable([product.a])[0], bs=tuple(b.transposed() for b in bs))
+    bs = readable("b", [b.transposed() for b in product.bs])
+    return product._replace(a=readable("a", [product.a])[0], bs=tuple(b.transposed() for b in bs))

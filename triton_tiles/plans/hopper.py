@@ -14,12 +14,13 @@ from ..runtime.plan import Int
 from .draft import Draft
 from .product import Product, split_k
 from .store import Store, store_stage
-from .strided import VECTOR_BYTES, Strided, ceil_div
+from .strided import CACHE_LINE_BYTES, VECTOR_BYTES, Strided, ceil_div
 
 MOST_BATCH_AXES = 3  # a descriptor has at most five axes. Splitting K takes one.
 
 _BARRIER_BYTES = 512
 _FEWEST_STAGES, _MOST_STAGES = 3, 8
+_CORNER_STEP = 16  # elements, which keeps the alignment of any type
 
 
 class HopperConfig(NamedTuple):
@@ -27,6 +28,7 @@ class HopperConfig(NamedTuple):
 
     K is cut into `splits` parts. With a `lead`, it is cut in two, and the first part is that many times as long.
     The rows from `tail[0]` on may be left to a second launch, with the configuration `tail[1]`.
+    The operands named in `realigned`, out of "ab", are first copied to rows that start at cache lines.
     """
 
     rows: int
@@ -35,6 +37,7 @@ class HopperConfig(NamedTuple):
     splits: int = 1
     lead: int = 0
     tail: "tuple[int, HopperConfig] | None" = None
+    realigned: str = ""
 
     @property
     def name(self) -> str:
@@ -43,6 +46,7 @@ class HopperConfig(NamedTuple):
             "two teams": self.teams == 2,
             "split K": self.splits > 1,
             "K split unevenly": self.lead,
+            f"{' and '.join(self.realigned)} realigned": self.realigned,
             f"then {self.tail and self.tail[1].name}": self.tail,
         }
         return ", ".join([f"{self.rows}x{self.columns}", *filter(traits.get, traits)])
@@ -130,6 +134,22 @@ def _a_panel(a: Strided, rows: int, depth: int) -> tuple[Panel, Int]:
     return panel, Int(quarters)
 
 
+def _last_corner(product: Product, config: HopperConfig) -> tuple[int, ...]:
+    """Where the last tile starts along M and along N.
+
+    TMA is slower over a row outside the matrix than over one inside. So the last tile moves back, and writes again
+    what its neighbour writes, unless a reduction would count that twice or an argument may be `out`.
+    """
+    starts = []
+    sides = (product.a, -2, config.rows), (product.bs[0].transposed(), -1, config.columns // len(product.bs))
+    for operand, axis, tile in sides:
+        size, step = operand.shape[-2], _CORNER_STEP if operand.suits_tma else CACHE_LINE_BYTES // 2
+        moves = not product.in_place and all(result.strides[axis] for result in product.store.results)
+        start = (size - 1) // tile * tile
+        starts.append(min(start, max(ceil_div(size - tile, step) * step, 0)) if moves else start)
+    return tuple(starts)
+
+
 def launch_hopper(draft: Draft, product: Product, config: HopperConfig, why: str) -> None:
     m, n, k = product.mnk
     if config.tail:
@@ -160,9 +180,14 @@ def launch_hopper(draft: Draft, product: Product, config: HopperConfig, why: str
             rest = stage._replace(
                 arguments=stage.arguments[len(staging.arguments) :], results=stage.results[len(staging.results) :]
             )
-            sizes = (tuple(map(Int, store.shape[:-2])), Int(m), Int(n), depth)
+            corner = tuple(Int(start, _CORNER_STEP) for start in _last_corner(product, config))
+            sizes = (tuple(map(Int, store.shape[:-2])), Int(m), Int(n), corner, depth)
             arguments = (*_a_panel(product.a, config.rows, tile[2]), b_panels, *sizes, rest, staging, schedule)
-            draft.launch(hopper_gemm, min(tiles * splits, draft.device.multiprocessors), arguments, why, **options)
+            programs = min(tiles * splits, draft.device.multiprocessors)
+            # Small tiles wait for their fetches, and twin multiprocessors that fetch the same columns wait less.
+            shares_columns = config.rows == 64 and m > 64 and splits == 1
+            paired = shares_columns and programs % 2 == 0 and 2 * programs > draft.device.multiprocessors
+            draft.launch(hopper_gemm, programs, arguments, why, paired, **options)
 
 
 def _cut_k(steps: int, config: HopperConfig, tiles: int) -> tuple[Depth, int]:

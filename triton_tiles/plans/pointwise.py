@@ -20,7 +20,8 @@ def pointwise_tiling(store: Store, sums_partials: bool = False) -> Tiling:
     itemsize = max((tensor.dtype.itemsize for tensor in store.tensors if tensor.strides[-1]), default=4)
     elements, warps = (8192, 8) if reduces_rows else (1024, 4) if sums_partials else (min(8192 // itemsize, 4096), 4)
     widest = 64 if transposes or reduces_rows else 512
-    rows = power_of_two(m, 1, elements // power_of_two(n, 1, widest))
+    most_rows = elements // power_of_two(n, 1, widest)
+    rows = most_rows if sums_partials else power_of_two(m, 1, most_rows)  # a product's M varies from call to call
     return (rows, power_of_two(n, 1, elements // rows)), warps
 
 
@@ -35,4 +36,7 @@ def launch_pointwise(
     with store_stage(draft, store, tile) as stage:
         arguments = (views, *splits, tuple(map(Int, batch)), *stage.extent[-2:], stage, tile)
         programs = math.prod(batch) * ceil_div(m, tile[0]) * ceil_div(n, tile[1])
-        draft.launch(pointwise, programs, arguments, why, num_warps=warps, **store.options, **draft.overlap)
+        options = {"num_warps": warps, **store.options, **draft.overlap}
+        if partials and draft.device.arch.startswith("sm_"):
+            options["maxnreg"] = 128  # with no limit given, the assembler aims at 32 and loads one part at a time
+        draft.launch(pointwise, programs, arguments, why, **options)

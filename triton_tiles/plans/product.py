@@ -21,6 +21,7 @@ class Product(NamedTuple):
     bs: tuple[Strided, ...]
     store: Store
     promotes: bool = False  # whether sums of fp8 products are moved to fp32 as they grow
+    in_place: bool = False  # whether the result may be one of the arguments
 
     def rows(self, start: int, count: int) -> "Product":
         store = self.store.reshaped(lambda tensor: tensor.narrowed(-2, start, count))

@@ -25,14 +25,6 @@ def observing(observer: Callable[["Executable"], None]) -> Iterator[None]:
         _observers.remove(observer)
 
 
-@contextlib.contextmanager
-def recording() -> Iterator[list[Plan]]:
-    """Collect every plan that the process runs meanwhile."""
-    plans: list[Plan] = []
-    with observing(lambda executable: plans.append(executable.plan)):
-        yield plans
-
-
 class Executable:
     """A plan, ready to run on one device. `replan` gives the same call's plan for another."""
 

@@ -61,8 +61,11 @@ class GpuLaunch:
 
     def __init__(self, launch: Launch, device: torch.device) -> None:
         compiled, choices = _load(Variant.of(launch), device)
-        self._run, self._programs = compiled.run, launch.programs
-        self._handles = (compiled.function, compiled.packed_metadata, None, None, None)
+        self._run, self._programs, metadata = compiled.run, launch.programs, compiled.packed_metadata
+        if launch.paired:  # clusters of two blocks, which the kernel need not know of
+            warps, _, shared_bytes = metadata
+            self._programs, metadata = launch.programs // 2, (warps, 2, shared_bytes)
+        self._handles = (compiled.function, metadata, None, None, None)
         self._values: list[Any] = []
         self._pointers: list[tuple[int, int, int]] = []
         self._numbers: list[tuple[int, int, type]] = []

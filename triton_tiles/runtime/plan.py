@@ -68,6 +68,7 @@ class Launch:
     arguments: tuple[Any, ...]
     options: tuple[tuple[str, Any], ...]
     why: str
+    paired: bool = False  # programs 2i and 2i + 1 run on twin multiprocessors
 
 
 class Buffer(NamedTuple):

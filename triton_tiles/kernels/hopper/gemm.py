@@ -10,10 +10,12 @@ from ...language import StoreStage, make_tile_scheduler
 from ...language.ordering import await_earlier_kernels
 from ...language.scheduler import TileScheduler
 from ...runtime.frontend import aggregate
+from ...runtime.gluon import barrier
 from .pipeline import Panel, Pipeline, make_barriers, make_ring
 from .store_stage import Staging, Storer, make_storer
 
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = gl.constexpr(40), gl.constexpr(232)
+_GROUP = gl.constexpr(16)  # rows of tiles. A wave of the largest then covers a square, and reads the least from memory.
 
 
 class Schedule(NamedTuple):
@@ -40,25 +42,32 @@ class Depth(NamedTuple):
 
 @aggregate
 class Work:
-    """A program's share of the tiles: every `stride`-th from its own number on, each `steps` steps deep."""
+    """A program's share of the tiles: every `stride`-th from its own number on, each `steps` steps deep.
+
+    No tile starts past `last_corner`, so one that would overhang the matrix overlaps its neighbour.
+    """
 
     scheduler: TileScheduler
+    last_corner: gl.tuple
     stride: gl.tensor
     steps: gl.tensor
     depth: Depth
     schedule: Schedule
 
     @gluon.jit
-    def corner(self, tile: gl.tensor) -> gl.tuple:
-        matrix, row, column = self.scheduler.place(tile)
-        return matrix, row * self.schedule.tile[0], column * self.schedule.tile[1]
+    def corner(self, number: gl.tensor) -> gl.tuple:
+        matrix, row, column = self.scheduler.place(number)
+        if row // _GROUP % 2 == 1:  # to and fro, so that a wave across two groups shares its columns
+            column = self.scheduler.tile_columns - 1 - column
+        tile: gl.constexpr = self.schedule.tile
+        return matrix, gl.minimum(row * tile[0], self.last_corner[0]), gl.minimum(column * tile[1], self.last_corner[1])
 
 
 @gluon.jit
-def _share_out(scheduler: TileScheduler, depth: Depth, schedule: Schedule) -> Work:
+def _share_out(scheduler: TileScheduler, last_corner: gl.tuple, depth: Depth, schedule: Schedule) -> Work:
     leads = gl.program_id(0) < depth.leaders
     stride = gl.where(leads, scheduler.count(), gl.num_programs(0) - depth.leaders)
-    return Work(scheduler, stride, gl.where(leads, depth.first_steps, depth.steps), depth, schedule)
+    return Work(scheduler, last_corner, stride, gl.where(leads, depth.first_steps, depth.steps), depth, schedule)
 
 
 @gluon.jit
@@ -88,12 +97,19 @@ def _start_sums(pipeline: Pipeline, first: gl.tensor, steps: gl.tensor) -> gl.tu
 
 @gluon.jit
 def _promoted_sums(pipeline: Pipeline, first: gl.tensor, steps: gl.tensor) -> gl.tuple:
-    """The main loop for fp8, whose wgmma adds with too few bits: each step starts from zero and is added in fp32."""
-    (total,) = pipeline.zeros()
-    for step in range(first, first + steps):
-        part = warpgroup_mma_wait(0, pipeline.multiply(step, pipeline.zeros(), False))
-        pipeline.release(step)
-        total += part
+    """The main loop for fp8, whose wgmma adds with too few bits: each step starts from zero and is added in fp32.
+
+    One warpgroup should add while the other multiplies, so they may meet only just after starting a wgmma. Without
+    the barriers here, the compiler would put one of its own before it.
+    """
+    total = warpgroup_mma_wait(0, pipeline.multiply(first, pipeline.zeros(), False))
+    barrier()
+    for step in range(first + 1, first + steps):
+        running = pipeline.multiply(step, pipeline.zeros(), False)
+        pipeline.release(step - 1)
+        barrier()
+        total += warpgroup_mma_wait(0, running)
+    pipeline.release(first + steps - 1)
     return (total,)
 
 
@@ -131,6 +147,7 @@ def hopper_gemm(
     batch: gl.tuple,
     m: gl.tensor,
     n: gl.tensor,
+    last_corner: gl.tuple,
     depth: Depth,
     stage: StoreStage,
     staging: Staging,
@@ -138,7 +155,7 @@ def hopper_gemm(
 ) -> None:
     """With two teams, they take alternate tiles, and one's store stage overlaps the other's main loop."""
     tile: gl.constexpr = schedule.tile
-    work = _share_out(make_tile_scheduler((m, n), tile, batch), depth, schedule)
+    work = _share_out(make_tile_scheduler((m, n), tile, batch, _GROUP), last_corner, depth, schedule)
     a_ring, b_rings = make_ring(a, schedule.stages), [make_ring(panel, schedule.stages) for panel in b_panels]
     full, empty = make_barriers(schedule.stages), make_barriers(schedule.stages)
     turns = make_barriers(2) if schedule.teams == 2 else 0
