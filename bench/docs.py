@@ -7,6 +7,7 @@ from pathlib import Path
 from bench import report
 from bench.catalogue import SHAPE
 from bench.results import RESULTS, Result
+from bench.tuning import SUFFIX
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 BEGIN, END = "<!-- results: made by python -m bench.docs -->", "<!-- end of results -->"
@@ -37,10 +38,11 @@ def update(page: Path, directory: Path) -> None:
 def _section(path: Path, page: Path) -> str:
     result = Result.load(path)
     plot = Path(os.path.relpath(path.with_suffix(".png"), page.parent)).as_posix()
+    command = f"python -m bench {result.suite.replace(SUFFIX, ' --autotune')}"
     paragraphs = [
         f"### {result.suite}",
         result.about,
-        f"`python -m bench {result.suite}` on {report.escape(report.provenance(result))} [Plot]({plot}).",
+        f"`{command}` on {report.escape(report.provenance(result))} [Plot]({plot}).",
         report.markdown_table(result),
         report.escape(report.summary(result)),
     ]

@@ -11,7 +11,7 @@ from torch import Tensor
 from bench import accuracy
 from bench.inductor import Compiled
 from bench.suite import Case, Measurement
-from bench.timing import Inputs, Timer, compete, graph_timers, rotation
+from bench.timing import SAMPLE_US, Inputs, Timer, compete, graph_timers, rotation
 
 Contender = Callable[..., Tensor | tuple[Tensor, ...]]
 OURS = "ours"
@@ -42,6 +42,7 @@ class Race(Case):
     """This many of the last inputs are gradients of the results, and every contender runs backward too."""
     exact: bool = False
     flops: int = 0
+    sample_us: int = SAMPLE_US
     setting: Callable[[], AbstractContextManager[object]] = nullcontext
 
     def measure(self) -> Measurement:
@@ -59,8 +60,13 @@ class Race(Case):
         )
 
     def timers(self) -> dict[str, Timer]:
-        sets = rotation(partial(self.inputs, "cuda"), torch.cuda.get_device_properties("cuda").L2_cache_size)
-        return graph_timers({name: partial(self.run, each) for name, each in self.contenders().items()}, sets)
+        return self.timers_on(self.input_sets(), self.contenders())
+
+    def input_sets(self) -> list[Inputs]:
+        return rotation(partial(self.inputs, "cuda"), torch.cuda.get_device_properties("cuda").L2_cache_size)
+
+    def timers_on(self, sets: list[Inputs], contenders: Mapping[str, Contender]) -> dict[str, Timer]:
+        return graph_timers({name: partial(self.run, each) for name, each in contenders.items()}, sets, self.sample_us)
 
     def check(self, device: str) -> list[dict[str, float]]:
         """Raise if a contender is wrong; otherwise return our error and torch's in each result."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 ROUNDS = 3
-SETTLE_US = TIMED_US = 100_000
+SAMPLE_US = 100_000  # to settle, and then as long again to time
 SHORTEST_GRAPH_US = 2_000  # hides the gap between one replay and the next
 MOST_SETS = 512  # inputs too small to fill the cache with this many are timed in it
 HOST_CALLS = 100  # too few to fill the launch queue, which would make the host wait for the GPU
@@ -68,19 +68,20 @@ def _lap(function: Callable[..., object], sets: Sequence[Inputs]) -> None:
         function(*inputs)
 
 
-def graph_timers(functions: Mapping[str, Callable[..., object]], sets: Sequence[Inputs]) -> dict[str, Timer]:
+def graph_timers(
+    functions: Mapping[str, Callable[..., object]], sets: Sequence[Inputs], sample_us: int
+) -> dict[str, Timer]:
     """Graphs of the same number of calls, so that all contenders spread a replay's own cost alike."""
     quickest_lap = min(_gpu_time(partial(_lap, function, sets)) for function in functions.values())
     laps = math.ceil(SHORTEST_GRAPH_US / quickest_lap)
-    return {name: GraphTimer(function, list(sets) * laps) for name, function in functions.items()}
+    return {name: GraphTimer(function, list(sets) * laps, sample_us) for name, function in functions.items()}
 
 
 class GraphTimer:
     """GPU time, from replays of a CUDA graph that calls the function on each set of inputs in turn."""
 
-    settle_us, timed_us = SETTLE_US, TIMED_US
-
-    def __init__(self, function: Callable[..., object], sets: Sequence[Inputs]) -> None:
+    def __init__(self, function: Callable[..., object], sets: Sequence[Inputs], sample_us: int) -> None:
+        self._sample_us = sample_us
         self._sets = sets  # the graph holds only their addresses
         self._calls = len(sets)
         self._graph = torch.cuda.CUDAGraph()
@@ -93,10 +94,10 @@ class GraphTimer:
         self.estimate = _gpu_time(self._graph.replay) / self._calls
 
     def sample(self) -> float:
-        replay_us = self.estimate * self._calls
-        for _ in range(math.ceil(self.settle_us / replay_us)):
+        replays = math.ceil(self._sample_us / (self.estimate * self._calls))
+        for _ in range(replays):
             self._graph.replay()
-        return _gpu_time(self._graph.replay, math.ceil(self.timed_us / replay_us)) / self._calls
+        return _gpu_time(self._graph.replay, replays) / self._calls
 
 
 class StepTimer:
@@ -110,7 +111,7 @@ class StepTimer:
 
     def sample(self) -> float:
         self._step()  # lets the host get ahead, as it is in a long run
-        return _gpu_time(self._step, math.ceil(TIMED_US / self.estimate))
+        return _gpu_time(self._step, math.ceil(SAMPLE_US / self.estimate))
 
     def _step_timing_host(self) -> None:
         start = time.perf_counter()

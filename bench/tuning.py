@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from unittest import mock
 
 import torch
@@ -14,7 +13,7 @@ import torch
 import triton_tiles as tt
 from bench.race import OURS, Race
 from bench.suite import Case, Measurement, Suite
-from bench.timing import compete, graph_timers, rotation
+from bench.timing import compete
 
 SUFFIX = "-autotuned"
 TUNED = "autotuned"
@@ -42,25 +41,30 @@ class TunedRace(Case):
             forget_plans()
             torch.manual_seed(0)
             race.check("cuda")
-            sets = rotation(partial(race.inputs, "cuda"), torch.cuda.get_device_properties("cuda").L2_cache_size)
-            contenders = {OURS: race.ours, **race.peers}
-            # A graph keeps the plan that it was captured with.
-            timers = graph_timers({name: partial(race.run, each) for name, each in contenders.items()}, sets)
+            sets = race.input_sets()
+            timers = race.timers_on(sets, {OURS: race.ours, **race.peers})  # a graph keeps the plan that it captured
             start = time.perf_counter()
             with tt.autotune():
                 race.run(race.ours, *sets[0])
             seconds = time.perf_counter() - start
             errors = race.check("cuda")
-            timers |= graph_timers({TUNED: partial(race.run, race.ours)}, sets)
+            timers |= race.timers_on(sets, {TUNED: race.ours})
             times, noise = compete(timers, race.peers)
         forget_plans()
         peers = {name: times[name] for name in race.peers}
-        figures = {"peer / autotuned": min(peers.values()) / times[TUNED], "tuning, s": seconds}
+        figures = {
+            "autotuned, µs": times[TUNED],
+            "peer / autotuned": min(peers.values()) / times[TUNED],
+            "tuning, s": seconds,
+        }
         return Measurement(times[OURS], peers, {TUNED: times[TUNED]}, noise, errors, dict(figures))
 
 
 def autotuned(suite: Suite) -> Suite:
     """Only plain races can be tuned. The suite's other cases are left out."""
     cases = [TunedRace(case.name, case) for case in suite.cases if type(case) is Race]
-    about = f"{suite.about} Ours is the default plan, and the autotuned one stands beside it."
+    about = (
+        f"{suite.about} Ours is the default plan, and the autotuned one stands beside it. Shapes share compiled "
+        "kernels, so only the first-call suite shows the whole time to tune."
+    )
     return replace(suite, name=suite.name + SUFFIX, about=about, cases=cases)

@@ -7,7 +7,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from bench.fresh import in_fresh_process
 from bench.operands import label, normal
 from bench.race import Contender, Race, Yardstick
 from bench.suite import Case, Measurement, Suite
-from bench.timing import Inputs, compete
+from bench.timing import Inputs
 
 # An H100's plain copy, and its fp32 multiply-adds at the boost clock. Tensor cores can go below that second floor.
 BYTES_PER_US, MULTIPLY_ADDS_PER_US = 3.0e6, 30.0e6
@@ -129,20 +129,8 @@ class LayerRace(Race):
             )
 
     def measure(self) -> Measurement:
-        with self.setting():
-            errors = self.check("cuda")
-            timers = self.timers()
-            for timer in timers.values():
-                timer.settle_us = timer.timed_us = SAMPLE_US  # type: ignore[attr-defined]
-            times, noise = compete(timers, self.peers)
-        floor = self.layer.floor
-        return Measurement(
-            ours=times["ours"],
-            peers={name: times[name] for name in self.peers},
-            noise=noise,
-            errors=errors,
-            figures={"floor, µs": floor, "floor / ours": floor / times["ours"]},
-        )
+        measured, floor = super().measure(), self.layer.floor
+        return replace(measured, figures={"floor, µs": floor, "floor / ours": floor / measured.ours})
 
     def _call_once(self, contenders: list[Contender]) -> None:
         super()._call_once([self.ours])  # cuDNN's search is not kept from one process to the next
@@ -166,6 +154,7 @@ def race(kind: str, layer: Layer) -> LayerRace:
         reference=reference,
         peers={"bare forward": bare} if kind == "fused" else {"torch": reference},
         setting=_cudnn_benchmark,
+        sample_us=SAMPLE_US,
     )
 
 

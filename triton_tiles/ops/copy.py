@@ -14,7 +14,7 @@ from .arguments import Argument, Results, lower_epilogue, unpack
 from .fused import Call, Lowered
 from .pointwise import pointwise
 from .registration import define
-from .sharding import any_distributed
+from .sharding import check_not_distributed
 
 # Types that no epilogue computes in. They can still be moved, as the integers of their size.
 _MOVED_AS = {
@@ -76,8 +76,7 @@ def copy(
 
 def check_copied(name: str, tensor: Tensor) -> None:
     checks.check_tensor(name, tensor, COPIED_TYPES)
-    if any_distributed([tensor]):
-        raise TypeError(f"{name} is a DTensor, which a copy does not take; pass {name}.to_local()")
+    check_not_distributed(name, tensor, "a copy")
 
 
 def copy_bits(source: Tensor, target: Tensor) -> None:

@@ -28,7 +28,7 @@ from .arguments import (
 from .convolution import check_settings, forward
 from .fused import Call, Lowered
 from .registration import define
-from .sharding import any_distributed
+from .sharding import check_not_distributed
 
 PerAxis: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
@@ -107,14 +107,11 @@ def _depthwise(
 
 
 def _check_tensors(axes: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    checks.check_tensor("x", x, OPERAND_TYPES)
-    for name, tensor in [("weight", weight)] if bias is None else [("weight", weight), ("bias", bias)]:
+    for name, tensor in [("x", x), ("weight", weight), *([] if bias is None else [("bias", bias)])]:
         checks.check_tensor(name, tensor, OPERAND_TYPES)
+        check_not_distributed(name, tensor, "depthwise convolution")
         checks.check_device(name, tensor, x.device)
         check_matching_dtype(name, tensor, "x", x)
-    for name, value in (("x", x), ("weight", weight), ("bias", bias)):
-        if value is not None and any_distributed([value]):
-            raise TypeError(f"{name} is a DTensor, which depthwise convolution does not take; pass {name}.to_local()")
     image, taps = ("H, W", "KH, KW") if axes == 2 else ("L", "K")
     if x.ndim not in (axes + 1, axes + 2):
         raise ValueError(f"x has shape {tuple(x.shape)}; it must be (N, C, {image}) or (C, {image})")

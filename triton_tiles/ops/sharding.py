@@ -30,6 +30,11 @@ def any_distributed(tensors: Sequence[Tensor]) -> bool:
     return kind is not None and any(isinstance(x, kind) for x in tensors)
 
 
+def check_not_distributed(name: str, tensor: Tensor, taker: str) -> None:
+    if any_distributed([tensor]):
+        raise TypeError(f"{name} is a DTensor, which {taker} does not take; pass {name}.to_local()")
+
+
 class _Split(NamedTuple):
     """The axis, counted from the end, along which one mesh dimension divides `a`, `b` and the result."""
 
