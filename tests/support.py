@@ -151,8 +151,6 @@ def configured(config):
 @contextlib.contextmanager
 def launching(kernel):
     """On a Hopper GPU, the products inside must run on `kernel`. Anywhere else there is only the portable one."""
-    from triton_tiles.runtime.execution import recording
-
     with recording() as plans:
         yield
     products = {name for name in kernels_of(plans) if name.endswith("_gemm")}

@@ -144,7 +144,7 @@ def test_the_accumulator_is_saved_only_where_needed(function, out_dtype, kept):
 
 def test_frozen_weights_do_not_keep_the_input():
     saved = saved_by(tt.linear, quarters(3, 4, grad=True, device="cpu"), quarters(5, 4, device="cpu"))
-    assert saved == [((5, 4), torch.float32)]
+    assert saved == [((4, 5), torch.float32)]
 
 
 def test_relus_mask_survives_the_rounding_of_what_is_saved():

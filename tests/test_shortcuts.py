@@ -6,6 +6,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import triton_tiles as tt
 from tests.support import assert_matches, quarters
@@ -174,3 +176,29 @@ def test_under_autocast_gradients_are_not_rounded_and_have_gradients(device):
         found = derivatives(torch.autocast(device, torch.bfloat16)(tt.linear), x, w)
         torch.testing.assert_close(found[0], expected[0], rtol=0, atol=0)
         torch.testing.assert_close(found[1], expected[1], rtol=2**-8, atol=0)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_checkpoint_may_recompute_on_the_other_path(name):
+    ours, torchs, shapes = CALLS[name]
+
+    def watched(*inputs):
+        with FlopCounterMode(display=False):
+            return checkpoint(ours, *inputs, use_reentrant=False)
+
+    assert_matches(watched, torchs, *[quarters(*shape, grad=True) for shape in shapes])
+
+
+def test_inference_mode_leaves_no_shortcut_for_training(device):
+    x, w, bias = quarters(3, 8), quarters(9, 8, grad=True), quarters(9, grad=True)
+    with torch.autocast(device, torch.bfloat16):
+        with torch.inference_mode(), torch.enable_grad():
+            assert not tt.linear(x, w, bias).requires_grad
+        assert tt.linear(x, w, bias).requires_grad
+
+
+def test_a_huge_integer_is_refused_also_after_a_small_one():
+    x = quarters(4, 4)
+    tt.linear(x, x, epilogue=shifted, args=(1,))
+    with pytest.raises(ValueError, match="does not fit in 64 bits"):
+        tt.linear(x, x, epilogue=shifted, args=(2**63,))

@@ -139,7 +139,6 @@ def count_ties(program: Program, output: Output, saved: tuple[int, ...]) -> Prog
     return builder.finish([Output(ties, torch.int64, "sum", output.axes, keepdim=True)])
 
 
-@functools.lru_cache(4096)
 def rescales(program: Program, values: Sequence[int]) -> bool:
     """Whether a factor that is independent of these values, such as a scale, is applied to one of them."""
     tainted = program.dependents_of(values)
@@ -149,6 +148,7 @@ def rescales(program: Program, values: Sequence[int]) -> bool:
     )
 
 
+@functools.lru_cache(4096)
 def tolerates_rounding(derivative: Program, accumulators: int) -> bool:
     """Whether saved accumulators may be rounded to 16 bits: no jump in the derivative could move, but one at zero."""
     tainted = derivative.dependents_of(range(accumulators))

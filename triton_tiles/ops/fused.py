@@ -177,8 +177,12 @@ class Lowered(NamedTuple):
         return [result.view(shape) for result, shape in zip(results, self.result_shapes, strict=True)]
 
 
+def records_gradients() -> bool:
+    return torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def needs_autograd(tensors: Sequence[Tensor]) -> bool:
-    return (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)) or torch_private.has_tangent(tensors)
+    return (records_gradients() and any(x.requires_grad for x in tensors)) or torch_private.has_tangent(tensors)
 
 
 def with_rank(tensor: Tensor, rank: int) -> Tensor:

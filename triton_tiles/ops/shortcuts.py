@@ -15,7 +15,7 @@ from ..tuning import tuner
 from . import tape, torch_private
 from .arguments import Results, as_tensor, autocast_type, unpack
 from .autograd import Derivation, reshaped
-from .fused import Lowered, needs_autograd
+from .fused import Lowered, needs_autograd, records_gradients
 
 _MOST_KNOWN = 4096
 _NUMBERS = (float, int, bool)
@@ -24,8 +24,8 @@ _NUMBERS = (float, int, bool)
 class Shortcut:
     """A call without its tensors. Each of those is a view of one of the user's inputs, which autocast may have cast.
 
-    An executable reads only addresses, so the views are never made. Autograd is shown neither them nor the casts:
-    each gradient goes straight to its input, in that input's type.
+    An executable reads only addresses, so it needs no views. Gradients pass through neither the views nor the casts:
+    each goes straight to its input, in that input's type.
     """
 
     def __init__(self, lowered: Lowered, inputs: Sequence[Any], transposes: bool) -> None:
@@ -54,6 +54,9 @@ class Shortcut:
         if self._derivation is None:
             results = self._executable(tensors)
         else:
+            # Saved in the op's form, as without a shortcut: a checkpoint may take the other path when it recomputes.
+            forms = enumerate(zip(tensors, self._derivation.inputs, self._derivation.kept, strict=False))
+            tensors = [self._viewed(index, x, form[0]) if kept else x for index, (x, form, kept) in forms]
             results = ShortcutFunction.apply(self, tensors, *inputs)
         if self._result_shapes:
             results = [result.view(shape) for result, shape in zip(results, self._result_shapes, strict=True)]
@@ -78,14 +81,12 @@ class Shortcut:
 
     def _gradients(self, saved: tape.Tensors, incoming: tape.Tensors) -> tape.Tensors:
         assert self._derivation
+        gradients = self._derivation.gradients(saved, incoming)
+        return [self._viewed(index, gradients[index], shape) for index, shape in enumerate(self._shapes)]
 
-        def viewed(index: int, x: Tensor | None, shape: torch.Size) -> Tensor | None:
-            """From the user's form to the op's, or back."""
-            return reshaped(x.t() if x is not None and index in self._transposed else x, shape)
-
-        views = [viewed(index, saved[index], form[0]) for index, form in enumerate(self._derivation.inputs)]
-        gradients = self._derivation.gradients([*views, *saved[len(views) :]], incoming)
-        return [viewed(index, gradients[index], shape) for index, shape in enumerate(self._shapes)]
+    def _viewed(self, index: int, x: Tensor | None, shape: torch.Size) -> Tensor | None:
+        """From the user's form to the op's, or back."""
+        return reshaped(x.t() if x is not None and index in self._transposed else x, shape)
 
 
 class ShortcutFunction(torch_private.SingleLevelFunction):
@@ -112,7 +113,7 @@ def signature(
     )
     if not (plain_options and torch_private.is_plain_eager()):
         return None, None
-    key: list[Any] = [options, epilogue, out_dtype, torch.is_grad_enabled(), torch_private.tf32_is_allowed()]
+    key: list[Any] = [options, epilogue, out_dtype, records_gradients(), torch_private.tf32_is_allowed()]
     inputs: list[Any] = []
     try:
         _describe(values, key, inputs)
@@ -131,7 +132,7 @@ def _describe(values: tuple[Any, ...], key: list[Any], inputs: list[Any], inner:
         elif type(x) in torch_private.PLAIN_TYPES and (address := x.data_ptr()):
             key += x.dtype, x.shape, x.stride(), address & 15, x.device, x.requires_grad, x.is_neg()
             inputs.append(x)
-        elif type(x) in _NUMBERS:
+        elif type(x) in _NUMBERS and (type(x) is float or -(2**63) <= x < 2**63):
             key.append(type(x))
             inputs.append(x)
         elif type(x) is tuple and not inner:

@@ -99,16 +99,18 @@ def _start_sums(pipeline: Pipeline, first: gl.tensor, steps: gl.tensor) -> gl.tu
 def _promoted_sums(pipeline: Pipeline, first: gl.tensor, steps: gl.tensor) -> gl.tuple:
     """The main loop for fp8, whose wgmma adds with too few bits: each step starts from zero and is added in fp32.
 
-    One warpgroup should add while the other multiplies, so they may meet only just after starting a wgmma. Without
-    the barriers here, the compiler would put one of its own before it.
+    One warpgroup should add while the other multiplies, so they meet only just after starting a wgmma. Before a
+    release, the barrier says that both have read the stage. The others keep the compiler from adding worse ones.
     """
     total = warpgroup_mma_wait(0, pipeline.multiply(first, pipeline.zeros(), False))
     barrier()
     for step in range(first + 1, first + steps):
         running = pipeline.multiply(step, pipeline.zeros(), False)
+        barrier()
         pipeline.release(step - 1)
         barrier()
         total += warpgroup_mma_wait(0, running)
+    barrier()
     pipeline.release(first + steps - 1)
     return (total,)
 
