@@ -231,7 +231,7 @@ def test_the_backward_pass_and_other_ops_are_tuned_too(folder):
 
 @pytest.mark.hopper
 def test_later_calls_use_the_winner_and_a_wrong_candidate_cannot_win(folder):
-    x = quarters(200, 136, dtype=torch.bfloat16)
+    x = quarters(200, 128, dtype=torch.bfloat16)
     expected, real_plan, real_times = tt.linear(x, x), gemm.plan, tuner.time_plans
 
     def plan(job, config=None):  # one candidate leaves out most of K

@@ -104,25 +104,42 @@ def _word_pointers(addresses: tl.tensor, words: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _words_by_vectors(start: tl.tensor, words: tl.tensor, row_bytes: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """A lane loads the two aligned vectors that hold its 16 bytes, if each holds a byte of the row, and shifts."""
+    skew = (start & 15).to(tl.int32)
+    low = tl.load(_word_pointers(start - skew, words), inside)
+    straddles = inside & (skew > 0) & (words // 4 * 16 + 16 - skew < row_bytes)
+    high = tl.load(_word_pointers(start - skew + 16, words), straddles)
+    return put_together(shifted(taken_apart(low, 4) + taken_apart(high, 4), skew))
+
+
+@triton.jit
 def realign(
-    source: View, target: View, batch: tl.tuple, m: tl.tensor, row_bytes: tl.tensor, tile: tl.constexpr
+    source: View,
+    source_bytes: tl.tensor,
+    target: View,
+    batch: tl.tuple,
+    m: tl.tensor,
+    row_bytes: tl.tensor,
+    tile: tl.constexpr,
 ) -> None:
     """Rows of bytes that start anywhere go to rows of 32-bit words that start, and end, at multiples of 16 bytes.
 
-    A lane loads the two aligned vectors that hold its 16 bytes, and shifts. A vector is loaded only if it holds a
-    byte of the row, so no load leaves the row's pages. `tile` counts rows and vectors.
+    `tile` counts rows and vectors. Where a vector might reach past the source's last byte, the tile goes by bytes.
     """
     matrix, row, column = make_tile_scheduler((m, row_bytes), (tile[0], tile[1] * 16), batch, 1).place(tl.program_id(0))
     rows, words = indices(row, m, tile[0])[:, None], indices(column, row_bytes, tile[1] * 4)[None, :]
-    start = pointers_at(source, matrix + (rows,)).to(tl.int64)
-    skew = (start & 15).to(tl.int32)
-    position = words // 4 * 16
-    inside = (rows < m) & (position < row_bytes)
-    low = tl.load(_word_pointers(start - skew, words), inside)
-    straddles = inside & (skew > 0) & (position + 16 - skew < row_bytes)
-    high = tl.load(_word_pointers(start - skew + 16, words), straddles)
-    values = put_together(shifted(taken_apart(low, 4) + taken_apart(high, 4), skew))
-    tl.store(pointers_at(target, matrix + (rows,)) + words, values, inside)
+    starts, targets = pointers_at(source, matrix + (rows,)), pointers_at(target, matrix + (rows,))
+    last_row = pointers_at(source, matrix + (tl.minimum((row.to(m.dtype) + 1) * tile[0], m) - 1,))
+    end = last_row + tl.minimum((column.to(row_bytes.dtype) + 1) * (tile[1] * 16), row_bytes)
+    if (end + 16).to(tl.int64) <= (source.pointer + source_bytes).to(tl.int64):
+        inside = (rows < m) & (words // 4 * 16 < row_bytes)
+        tl.store(targets + words, _words_by_vectors(starts.to(tl.int64), words, row_bytes, inside), inside)
+    else:
+        for byte in range(4):
+            wanted = (rows < m) & (words * 4 + byte < row_bytes)
+            place = targets.to(starts.dtype) + words * 4 + byte
+            tl.store(place, tl.load(starts + words * 4 + byte, wanted), wanted)
 
 
 @triton.jit

@@ -281,9 +281,10 @@ def _launch_realign(draft: Draft, store: Store, config: CopyConfig, why: str) ->
     source, target = _retyped(store.arguments[0], 1), _retyped(store.results[0], 4)
     (*batch, m, row_bytes), (rows, vectors) = source.shape, config.tile
     length = Int(row_bytes, wide=row_bytes + (vectors + 1) * VECTOR_BYTES >= 2**31)
-    views = (tensor.view(spanning=(-2,)) for tensor in (source, target))
+    source_view, target_view = (tensor.view(spanning=(-2,)) for tensor in (source, target))
+    span = 1 + sum((size - 1) * stride for size, stride in zip(source.shape, source.strides, strict=True))
     tiles = (*batch, ceil_div(m, rows), ceil_div(row_bytes, vectors * VECTOR_BYTES))
-    arguments = (*views, tuple(map(Int, batch)), Int(m), length, config.tile)
+    arguments = (source_view, Int(span), target_view, tuple(map(Int, batch)), Int(m), length, config.tile)
     _start(draft, kernels.realign, tiles, arguments, config, f"{why}, shifted to 16-byte boundaries")
 
 
