@@ -107,7 +107,9 @@ class StepTimer:
         self._step = step
         step()
         torch.cuda.synchronize()
-        self.estimate = _gpu_time(self._step_timing_host)
+        self._host_times: list[float] = []
+        self.estimate = min(_gpu_time(self._step_timing_host) for _ in range(ROUNDS))
+        self.host_time = statistics.median(self._host_times)
 
     def sample(self) -> float:
         self._step()  # lets the host get ahead, as it is in a long run
@@ -116,7 +118,7 @@ class StepTimer:
     def _step_timing_host(self) -> None:
         start = time.perf_counter()
         self._step()
-        self.host_time = 1e6 * (time.perf_counter() - start)
+        self._host_times.append(1e6 * (time.perf_counter() - start))
 
 
 class HostTimer:

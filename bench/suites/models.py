@@ -104,7 +104,7 @@ class ModelRace(Case):
         peaks = {name: peak_bytes(step) for name, step in steps.items()}
         figures: dict[str, float | str] = {f"{name}, GiB": peak / 2**30 for name, peak in peaks.items()}
         figures[f"memory / {peer}"] = peaks[OURS] / peaks[peer]
-        figures["our host time, ms"] = timers[OURS].host_time / 1e3
+        figures |= {f"{name}, host ms": timer.host_time / 1e3 for name, timer in timers.items()}
         return Measurement(times[OURS] / 1e3, {peer: times[peer] / 1e3}, {}, noise, errors, figures)
 
     def _workload(self) -> Workload:
@@ -128,8 +128,7 @@ class ModelRace(Case):
         if helper.pid:
             torch.cuda.empty_cache()  # other cases share the card while this one waits
             helper.join()
-        if self.compiled:
-            peer.step()
+        peer.step()
         return Contest(workload, ours, peer)
 
     def _cache_peer(self, locks: Path | None = None) -> None:
@@ -159,7 +158,7 @@ SUITES = [
         "models",
         "`tt.nn.convert` against eager with torch's default settings. Weights are random, dropout is off and images "
         "are 224×224, channels last. Inference is in bf16; a training step is forward and backward under bf16 "
-        "autocast, and fused AdamW. Memory is the whole peak. Where the host time nears ours, Python is the limit.",
+        "autocast, and fused AdamW. Memory is the whole peak. Where the host time nears the step's, Python may be the limit.",
         compiled=False,
     ),
     suite(
