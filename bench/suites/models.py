@@ -158,7 +158,8 @@ SUITES = [
         "models",
         "`tt.nn.convert` against eager with torch's default settings. Weights are random, dropout is off and images "
         "are 224×224, channels last. Inference is in bf16; a training step is forward and backward under bf16 "
-        "autocast, and fused AdamW. Memory is the whole peak. Where the host time nears the step's, Python may be the limit.",
+        "autocast, and fused AdamW. Memory is the whole peak. Where the host time nears the step's, Python may be "
+        "the limit.",
         compiled=False,
     ),
     suite(

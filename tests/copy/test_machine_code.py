@@ -41,7 +41,8 @@ def compiled(view, arch):
 @pytest.mark.parametrize("name", VIEWS)
 def test_both_sides_move_16_bytes_at_a_time(name):
     kernel = compiled(VIEWS[name], "sm_90")
-    assert set(re.findall(r"\b(?:LDG|STG)\.[\w.]+", kernel.asm["sass"])) == {"LDG.E.128", "STG.E.128"}
+    last_tile = {"LDG.E.U8", "STG.E.U8"} if name.startswith("odd") else set()  # at the source's very end
+    assert set(re.findall(r"\b(?:LDG|STG)\.[\w.]+", kernel.asm["sass"])) == {"LDG.E.128", "STG.E.128", *last_tile}
     assert not re.findall(r"\b(?:LDS|STS)\.U8", kernel.asm["sass"])
     assert resources(kernel).spilled_bytes == 0
 
