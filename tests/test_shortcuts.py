@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import triton_tiles as tt
 from tests.support import assert_matches, quarters
-from triton_tiles.ops import autograd, checks, matmul
+from triton_tiles.ops import autograd, checks, matmul, registration
 
 
 @tt.epilogue
@@ -107,6 +107,13 @@ def test_the_kind_of_autocast_and_the_geometry_are_noticed(device):
         tt.depthwise_conv2d(x, w, None, 1.0)
     assert tt.copy(x).is_contiguous()
     assert tt.copy(x, memory_format=torch.channels_last).is_contiguous(memory_format=torch.channels_last)
+
+
+def test_a_compiled_call_is_checked_once():
+    compiled = torch.compile(lambda x, w: tt.linear(x, w), backend="aot_eager", fullgraph=True)
+    for guard in (contextlib.nullcontext(), mock.patch.object(registration, "checked", side_effect=AssertionError)):
+        with guard:
+            assert_matches(compiled, F.linear, quarters(5, 8, grad=True), quarters(4, 8, grad=True))
 
 
 def replay_only():

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..plans.strided import dense_strides
-from . import checks, torch_private
+from . import checks, shortcuts, torch_private
 from .autograd import FusedFunction
 from .fused import Call, FusedOp, needs_autograd, unchecked, with_rank
 from .pointwise import pointwise
@@ -42,7 +42,7 @@ def _composite(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def register(name: str, op: FusedOp) -> None:
     """Define `name`, and `name_out`, which writes into a given tensor."""
     op.name, op.function = name, FusedFunction
-    op.op = define(f"{name}({CALL_SCHEMA}) -> Tensor[]", lambda *call: op.run(checked(op, *call)), partial(_fake, op))
+    op.op = define(f"{name}({CALL_SCHEMA}) -> Tensor[]", partial(_run, op), partial(_fake, op))
     op.out_op = define(
         f"{name}_out({CALL_SCHEMA}, Tensor(a!) out) -> ()",
         lambda *call: op.run_into(checked(op, *call[:-1]), call[-1]),
@@ -65,6 +65,16 @@ def checked(op: FusedOp, *serialized: Any) -> Call:
     return call
 
 
+def _run(op: FusedOp, operands: list[Tensor], args: list[Tensor], program: str, settings: list[int]) -> list[Tensor]:
+    """A compiled model makes the same calls at every step, and each is checked once."""
+    tensors = (*operands, *args)
+    key, _ = shortcuts.signature((op, program, len(operands), *settings), tensors)
+    executable = shortcuts.find(key) or shortcuts.keep(
+        key, op.executable(checked(op, operands, args, program, settings))
+    )
+    return executable(tensors)
+
+
 def _fake(op: FusedOp, *serialized: Any) -> list[Tensor]:
     call = checked(op, *serialized)
     results = []
@@ -80,7 +90,9 @@ def _autograd(op: FusedOp, keyset: Any, *serialized: Any) -> list[Tensor]:
         with torch_private.outer_levels_differentiating():
             return torch_private.redispatch_below_autograd(op.op, keyset, *call.serialized())
 
-    if not needs_autograd(Call.parsed(*serialized).tensors):
+    if not needs_autograd(tensors := [*serialized[0], *serialized[1]]):
+        if torch_private.can_skip_dispatcher(tensors):
+            return _run(op, *serialized)
         return torch_private.redispatch_below_autograd(op.op, keyset, *serialized)
     call = checked(op, *serialized)
     with torch_private.single_level():

@@ -4,7 +4,7 @@ A signature holds everything that those steps looked at, so it can only find wha
 """
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from .arguments import Results, as_tensor, autocast_type, unpack
 from .autograd import Derivation, reshaped
 from .fused import Lowered, needs_autograd, records_gradients
 
+_T = TypeVar("_T")
 _MOST_KNOWN = 4096
 _NUMBERS = (float, int, bool)
 
@@ -100,7 +101,7 @@ class ShortcutFunction(torch_private.SingleLevelFunction):
         return None, None, *ctx.shortcut.backward(ctx.saved_tensors, gradients)
 
 
-_known: dict[Hashable, Shortcut] = {}
+_known: dict[Hashable, Any] = {}
 tuner.on_new_choice.append(_known.clear)
 
 
@@ -142,15 +143,21 @@ def _describe(values: tuple[Any, ...], key: list[Any], inputs: list[Any], inner:
             raise TypeError
 
 
-def find(key: Hashable) -> Shortcut | None:
+def find(key: Hashable) -> Any:
     return None if tuner.open_blocks else _known.get(key)
+
+
+def keep(key: Hashable, found: _T) -> _T:
+    """A shortcut, or for a call through the dispatcher, its executable."""
+    if len(_known) >= _MOST_KNOWN:
+        _known.clear()
+    if key is not None:
+        _known[key] = found
+    return found
 
 
 def run(lowered: Lowered, key: Hashable, inputs: Sequence[Any], transposes: bool = False) -> Results:
     """`lowered` is what the `inputs` came to, in their order. A plain call leaves a shortcut for the next."""
     if key is None or not torch_private.can_skip_dispatcher(x for x in inputs if isinstance(x, Tensor)):
         return unpack(lowered.run())
-    if len(_known) >= _MOST_KNOWN:
-        _known.clear()
-    shortcut = _known[key] = Shortcut(lowered, inputs, transposes)
-    return shortcut.take(inputs)
+    return keep(key, Shortcut(lowered, inputs, transposes)).take(inputs)
