@@ -50,12 +50,14 @@ def choose_tiled(device: Device, problem: Problem) -> TiledConfig:
     elif vector == 4 and rows > 1 and max(periods) == 1:
         # Such a tile holds so many registers that too few warps are left to hide its loads.
         vector, columns = (2, columns) if window.columns.stride == 1 else (vector, min(columns, 2))
+    # Given a limit, the assembler issues a strided tile's loads together even when an epilogue follows.
+    registers = 128 if vector == 4 and window.columns.stride > 1 and not window.transposed else None
     unrolled = math.prod(window.terms) <= _MOST_UNROLLED_TAPS
     if columns > 8 and not unrolled:  # a whole short row: its stores are scattered, and fewer at a time go faster
         rows = 1
     for tile in _shrinking(rows, columns):
         rows, columns = (ceil_div(size, period) * period for size, period in zip(tile, periods, strict=True))
-        config = TiledConfig(rows, columns, vector, unrolled)
+        config = TiledConfig(rows, columns, vector, unrolled, registers=registers)
         if compiles_quickly(problem, config):
             return config
     return config._replace(unrolled=False)
