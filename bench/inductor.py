@@ -48,6 +48,11 @@ def exit_once_compiled() -> None:
     torch._dynamo.on_compile_end(lambda _: os._exit(0))
 
 
+def keep_gpu_waiting(microseconds: float) -> None:
+    """For at least this long, at any clock up to 2 GHz."""
+    torch.cuda._sleep(int(2000 * microseconds))
+
+
 def quieten() -> None:
     """Keep Inductor's tuning tables off the terminal. Every process must agree: settings are in its cache keys."""
     os.environ.setdefault("TORCHINDUCTOR_AUTOTUNE_NUM_CHOICES_DISPLAYED", "0")

@@ -11,6 +11,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from bench.inductor import keep_gpu_waiting
+
 ROUNDS = 3
 SAMPLE_US = 100_000  # to settle, and then as long again to time
 SHORTEST_GRAPH_US = 2_000  # hides the gap between one replay and the next
@@ -114,6 +116,15 @@ class StepTimer:
     def sample(self) -> float:
         self._step()  # lets the host get ahead, as it is in a long run
         return _gpu_time(self._step, math.ceil(SAMPLE_US / self.estimate))
+
+    def gpu_time(self) -> float:
+        """Of a step that the host has issued beforehand, as far as the launch queue allows."""
+
+        def with_head_start() -> float:
+            keep_gpu_waiting(2 * self.host_time)
+            return _gpu_time(self._step)
+
+        return statistics.median(with_head_start() for _ in range(ROUNDS))
 
     def _step_timing_host(self) -> None:
         start = time.perf_counter()

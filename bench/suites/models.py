@@ -19,12 +19,18 @@ from bench.race import OURS
 from bench.suite import Case, Measurement, Suite
 from bench.timing import StepTimer, compete
 
+# At its initial scale of 1e-6 no block would show in the result, right or wrong.
+CONVNEXT = partial(networks.classifier, "convnext_tiny", ls_init_value=0.1)
+EFFICIENTNET = partial(networks.classifier, "efficientnet_b0")
 NETWORKS = {
     "GPT-2, 12x1024 tokens": partial(networks.gpt2, 12, 1024),
     "Llama-3-8B MLP, 16384 tokens": partial(networks.llama_mlp, 16384, 4096, 14336),
-    # At its initial scale of 1e-6 no block would show in the result, right or wrong.
-    "ConvNeXt-T, 128 images": partial(networks.classifier, "convnext_tiny", 128, 224, ls_init_value=0.1),
-    "EfficientNet-B0, 256 images": partial(networks.classifier, "efficientnet_b0", 256, 224),
+    "ConvNeXt-T, 128 images": partial(CONVNEXT, 128, 224),
+    "EfficientNet-B0, 256 images": partial(EFFICIENTNET, 256, 224),
+}
+LARGE_BATCHES = {
+    "ConvNeXt-T, 256 images": partial(CONVNEXT, 256, 224),
+    "EfficientNet-B0, 512 images": partial(EFFICIENTNET, 512, 224),
 }
 
 
@@ -105,6 +111,7 @@ class ModelRace(Case):
         figures: dict[str, float | str] = {f"{name}, GiB": peak / 2**30 for name, peak in peaks.items()}
         figures[f"memory / {peer}"] = peaks[OURS] / peaks[peer]
         figures |= {f"{name}, host ms": timer.host_time / 1e3 for name, timer in timers.items()}
+        figures["ratio of GPU times"] = timers[peer].gpu_time() / timers[OURS].gpu_time()
         return Measurement(times[OURS] / 1e3, {peer: times[peer] / 1e3}, {}, noise, errors, figures)
 
     def _workload(self) -> Workload:
@@ -140,7 +147,8 @@ class ModelRace(Case):
     def _check(self, contest: Contest) -> list[dict[str, float]]:
         """The truth is the unconverted model in fp32. Its results are freed before anything is timed."""
         exact = contest.workload._replace(model=copy.deepcopy(contest.workload.model)).in_type(torch.float32)
-        truths = Runner(exact, autocast=False).step()
+        with torch.backends.cudnn.flags(enabled=False):  # it would use TF32, and take many seconds to plan
+            truths = Runner(exact, autocast=False).step()
         return accuracy.check_model(contest.ours.step(), contest.peer.step(), truths)
 
 
@@ -159,12 +167,19 @@ SUITES = [
         "`tt.nn.convert` against eager with torch's default settings. Weights are random, dropout is off and images "
         "are 224×224, channels last. Inference is in bf16; a training step is forward and backward under bf16 "
         "autocast, and fused AdamW. Memory is the whole peak. Where the host time nears the step's, Python may be "
-        "the limit.",
+        "the limit; the ratio of GPU times leaves it out, by giving the host a head start.",
         compiled=False,
     ),
     suite(
         "models-compiled",
         "The cases of models, converted and compiled against compiled alone, in torch.compile's default mode.",
         compiled=True,
+    ),
+    Suite(
+        "models-large",
+        "The image models' training steps at twice the batch, which gives a slow host time to keep up.",
+        [ModelRace(f"{label}, training", network, True, False) for label, network in LARGE_BATCHES.items()],
+        unit="ms",
+        resident=True,
     ),
 ]
