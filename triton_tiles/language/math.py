@@ -93,7 +93,7 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def coarse_silu(x: tl.tensor) -> tl.tensor:
-    """One special function in place of the sigmoid's two. The error is up to 1e-5, which bf16 hides above x = -10."""
+    """One special function in place of the sigmoid's two. The error is up to 1e-5, which bf16 hides above x = -8."""
     if compiling_for_nvidia():
         half = 0.5 * x
         return half * tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [half], tl.float32, True, 1) + half

@@ -52,7 +52,7 @@ def _parts(first: nn.Module, activation: nn.Module, second: nn.Module) -> Any:
 
 class _Conv1D:
     def forward(self: Any, x: Tensor) -> Tensor:
-        return layers.linear(x, self.weight.t(), self.bias)
+        return layers.linear(x, self.weight.t(), self.bias)  # torch.fx patches the name in that module only
 
 
 class _GPT2MLP:

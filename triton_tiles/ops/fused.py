@@ -171,10 +171,11 @@ class Lowered(NamedTuple):
     result_shapes: Sequence[Sequence[int]] = ()
 
     def run(self) -> list[Tensor]:
-        results = list(self.op(self.call))
-        if not self.result_shapes:
-            return results
-        return [result.view(shape) for result, shape in zip(results, self.result_shapes, strict=True)]
+        return in_shapes(self.op(self.call), self.result_shapes)
+
+
+def in_shapes(results: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+    return [result.view(shape) for result, shape in zip(results, shapes, strict=True)] if shapes else list(results)
 
 
 def records_gradients() -> bool:

@@ -15,7 +15,7 @@ from ..tuning import tuner
 from . import tape, torch_private
 from .arguments import Results, as_tensor, autocast_type, unpack
 from .autograd import Derivation, reshaped
-from .fused import Lowered, needs_autograd, records_gradients
+from .fused import Lowered, in_shapes, needs_autograd, records_gradients
 
 _T = TypeVar("_T")
 _MOST_KNOWN = 4096
@@ -42,9 +42,8 @@ class Shortcut:
             call = call._replace(program=self._derivation.recipe.program)
         self._executable: Executable = op.executable(call)
         # A reduction's backward pass has arithmetic of torch's in it, some of it in place.
-        self._tapes: dict[Hashable, tape.Tape | None] | None = None
-        if not any(output.reduction for output in call.program.outputs):
-            self._tapes = {}
+        self._replays = not any(output.reduction for output in call.program.outputs)
+        self._tapes: dict[Hashable, tape.Tape | None] = {}
 
     def take(self, inputs: Sequence[Any]) -> Results:
         tensors = inputs if self._derivation is None else [as_tensor("args", x) for x in inputs]
@@ -59,23 +58,19 @@ class Shortcut:
             forms = enumerate(zip(tensors, self._derivation.inputs, self._derivation.kept, strict=False))
             tensors = [self._viewed(index, x, form[0]) if kept else x for index, (x, form, kept) in forms]
             results = ShortcutFunction.apply(self, tensors, *inputs)
-        if self._result_shapes:
-            results = [result.view(shape) for result, shape in zip(results, self._result_shapes, strict=True)]
-        return unpack(results)
+        return unpack(in_shapes(results, self._result_shapes))
 
     def forward(self, ctx: Any, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
         assert self._derivation
         return self._derivation.save(ctx, tensors, self._executable(tensors))
 
     def backward(self, saved: tuple[Tensor | None, ...], incoming: tuple[Tensor | None, ...]) -> tape.Tensors:
-        tensors, key = saved + incoming, None
-        if not (torch.is_grad_enabled() or torch.compiler.is_compiling() or tuner.open_blocks):
-            key, given = signature(None, tensors)
-        if key is None or self._tapes is None:
+        if not self._replays or torch.is_grad_enabled() or torch.compiler.is_compiling() or tuner.open_blocks:
             return self._gradients(saved, incoming)
+        key, given = signature(None, saved + incoming)
         if known_tape := self._tapes.get(key):
             return known_tape.replay(given)
-        if not all(map(torch_private.has_plain_keys, given)):
+        if key is None or not all(map(torch_private.has_plain_keys, given)):
             return self._gradients(saved, incoming)
         gradients, self._tapes[key] = tape.record(lambda: self._gradients(saved, incoming), given)
         return gradients

@@ -17,7 +17,7 @@ from .draft import Draft
 from .job import Job
 from .pointwise import launch_pointwise, pointwise_tiling
 from .store import Store, make_store, plan_empty, store_stage
-from .strided import CACHE_LINE_BYTES, VECTOR_BYTES, Strided, ceil_div, extent, merge_axes, power_of_two
+from .strided import CACHE_LINE_BYTES, VECTOR_BYTES, Strided, ceil_div, extent, merge_axes, power_of_two, span
 
 _WORDS = {1: torch.uint8, 2: torch.uint16, 4: torch.int32, 8: torch.int64}
 _TILE_BYTES = 4096  # two 16-byte loads for each lane of four warps
@@ -282,9 +282,9 @@ def _launch_realign(draft: Draft, store: Store, config: CopyConfig, why: str) ->
     (*batch, m, row_bytes), (rows, vectors) = source.shape, config.tile
     length = Int(row_bytes, wide=row_bytes + (vectors + 1) * VECTOR_BYTES >= 2**31)
     source_view, target_view = (tensor.view(spanning=(-2,)) for tensor in (source, target))
-    span = 1 + sum((size - 1) * stride for size, stride in zip(source.shape, source.strides, strict=True))
+    source_bytes = Int(span(source.shape, source.strides))
     tiles = (*batch, ceil_div(m, rows), ceil_div(row_bytes, vectors * VECTOR_BYTES))
-    arguments = (source_view, Int(span), target_view, tuple(map(Int, batch)), Int(m), length, config.tile)
+    arguments = (source_view, source_bytes, target_view, tuple(map(Int, batch)), Int(m), length, config.tile)
     _start(draft, kernels.realign, tiles, arguments, config, f"{why}, shifted to 16-byte boundaries")
 
 

@@ -103,6 +103,11 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
     return tuple(strides)
 
 
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements from a tensor's first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
 def merge_axes(tensors: Sequence[Strided]) -> list[Strided]:
     """Tensors of one shape in as few axes as possible: neighbours merge where every tensor steps evenly across."""
     sizes: list[int] = []

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from ..plans.strided import span
 from ..runtime.compiler import compile_in_parallel
 from ..runtime.device import Device, describe_device
 from ..runtime.execution import Executable
@@ -22,8 +23,7 @@ _LEAST_CALLS, _MOST_COPIES = 8, 16
 def _blank_like(tensor: Tensor) -> Tensor:
     """With the same strides and alignment, so that the same plan fits it."""
     lead = tensor.data_ptr() % 16 // tensor.element_size()
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.new_empty(lead + span).as_strided(tensor.shape, tensor.stride(), lead)
+    return tensor.new_empty(lead + span(tensor.shape, tensor.stride())).as_strided(tensor.shape, tensor.stride(), lead)
 
 
 def _copy_of(tensor: Tensor) -> Tensor:

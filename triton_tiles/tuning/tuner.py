@@ -25,7 +25,7 @@ open_blocks: list[object] = []
 # Each forgets plans that were made before the cache changed.
 on_new_choice: list[Callable[[], None]] = []
 _one_at_a_time = threading.Lock()
-_met: set[tuple[str, ...]] = set()
+_met: set[tuple[str, ...]] = set()  # entries that this process has already planned anew for
 
 
 class Tunable(Protocol):

@@ -44,10 +44,8 @@ class Problem(NamedTuple):
         view, (height, width) = self.aligned_as(tensor, spanning_view(tensor)), tensor.shape[-2:]
         # Channels-last, the column stride is a layer's channel count: worth a compile, for it makes addresses free.
         packed = self.channels_last and tensor.strides[-1] == tensor.shape[-3] and not tensor.needs_64_bits
-        planes, column_stride = (
-            View(view.pointer, view.strides[:-2]),
-            tensor.strides[-1] if packed else view.strides[-1],
-        )
+        column_stride = tensor.strides[-1] if packed else view.strides[-1]
+        planes = View(view.pointer, view.strides[:-2])
         return Images(planes, view.strides[-2], column_stride, Int(height), Int(width, self.column_vector(tensor)))
 
     def aligned_as(self, tensor: Strided, arguments: _T) -> _T:
