@@ -1,5 +1,6 @@
 """Packed tensors hold their elements at the layouts' offsets, and `tt.matmul` reads them there."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -135,3 +136,10 @@ def test_padding_under_function_transforms():
     assert torch.equal(gradient, 2 * x)
     with pytest.raises(NotImplementedError, match=r"vmap .*interleave=4.* pad"):
         torch.vmap(lambda x: tt.pack(x, layout).data)(x[None])
+
+
+def test_a_shape_may_hold_numpys_integers():
+    x = quarters(6, 6)
+    packed = tt.pack(x, RowMajorInterleaved(4))
+    loaded = tt.Packed(packed.data, packed.layout, tuple(np.array(x.shape)))
+    assert torch.equal(tt.matmul(loaded, loaded), x @ x)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..layouts import ChannelInterleaved
@@ -35,7 +36,7 @@ def _settings(name: str, operand: Tensor | Packed) -> list[int]:
         return [NOT_PACKED, 0]
     if isinstance(operand.layout, ChannelInterleaved):
         raise ValueError(f"{name} is packed as {operand.layout}, which is not a matrix layout")
-    return [operand.layout.strided_axis, operand.shape[operand.layout.strided_axis]]
+    return [operand.layout.strided_axis, torch.sym_int(operand.shape[operand.layout.strided_axis])]
 
 
 class PackedGemm(FusedOp):
