@@ -216,6 +216,28 @@ def test_an_activation_must_be_an_epilogue():
         tt.nn.MLP(8, 16, activation=nn.GELU())
 
 
+@pytest.mark.parametrize(
+    ("block", "activation", "error", "message"),
+    [
+        (tt.nn.GatedMLP, tt.epilogues.gelu, TypeError, r"gelu.* must take \(gate, up\)"),
+        (tt.nn.MLP, tt.epilogues.swiglu, TypeError, r"swiglu.* must take \(acc\)"),
+        (tt.nn.MLP, tt.epilogue(lambda acc: (acc, acc)), ValueError, "must return one tensor"),
+        (tt.nn.MLP, tt.epilogue(lambda acc: acc.sum(-1, keepdim=True)), ValueError, "of its input's shape"),
+    ],
+)
+def test_an_activation_that_does_not_fit(block, activation, error, message):
+    with pytest.raises(error, match=message):
+        block(8, 16, activation=activation)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"), [(nn.Conv1d, (1, 4, 8)), (nn.Conv2d, (1, 1, 5, 5)), (nn.Conv2d, (2, 5, 5))]
+)
+def test_an_input_with_too_few_channels(layer, shape):
+    with pytest.raises(ValueError, match="takes 8 channels"):
+        tt.nn.convert(layer(8, 8, 3, groups=8, device=DEVICE))(randn(*shape))
+
+
 def test_an_input_of_the_wrong_width():
     with pytest.raises(ValueError, match=r"x has shape \(3, 15\)"):
         twins("gelu")[0](randn(3, 15))

@@ -12,7 +12,14 @@ def _contiguous(x: Tensor) -> Tensor:
     return x if x.is_contiguous() else copy(x)
 
 
-for _leaf in ("linear", "depthwise_conv1d", "depthwise_conv2d", "_contiguous"):
+def _with_channels(x: Tensor, channels: int, axis: int) -> Tensor:
+    """The op would take any divisor of the weight's channels, and infer a multiplier."""
+    if isinstance(x, Tensor) and x.ndim >= -axis and x.shape[axis] != channels:
+        raise ValueError(f"input has shape {tuple(x.shape)}, but the layer takes {channels} channels on axis {axis}")
+    return x
+
+
+for _leaf in ("linear", "depthwise_conv1d", "depthwise_conv2d", "_contiguous", "_with_channels"):
     torch.fx.wrap(_leaf)  # torch.fx records each as one call
 
 
@@ -49,13 +56,13 @@ class DepthwiseConv2d(nn.Conv2d):
         super().__init__(channels, multiplier * channels, *geometry, channels, bias, device=device, dtype=dtype)
 
     def forward(self, input: Tensor) -> Tensor:
-        return depthwise_conv2d(input, self.weight, self.bias, self.stride, _zero_padding(self), self.dilation)
+        x = _with_channels(input, self.groups, -3)
+        return depthwise_conv2d(x, self.weight, self.bias, self.stride, _zero_padding(self), self.dilation)
 
 
 class DepthwiseConv1d(nn.Conv1d):
     """Only `convert` makes these. As torch's, the result is contiguous whatever the input, and so can be viewed."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return depthwise_conv1d(
-            _contiguous(input), self.weight, self.bias, self.stride, _zero_padding(self), self.dilation
-        )
+        x = _contiguous(_with_channels(input, self.groups, -2))
+        return depthwise_conv1d(x, self.weight, self.bias, self.stride, _zero_padding(self), self.dilation)

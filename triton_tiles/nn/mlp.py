@@ -12,13 +12,25 @@ from .fusion import fused_mlp, fusion_of
 from .layers import Linear
 
 
+def _check_activation(activation: Epilogue, names: tuple[str, ...]) -> None:
+    """Later it is traced inside other epilogues, whose errors would name those."""
+    if not isinstance(activation, Epilogue):
+        raise TypeError(
+            f"activation must be one of tt.epilogues or a function decorated with @tt.epilogue, not {activation!r}"
+        )
+    inputs = [torch.ones(2, 3, device="cpu") for _ in names]
+    try:
+        result = activation(*inputs)
+    except TypeError as error:
+        raise TypeError(f"activation {activation} must take ({', '.join(names)}): {error}") from error
+    if not isinstance(result, Tensor) or result.shape != inputs[0].shape:
+        raise ValueError(f"activation {activation} must return one tensor of its input's shape")
+
+
 class _Block(nn.Module):
-    def __init__(self, activation: Epilogue) -> None:
+    def __init__(self, activation: Epilogue, *inputs: str) -> None:
         super().__init__()
-        if not isinstance(activation, Epilogue):
-            raise TypeError(
-                f"activation must be one of tt.epilogues or a function decorated with @tt.epilogue, not {activation!r}"
-            )
+        _check_activation(activation, inputs)
         self._fusion = fusion_of(activation)
 
     def extra_repr(self) -> str:
@@ -39,7 +51,7 @@ class MLP(_Block):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(activation)
+        super().__init__(activation, "acc")
         layer = partial(Linear, bias=bias, device=device, dtype=dtype)
         self.fc1 = layer(in_features, hidden_features)
         self.fc2 = layer(hidden_features, in_features if out_features is None else out_features)
@@ -65,7 +77,7 @@ class GatedMLP(_Block):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(activation)
+        super().__init__(activation, "gate", "up")
         layer = partial(Linear, bias=bias, device=device, dtype=dtype)
         self.gate_proj = layer(in_features, hidden_features)
         self.up_proj = layer(in_features, hidden_features)
