@@ -6,6 +6,7 @@ import math
 import subprocess
 import sys
 import textwrap
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -134,8 +135,9 @@ def configured(config):
     """Every product uses this configuration, and finds NaN in its results and workspaces, so a gap shows."""
     from triton_tiles.ops import fused, gemm, shortcuts
     from triton_tiles.plans.gemm import plan_gemm
+    from triton_tiles.runtime import launcher
 
-    def poisoned(*args, allocate=torch.empty_strided, **kwargs):
+    def poisoned(allocate, *args, **kwargs):
         buffer = allocate(*args, **kwargs)
         return buffer.fill_(math.nan if buffer.is_floating_point() else 113)
 
@@ -143,7 +145,8 @@ def configured(config):
         mock.patch.object(gemm.gemm, "plan", lambda job: plan_gemm(job, config)),
         mock.patch.object(fused, "_executable", inspect.unwrap(fused._executable)),
         mock.patch.object(shortcuts, "signature", return_value=(None, None)),
-        mock.patch.object(torch, "empty_strided", poisoned),
+        mock.patch.object(torch, "empty_strided", partial(poisoned, torch.empty_strided)),
+        mock.patch.object(launcher, "_allocate", partial(poisoned, launcher._allocate)),
     ):
         yield
 

@@ -1,6 +1,7 @@
 """What only a GPU shows: graphs, streams, threads, memory, TF32, and tensors past 2**31 elements."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import triton_tiles as tt
 from tests.support import assert_accurate, assert_matches, configured, laid_out, launching, quarters, randn
 from triton_tiles.ops import chunked_backward
 from triton_tiles.plans.portable import PortableConfig
+from triton_tiles.runtime.launcher import GpuLaunch
 
 pytestmark = pytest.mark.gpu
 
@@ -167,6 +169,12 @@ def test_a_batch_of_70000(dtype, kernel):
 
 
 PATHS = {"hopper_gemm": None, "portable_gemm": PortableConfig((64, 64, 32))}
+
+
+def test_a_configured_product_finds_nan_in_its_result():
+    """Other tests rely on that to notice an element that no program stores."""
+    with configured(None), mock.patch.object(GpuLaunch, "__call__"):
+        assert tt.linear(*operands(BRAIN)).isnan().all()
 
 
 @pytest.mark.large

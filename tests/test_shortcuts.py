@@ -155,6 +155,17 @@ def test_a_replay_notices_how_the_gradient_lies():
         torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("name", ["linear", "images"])
+def test_a_gradient_without_memory_is_not_read(name):
+    """That of `sgn` is a zero tensor, and `cat` hands on a slice of it."""
+    ours, _, shapes = CALLS[name]
+    for function in (torch.tanh, torch.sgn):
+        inputs = [quarters(*shape, grad=True) for shape in shapes]
+        y = ours(*inputs)
+        gradients = torch.autograd.grad(function(torch.cat([y.detach(), y])).sum(), inputs)
+    assert not any(gradient.any() for gradient in gradients)
+
+
 def test_a_replay_does_not_take_inputs_for_one_because_they_once_were():
     x, y = quarters(7, 7, grad=True), quarters(7, 7, grad=True)
     assert_matches(lambda x: tt.matmul(x, x), lambda x: x @ x, x)

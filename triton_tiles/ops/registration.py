@@ -1,6 +1,6 @@
 """Makes torch custom ops: with fake kernels, autograd and vmap."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
@@ -65,10 +65,13 @@ def checked(op: FusedOp, *serialized: Any) -> Call:
     return call
 
 
+def _key(op: FusedOp, operands: list[Tensor], args: list[Tensor], program: str, settings: list[int]) -> Hashable:
+    return shortcuts.signature((op, program, len(operands), *settings), (*operands, *args))[0]
+
+
 def _run(op: FusedOp, operands: list[Tensor], args: list[Tensor], program: str, settings: list[int]) -> list[Tensor]:
     """A compiled model makes the same calls at every step, and each is checked once."""
-    tensors = (*operands, *args)
-    key, _ = shortcuts.signature((op, program, len(operands), *settings), tensors)
+    key, tensors = _key(op, operands, args, program, settings), (*operands, *args)
     executable = shortcuts.find(key) or shortcuts.keep(
         key, op.executable(checked(op, operands, args, program, settings))
     )
@@ -91,8 +94,8 @@ def _autograd(op: FusedOp, keyset: Any, *serialized: Any) -> list[Tensor]:
             return torch_private.redispatch_below_autograd(op.op, keyset, *call.serialized())
 
     if not needs_autograd(tensors := [*serialized[0], *serialized[1]]):
-        if torch_private.can_skip_dispatcher(tensors):
-            return _run(op, *serialized)
+        if executable := shortcuts.find(_key(op, *serialized)):
+            return executable(tensors)
         return torch_private.redispatch_below_autograd(op.op, keyset, *serialized)
     call = checked(op, *serialized)
     with torch_private.single_level():

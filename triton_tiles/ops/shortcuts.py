@@ -3,7 +3,9 @@
 A signature holds everything that those steps looked at, so it can only find what they would give again.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
+from operator import methodcaller
 from typing import Any, TypeVar
 
 import torch
@@ -34,31 +36,39 @@ class Shortcut:
         op, call, self._result_shapes = lowered
         self._transposed = range(1, len(call.operands) if transposes else 1)
         self._shapes = [as_tensor("args", x).shape for x in inputs]
-        self._casts = [(index, x.dtype) for index, x in enumerate(call.operands) if x.dtype != inputs[index].dtype]
+        # What to do to which input, worked out here because in a model each line of Python runs from cold caches.
+        self._steps: list[tuple[int, Callable[[Any], Any]]] = [
+            (index, methodcaller("to", dtype=x.dtype))
+            for index, x in enumerate(call.operands)
+            if x.dtype != inputs[index].dtype
+        ]
         self._derivation = None
         if needs_autograd(call.tensors):
             needs = [x.dtype if getattr(x, "requires_grad", False) else None for x in inputs]
             self._derivation = Derivation.of(op, call, needs)
+            self._steps += self._steps_to_save(self._derivation, inputs)
             call = call._replace(program=self._derivation.recipe.program)
         self._executable: Executable = op.executable(call)
         # A reduction's backward pass has arithmetic of torch's in it, some of it in place.
         self._replays = not any(output.reduction for output in call.program.outputs)
         self._tapes: dict[Hashable, tape.Tape | None] = {}
 
+    def _steps_to_save(
+        self, derivation: Derivation, inputs: Sequence[Any]
+    ) -> Iterator[tuple[int, Callable[[Any], Any]]]:
+        """Saved in the op's form, as without a shortcut: a checkpoint may take the other path when it recomputes."""
+        for index, (shape, *_) in enumerate(derivation.inputs):
+            if not isinstance(inputs[index], Tensor):
+                yield index, partial(as_tensor, "args")
+            if derivation.kept[index] and (index in self._transposed or shape != self._shapes[index]):
+                yield index, partial(self._viewed, index, shape=shape)
+
     def take(self, inputs: Sequence[Any]) -> Results:
-        tensors = inputs if self._derivation is None else [as_tensor("args", x) for x in inputs]
-        if self._casts:
-            tensors = [*tensors]
-            for index, dtype in self._casts:
-                tensors[index] = tensors[index].to(dtype)
-        if self._derivation is None:
-            results = self._executable(tensors)
-        else:
-            # Saved in the op's form, as without a shortcut: a checkpoint may take the other path when it recomputes.
-            forms = enumerate(zip(tensors, self._derivation.inputs, self._derivation.kept, strict=False))
-            tensors = [self._viewed(index, x, form[0]) if kept else x for index, (x, form, kept) in forms]
-            results = ShortcutFunction.apply(self, tensors, *inputs)
-        return unpack(in_shapes(results, self._result_shapes))
+        tensors = [*inputs]
+        for index, step in self._steps:
+            tensors[index] = step(tensors[index])
+        results = ShortcutFunction.apply(self, tensors, *inputs) if self._derivation else self._executable(tensors)
+        return unpack(in_shapes(results, self._result_shapes) if self._result_shapes else results)
 
     def forward(self, ctx: Any, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
         assert self._derivation
@@ -121,11 +131,11 @@ def signature(
 
 
 def _describe(values: tuple[Any, ...], key: list[Any], inputs: list[Any], inner: bool = False) -> None:
-    """Raises unless all are tensors with an address, numbers, None, or tuples of those."""
+    """Raises unless all are tensors with memory, numbers, None, or tuples of those."""
     for x in values:
         if x is None:
             key.append(None)
-        elif type(x) in torch_private.PLAIN_TYPES and (address := x.data_ptr()):
+        elif type(x) in torch_private.PLAIN_TYPES and (address := x.data_ptr()) and not torch_private.is_zero_tensor(x):
             key += x.dtype, x.shape, x.stride(), address & 15, x.device, x.requires_grad, x.is_neg()
             inputs.append(x)
         elif type(x) in _NUMBERS and (type(x) is float or -(2**63) <= x < 2**63):

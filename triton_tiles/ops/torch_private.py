@@ -16,6 +16,7 @@ SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
 single_level = enable_single_level_autograd_function
 transforms_are_active = torch._C._are_functorch_transforms_active
 any_autocast_is_enabled = torch._C._is_any_autocast_enabled
+is_zero_tensor = torch.Tensor._is_zerotensor  # some gradients are: they have no memory, yet a slice has an address
 
 
 def constant_under_compile(function: _F) -> _F:

@@ -30,22 +30,24 @@ class Executable:
 
     def __init__(self, plan: Plan, device: torch.device, replan: Callable[[Device], Plan] | None = None) -> None:
         self.plan, self.device, self.replan = plan, device, replan
+        self._wanted, self._results = plan.results + plan.workspaces, len(plan.results)
         self._on_gpu = device.type == "cuda"
         self._launches = [GpuLaunch(launch, device) for launch in plan.launches] if self._on_gpu else []
 
     def __call__(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
         """Allocate, launch, and return the results. Workspaces are new each time, so streams never share one."""
-        plan, device = self.plan, self.device
         for observer in _observers:
             observer(self)
-        allocated = [
-            torch.empty_strided(shape, strides, dtype=dtype, device=device)
-            for shape, strides, dtype in plan.results + plan.workspaces
-        ]
-        buffers = [*inputs, *allocated]
         if self._on_gpu:
-            launch_all(self._launches, buffers, device.index)
-        elif device.type != "meta":
-            for launch in plan.launches:
-                interpret(launch, buffers)
-        return allocated[: len(plan.results)]
+            return launch_all(self._launches, inputs, self._wanted, self.device.index)[: self._results]
+        return self._interpret(inputs)[: self._results]
+
+    def _interpret(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
+        allocated = [
+            torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
+            for shape, strides, dtype in self._wanted
+        ]
+        if self.device.type != "meta":
+            for launch in self.plan.launches:
+                interpret(launch, [*inputs, *allocated])
+        return allocated

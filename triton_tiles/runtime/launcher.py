@@ -3,19 +3,24 @@
 import functools
 import threading
 from collections.abc import Callable, Sequence
+from itertools import starmap
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 import triton
-from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST, CudaLauncher
 
 from .compiler import Variant
 from .device import describe_device
-from .plan import Descriptor, Int, Launch, Number, Pointer, leaves
+from .plan import Buffer, Descriptor, Int, Launch, Number, Pointer, leaves
 
 _TFLOAT32 = 11  # CUtensorMapDataType: TMA rounds fp32 as it loads, where the tensor cores would truncate
+_STREAM_AT = 3  # among a launcher's arguments, after the grid
 _TENSOR_MAPS_KEPT = 64  # per descriptor. The caching allocator hands out the same few addresses again and again.
+
+# Inductor's allocation, on the current GPU. It skips the dispatcher, which is most of what `torch.empty_strided` costs.
+_allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 def _flat_types(name: str) -> list[str]:
@@ -56,17 +61,26 @@ def _tensor_maps(descriptor: Descriptor, choices: dict[str, Any]) -> Callable[[i
     return tensor_map
 
 
+def _entry(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """The function that launches, and its arguments between the stream and the kernel's metadata."""
+    run = compiled.run
+    is_known = triton.__version__.startswith("3.6.") and type(run) is CudaLauncher
+    if is_known and not (run.global_scratch_size or run.profile_scratch_size):  # its wrapper only allocates those
+        return run.launch, (compiled.function, run.launch_cooperative_grid, run.launch_pdl, None, None)
+    return run, (compiled.function,)
+
+
 class GpuLaunch:
     """A launch with everything but its buffers worked out."""
 
     def __init__(self, launch: Launch, device: torch.device) -> None:
         compiled, choices = _load(Variant.of(launch), device)
-        self._run, self._programs, metadata = compiled.run, launch.programs, compiled.packed_metadata
+        self._run, leading = _entry(compiled)
+        programs, metadata = launch.programs, compiled.packed_metadata
         if launch.paired:  # clusters of two blocks, which the kernel need not know of
             warps, _, shared_bytes = metadata
-            self._programs, metadata = launch.programs // 2, (warps, 2, shared_bytes)
-        self._handles = (compiled.function, metadata, None, None, None)
-        self._values: list[Any] = []
+            programs, metadata = programs // 2, (warps, 2, shared_bytes)
+        self._values: list[Any] = [programs, 1, 1, None, *leading, metadata, None, None, None]  # no hooks
         self._pointers: list[tuple[int, int, int]] = []
         self._numbers: list[tuple[int, int, type]] = []
         self._descriptors: list[tuple[int, int, Callable[[int], Any]]] = []
@@ -87,13 +101,14 @@ class GpuLaunch:
 
     def __call__(self, buffers: Sequence[Any], stream: int) -> None:
         values = self._values.copy()
+        values[_STREAM_AT] = stream
         for at, slot, offset in self._pointers:
             values[at] = buffers[slot].data_ptr() + offset
         for at, slot, number_type in self._numbers:
             values[at] = number_type(buffers[slot])
         for at, slot, tensor_map in self._descriptors:
             values[at] = tensor_map(buffers[slot].data_ptr())
-        self._run(self._programs, 1, 1, stream, *self._handles, *values)
+        self._run(*values)
 
 
 class _Thread(threading.local):
@@ -103,17 +118,21 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def launch_all(launches: Sequence[GpuLaunch], buffers: Sequence[Any], index: int) -> None:
-    """Launch in order on the current stream of GPU `index`, which need not be the current GPU."""
+def launch_all(
+    launches: Sequence[GpuLaunch], inputs: Sequence[Any], wanted: Sequence[Buffer], index: int
+) -> list[torch.Tensor]:
+    """Launch in order on the current stream of GPU `index`, current or not, and return the `wanted` buffers."""
     current = torch._C._cuda_getDevice()
     # A new thread has no CUDA context until it sets a device, and a descriptor cannot be encoded without one.
     if current != index or not _thread.has_context:
         torch.cuda.set_device(index)
         _thread.has_context = True
     try:
-        stream = torch._C._cuda_getCurrentRawStream(index)
+        allocated = [*starmap(_allocate, wanted)]
+        buffers, stream = [*inputs, *allocated], torch._C._cuda_getCurrentRawStream(index)
         for launch in launches:
             launch(buffers, stream)
+        return allocated
     finally:
         if current != index:
             torch.cuda.set_device(current)
