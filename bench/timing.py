@@ -15,6 +15,7 @@ from bench.inductor import keep_gpu_waiting
 
 ROUNDS = 3
 SAMPLE_US = 100_000  # to settle, and then as long again to time
+STEP_ROUNDS, STEP_SAMPLE_US = 5, 400_000  # a host's pace changes from one step to the next
 SHORTEST_GRAPH_US = 2_000  # hides the gap between one replay and the next
 MOST_SETS = 512  # inputs too small to fill the cache with this many are timed in it
 HOST_CALLS = 100  # too few to fill the launch queue, which would make the host wait for the GPU
@@ -29,13 +30,15 @@ class Timer(Protocol):
         """Microseconds per call."""
 
 
-def compete(timers: Mapping[str, Timer], peers: Collection[str]) -> tuple[dict[str, float], float]:
+def compete(
+    timers: Mapping[str, Timer], peers: Collection[str], rounds: int = ROUNDS
+) -> tuple[dict[str, float], float]:
     """Each contender's median over shuffled rounds, and the gap between two entries of the fastest peer."""
     fastest = min(peers, key=lambda name: timers[name].estimate)
     twin = f"{fastest} again"
     entries = {**timers, twin: timers[fastest]}
     samples: dict[str, list[float]] = {name: [] for name in entries}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name in random.sample(list(entries), len(entries)):
             samples[name].append(entries[name].sample())
     medians = {name: statistics.median(times) for name, times in samples.items()}
@@ -103,7 +106,7 @@ class GraphTimer:
 
 
 class StepTimer:
-    """Steps of many milliseconds, issued from Python. Samples follow each other closely, so the card stays settled."""
+    """Steps of many milliseconds, issued from Python."""
 
     def __init__(self, step: Callable[[], object]) -> None:
         self._step = step
@@ -114,8 +117,9 @@ class StepTimer:
         self.host_time = statistics.median(self._host_times)
 
     def sample(self) -> float:
-        self._step()  # lets the host get ahead, as it is in a long run
-        return _gpu_time(self._step, math.ceil(SAMPLE_US / self.estimate))
+        for _ in range(math.ceil(SAMPLE_US / self.estimate)):  # also lets the host get ahead, as in a long run
+            self._step()
+        return _gpu_time(self._step, math.ceil(STEP_SAMPLE_US / self.estimate))
 
     def gpu_time(self) -> float:
         """Of a step that the host has issued beforehand, as far as the launch queue allows."""

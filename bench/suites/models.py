@@ -17,7 +17,7 @@ from bench.networks import Workload
 from bench.precompile import compiling_together
 from bench.race import OURS
 from bench.suite import Case, Measurement, Suite
-from bench.timing import StepTimer, compete
+from bench.timing import STEP_ROUNDS, StepTimer, compete
 
 # At its initial scale of 1e-6 no block would show in the result, right or wrong.
 CONVNEXT = partial(networks.classifier, "convnext_tiny", ls_init_value=0.1)
@@ -106,7 +106,7 @@ class ModelRace(Case):
         peer = "torch.compile" if self.compiled else "eager"
         steps = {OURS: partial(contest.ours.step, optimizer), peer: partial(contest.peer.step, optimizer)}
         timers = {name: StepTimer(step) for name, step in steps.items()}
-        times, noise = compete(timers, [peer])
+        times, noise = compete(timers, [peer], STEP_ROUNDS)
         peaks = {name: peak_bytes(step) for name, step in steps.items()}
         figures: dict[str, float | str] = {f"{name}, GiB": peak / 2**30 for name, peak in peaks.items()}
         figures[f"memory / {peer}"] = peaks[OURS] / peaks[peer]
