@@ -36,6 +36,7 @@ def _no_gpu_needed(monkeypatch):
 
     monkeypatch.setattr(timing, "_gpu_time", wall_time)
     monkeypatch.setattr(timing, "ROUNDS", 1)
+    monkeypatch.setattr(models, "STEP_ROUNDS", 1)
     monkeypatch.setattr(timing, "keep_gpu_waiting", lambda microseconds: None)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     monkeypatch.setattr(models, "peak_bytes", lambda step: 2**30)
