@@ -117,7 +117,8 @@ def recording():
 @contextlib.contextmanager
 def planning_for(arch):
     """Calls on CPU tensors are planned for a GPU and launch nothing. Yields their plans; results hold garbage."""
-    from triton_tiles.ops import fused, shortcuts
+    from triton_tiles.ops.common import op as fused
+    from triton_tiles.ops.common import shortcuts
     from triton_tiles.runtime import device, execution
 
     with (
@@ -133,8 +134,10 @@ def planning_for(arch):
 @contextlib.contextmanager
 def configured(config):
     """Every product uses this configuration, and finds NaN in its results and workspaces, so a gap shows."""
-    from triton_tiles.ops import fused, gemm, shortcuts
-    from triton_tiles.plans.gemm import plan_gemm
+    from triton_tiles.ops.common import op as fused
+    from triton_tiles.ops.common import shortcuts
+    from triton_tiles.ops.gemm import op as gemm
+    from triton_tiles.plans.gemm.backends import plan_gemm
     from triton_tiles.runtime import launcher
 
     def poisoned(allocate, *args, **kwargs):

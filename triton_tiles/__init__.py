@@ -11,11 +11,11 @@ if TYPE_CHECKING:
     from .epilogues.decorator import epilogue
     from .epilogues.program import EpilogueError
     from .inspection import explain
-    from .ops.addmm import addmm
-    from .ops.copy import copy
-    from .ops.depthwise import depthwise_conv1d, depthwise_conv2d
-    from .ops.matmul import linear, matmul
-    from .ops.packing import Packed, pack, unpack
+    from .ops.copy.api import copy
+    from .ops.copy.packing import Packed, pack, unpack
+    from .ops.depthwise.api import depthwise_conv1d, depthwise_conv2d
+    from .ops.gemm.addmm import addmm
+    from .ops.gemm.api import linear, matmul
     from .tuning.tuner import autotune
 
 __all__ = [
@@ -41,18 +41,18 @@ __all__ = [
 
 _HOMES = {
     "EpilogueError": "epilogues.program",
-    "Packed": "ops.packing",
-    "addmm": "ops.addmm",
+    "Packed": "ops.copy.packing",
+    "addmm": "ops.gemm.addmm",
     "autotune": "tuning.tuner",
     "copy": "ops.copy",
     "depthwise_conv1d": "ops.depthwise",
     "depthwise_conv2d": "ops.depthwise",
     "epilogue": "epilogues.decorator",
     "explain": "inspection",
-    "linear": "ops.matmul",
-    "matmul": "ops.matmul",
-    "pack": "ops.packing",
-    "unpack": "ops.packing",
+    "linear": "ops.gemm.api",
+    "matmul": "ops.gemm.api",
+    "pack": "ops.copy.packing",
+    "unpack": "ops.copy.packing",
 }
 
 

@@ -11,10 +11,10 @@ from triton_tiles import lanes
 from triton_tiles.epilogues.composition import identity
 from triton_tiles.inspection import probes
 from triton_tiles.inspection.compiled_layouts import compiled_layouts
-from triton_tiles.plans.gemm import plan_gemm
-from triton_tiles.plans.hopper import HopperConfig
+from triton_tiles.plans.gemm.backends import plan_gemm
+from triton_tiles.plans.gemm.portable import PortableConfig
+from triton_tiles.plans.gemm.sm90 import HopperConfig
 from triton_tiles.plans.job import Job
-from triton_tiles.plans.portable import PortableConfig
 from triton_tiles.plans.strided import Strided
 from triton_tiles.runtime.compiler import Variant
 from triton_tiles.runtime.device import Device, describe_device

@@ -79,8 +79,8 @@ class Layer(NamedTuple):
     def our_gradient(self, kind: str, other: Tensor, gradient: Tensor, *_: Tensor) -> Tensor:
         """The op that the backward pass calls."""
         from triton_tiles.epilogues.composition import identity
-        from triton_tiles.ops.convolution import input_gradient, weight_gradient
-        from triton_tiles.ops.fused import Call
+        from triton_tiles.ops.common.op import Call
+        from triton_tiles.ops.depthwise.op import input_gradient, weight_gradient
         from triton_tiles.plans.depthwise import Settings
 
         k, s, causal = self.taps, self.stride, other.ndim == 3

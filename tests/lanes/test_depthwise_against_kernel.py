@@ -7,7 +7,7 @@ import torch
 from tests.lanes import pipelines
 from tests.lanes.traffic import recorded_traffic
 from tests.support import surrounded
-from triton_tiles.ops.depthwise import depthwise_conv2d
+from triton_tiles.ops.depthwise.api import depthwise_conv2d
 
 
 def channels_last(x):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from rich.console import RenderableType
 
-from ..ops.packing import Packed
+from ..ops.copy.packing import Packed
 from ..runtime.device import TARGETS, describe_device
 from ..runtime.execution import Executable, observing
 from ..runtime.plan import Launch

@@ -14,7 +14,7 @@ from ..lanes.analysis import BankConflicts, Sectors
 from ..lanes.checks import divide, integer, log2
 from ..lanes.core import check_model
 from ..lanes.linear import LANE_BITS
-from ..ops.checks import check_tensor
+from ..ops.common.checks import check_tensor
 from ..plans.strided import VECTOR_BYTES
 from ..runtime.compiler import Variant
 from ..runtime.device import TARGETS

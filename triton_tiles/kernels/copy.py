@@ -10,7 +10,7 @@ import triton.language as tl
 from ..language import StoreStage, View, make_tile_scheduler, store_tile
 from ..language.view import pointers_at, read
 from .pointwise import indices, tile_coordinates
-from .registers import put_together, shifted, taken_apart
+from .registers import deinterleave, interleave, shifted
 
 
 @triton.jit
@@ -34,7 +34,7 @@ def transpose(
     parts: tl.tuple = ()
     for part in tl.static_range(fold):
         parts += (read(plane, (rows, columns + part), (m, n)),)
-    store_tile(stage, matrix + tile_coordinates(row, column, m, n, tile), (put_together(parts),))
+    store_tile(stage, matrix + tile_coordinates(row, column, m, n, tile), (interleave(parts),))
 
 
 @triton.jit
@@ -64,10 +64,10 @@ def split_channels(
     pointers = pointers_at(source, matrix) + first * channels + tl.arange(0, vector)[None, :]
     elements = []
     for part in tl.static_range(channels):
-        elements += taken_apart(tl.load(pointers + part * vector, first < pixels), vector)
+        elements += deinterleave(tl.load(pointers + part * vector, first < pixels), vector)
     columns = indices(block, pixels, lanes * vector)
     for channel in tl.static_range(channels):
-        plane = put_together(elements[channel::channels]).reshape(lanes * vector)
+        plane = interleave(elements[channel::channels]).reshape(lanes * vector)
         store_tile(stage, matrix + (row, block, row + channel, columns), (plane,))
 
 
@@ -87,12 +87,12 @@ def merge_channels(
     pointers = pointers_at(source, matrix) + first + steps
     planes: tl.tuple = ()
     for channel in tl.static_range(channels):
-        planes += (taken_apart(tl.load(pointers + channel * source.strides[-1], first < pixels), vector),)
+        planes += (deinterleave(tl.load(pointers + channel * source.strides[-1], first < pixels), vector),)
     elements = []
     for pixel in tl.static_range(vector):
         elements += [plane[pixel] for plane in planes]
     for part in tl.static_range(channels):
-        values = put_together(elements[part * vector : (part + 1) * vector])
+        values = interleave(elements[part * vector : (part + 1) * vector])
         store_tile(stage, matrix + (row, block, row, first * channels + part * vector + steps), (values,))
 
 
@@ -110,7 +110,7 @@ def _words_by_vectors(start: tl.tensor, words: tl.tensor, row_bytes: tl.tensor, 
     low = tl.load(_word_pointers(start - skew, words), inside)
     straddles = inside & (skew > 0) & (words // 4 * 16 + 16 - skew < row_bytes)
     high = tl.load(_word_pointers(start - skew + 16, words), straddles)
-    return put_together(shifted(taken_apart(low, 4) + taken_apart(high, 4), skew))
+    return interleave(shifted(deinterleave(low, 4) + deinterleave(high, 4), skew))
 
 
 @triton.jit
@@ -174,7 +174,7 @@ def transpose_to_odd_rows(
     start = pointers_at(target, matrix + (rows, first)).to(tl.int64)
     skew = (-start & 15).to(tl.int32)
     aligned = _word_pointers(start + skew, tl.arange(0, tile[1] * size // 4)[None, :])
-    tl.store(aligned, put_together(shifted(words, skew)))
+    tl.store(aligned, interleave(shifted(words, skew)))
 
     # What lies before a row's first whole vector, and after its last.
     if first == 0:

@@ -10,7 +10,7 @@ def log2(size: int) -> int:
 
 
 @triton.jit
-def taken_apart(tile: tl.tensor, count: tl.constexpr) -> tl.tuple:
+def deinterleave(tile: tl.tensor, count: tl.constexpr) -> tl.tuple:
     """`tile[:, i::count]` for each `i`. `count` is a power of two."""
     parts: tl.tuple = (tile,)
     for _ in tl.static_range(log2(count)):
@@ -20,8 +20,8 @@ def taken_apart(tile: tl.tensor, count: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def put_together(parts: tl.tuple) -> tl.tensor:
-    """The reverse of `taken_apart`."""
+def interleave(parts: tl.tuple) -> tl.tensor:
+    """The reverse of `deinterleave`."""
     for _ in tl.static_range(log2(len(parts))):
         pairs: tl.tuple = ()
         for index in tl.static_range(len(parts) // 2):

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..ops.torch_private import has_hooks
+from ..ops.common.torch_private import has_hooks
 from .fusion import Layer
 from .layers import Linear
 

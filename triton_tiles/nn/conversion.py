@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..ops.arguments import OPERAND_TYPES
-from ..ops.convolution import MOST_TAPS
-from ..ops.sharding import any_distributed
+from ..ops.common.arguments import OPERAND_TYPES
+from ..ops.depthwise.op import MOST_TAPS
+from ..ops.gemm.sharding import any_distributed
 from . import foreign
 from .children import has_own_forward, type_name
 from .layers import DepthwiseConv1d, DepthwiseConv2d, Linear

@@ -15,12 +15,12 @@ from torch import Tensor
 
 from ..epilogues import relu
 from ..epilogues.decorator import Epilogue, epilogue
-from ..ops import torch_private
-from ..ops.arguments import autocast
-from ..ops.copy import copy
-from ..ops.gemm import is_column_major
-from ..ops.matmul import linear, matmul
-from ..ops.sharding import any_distributed
+from ..ops.common import torch_private
+from ..ops.common.arguments import autocast
+from ..ops.copy.api import copy
+from ..ops.gemm.api import linear, matmul
+from ..ops.gemm.op import is_column_major
+from ..ops.gemm.sharding import any_distributed
 
 
 class Layer(NamedTuple):

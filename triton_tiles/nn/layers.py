@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from ..ops.copy import copy
-from ..ops.depthwise import depthwise_conv1d, depthwise_conv2d
-from ..ops.matmul import linear
+from ..ops.copy.api import copy
+from ..ops.depthwise.api import depthwise_conv1d, depthwise_conv2d
+from ..ops.gemm.api import linear
 
 
 def _contiguous(x: Tensor) -> Tensor:

@@ -1,3 +1,10 @@
 """The torch custom ops, under `torch.ops.triton_tiles`. Importing this is all that loading an exported model needs."""
 
-from . import addmm, chunked_backward, copy, depthwise, matmul  # noqa: F401 - importing them registers the ops
+import sys
+
+from . import copy, depthwise  # noqa: F401 - importing them registers the ops
+from .copy import packing
+from .gemm import addmm, api, chunked_backward  # noqa: F401
+
+# Pickles name the module that defined a public function or class when they were written.
+sys.modules.update({f"{__name__}.addmm": addmm, f"{__name__}.matmul": api, f"{__name__}.packing": packing})

@@ -13,7 +13,7 @@ from ..epilogues.composition import identity
 from ..epilogues.primitives import computed_in
 from ..kernels import copy as kernels
 from ..runtime.plan import Int, Plan
-from .draft import Draft
+from .builder import PlanBuilder
 from .job import Job
 from .pointwise import launch_pointwise, pointwise_tiling
 from .store import Store, make_store, plan_empty, store_stage
@@ -37,21 +37,21 @@ class CopyConfig(NamedTuple):
 
 def plan_copy(job: Job, config: CopyConfig | None = None) -> Plan:
     """The operand is loaded like any argument. The settings are the results' order in memory."""
-    draft = Draft(job.device, job.slots)
-    store = make_store(draft, job.program, job.operands[0].shape, job.operands + job.arguments, job.out, job.settings)
+    builder = PlanBuilder(job.device, job.slots)
+    store = make_store(builder, job.program, job.operands[0].shape, job.operands + job.arguments, job.out, job.settings)
     if 0 in store.shape:
-        plan_empty(draft, store)
+        plan_empty(builder, store)
     else:
-        _launch(draft, _simplified(store), "elementwise", config)
-    return draft.finish()
+        _launch(builder, _simplified(store), "elementwise", config)
+    return builder.finish()
 
 
 def copy_candidates(job: Job) -> dict[str, CopyConfig]:
     """The rules' kernel with other numbers of warps and, where it takes any tile, with larger ones."""
-    draft, shape = Draft(job.device, job.slots), job.operands[0].shape
+    builder, shape = PlanBuilder(job.device, job.slots), job.operands[0].shape
     if 0 in shape:
         return {}
-    store = make_store(draft, job.program, shape, job.operands + job.arguments, job.out, job.settings)
+    store = make_store(builder, job.program, shape, job.operands + job.arguments, job.out, job.settings)
     chosen = choose_copy(_simplified(store))
     configs = [chosen._replace(warps=warps) for warps in (2, 4, 8)]
     if chosen.kernel in ("transpose", "pointwise"):
@@ -61,19 +61,21 @@ def copy_candidates(job: Job) -> dict[str, CopyConfig]:
     return {f"{x.kernel} {'x'.join(map(str, x.tile))}, {x.warps} warps": x for x in configs}
 
 
-def launch_copy(draft: Draft, source: Strided, target: Strided, why: str, config: CopyConfig | None = None) -> None:
+def launch_copy(
+    builder: PlanBuilder, source: Strided, target: Strided, why: str, config: CopyConfig | None = None
+) -> None:
     """`target` is a workspace. If it has a pitch of a multiple of 16 bytes, every row has padding to overwrite."""
     store = Store(identity(source.dtype, target.dtype), (source,), (target,))
     store = store.reshaped(lambda tensor: tensor.broadcast_to(source.shape))
     if math.prod(source.shape[:-1]) > 1 and _is_misaligned(store):
-        _launch(draft, store, why, config or _realign_tiling(store))
+        _launch(builder, store, why, config or _realign_tiling(store))
     else:
-        _launch(draft, _simplified(store), why, config)
+        _launch(builder, _simplified(store), why, config)
 
 
-def _launch(draft: Draft, store: Store, why: str, config: CopyConfig | None) -> None:
+def _launch(builder: PlanBuilder, store: Store, why: str, config: CopyConfig | None) -> None:
     config = config or choose_copy(store)
-    _LAUNCHERS[config.kernel](draft, store, config, why)
+    _LAUNCHERS[config.kernel](builder, store, config, why)
 
 
 def _moves_bits(store: Store) -> bool:
@@ -227,9 +229,15 @@ def _realign_tiling(store: Store) -> CopyConfig:
 
 
 def _start(
-    draft: Draft, kernel: Any, tiles: Sequence[int], arguments: Sequence[Any], config: CopyConfig, why: str, **more: Any
+    builder: PlanBuilder,
+    kernel: Any,
+    tiles: Sequence[int],
+    arguments: Sequence[Any],
+    config: CopyConfig,
+    why: str,
+    **more: Any,
 ) -> None:
-    draft.launch(kernel, math.prod(tiles), arguments, why, num_warps=config.warps, **more)
+    builder.launch(kernel, math.prod(tiles), arguments, why, num_warps=config.warps, **more)
 
 
 def _apart_from_source(store: Store) -> tuple[Strided, Store]:
@@ -237,47 +245,47 @@ def _apart_from_source(store: Store) -> tuple[Strided, Store]:
     return store.arguments[0], store._replace(arguments=store.arguments[1:])
 
 
-def _launch_transpose(draft: Draft, store: Store, config: CopyConfig, why: str) -> None:
+def _launch_transpose(builder: PlanBuilder, store: Store, config: CopyConfig, why: str) -> None:
     (source, rest), (*batch, m, n), (rows, columns) = _apart_from_source(store), store.shape, config.tile
     extents = (extent(store.shape[axis], [(tensor, axis) for tensor in store.tensors]) for axis in (-2, -1))
-    with store_stage(draft, rest, (rows, columns)) as stage:
+    with store_stage(builder, rest, (rows, columns)) as stage:
         arguments = (source.view(), tuple(map(Int, batch)), *extents, stage, config.tile, config.fold, config.group)
         tiles = (*batch, ceil_div(m, rows), ceil_div(n, columns))
-        _start(draft, kernels.transpose, tiles, arguments, config, f"{why}, transposed", **store.options)
+        _start(builder, kernels.transpose, tiles, arguments, config, f"{why}, transposed", **store.options)
 
 
-def _launch_odd_rows(draft: Draft, store: Store, config: CopyConfig, why: str) -> None:
+def _launch_odd_rows(builder: PlanBuilder, store: Store, config: CopyConfig, why: str) -> None:
     (*batch, m, n), (rows, columns) = store.shape, config.tile
     views = (tensor.view() for tensor in store.tensors)
     arguments = (*views, tuple(map(Int, batch)), Int(m), Int(n), config.tile, config.group)
     tiles = (*batch, ceil_div(m, rows), ceil_div(n - VECTOR_BYTES // store.results[0].dtype.itemsize, columns))
-    _start(draft, kernels.transpose_to_odd_rows, tiles, arguments, config, f"{why}, transposed to unaligned rows")
+    _start(builder, kernels.transpose_to_odd_rows, tiles, arguments, config, f"{why}, transposed to unaligned rows")
 
 
-def _launch_runs(draft: Draft, store: Store, config: CopyConfig, why: str) -> None:
+def _launch_runs(builder: PlanBuilder, store: Store, config: CopyConfig, why: str) -> None:
     store = _with_axis_at(store, _layer_axis(store), -3)
     (*batch, layers, m, _), (depth, rows, run) = store.shape, config.tile
-    with store_stage(draft, store, (rows, run)) as stage:
+    with store_stage(builder, store, (rows, run)) as stage:
         stage = stage._replace(extent=(*stage.extent[:-5], Int(layers), *stage.extent[-4:]))
         arguments = (tuple(map(Int, batch)), Int(layers), Int(m), stage, config.tile, config.group)
         tiles = (*batch, ceil_div(layers, depth), ceil_div(m, rows))
-        _start(draft, kernels.move_runs, tiles, arguments, config, f"{why}, in short runs", **store.options)
+        _start(builder, kernels.move_runs, tiles, arguments, config, f"{why}, in short runs", **store.options)
 
 
-def _launch_channels(draft: Draft, store: Store, config: CopyConfig, why: str) -> None:
+def _launch_channels(builder: PlanBuilder, store: Store, config: CopyConfig, why: str) -> None:
     (source, store), (*batch, m, n), (lanes, vector) = _apart_from_source(store), store.shape, config.tile
     channels, pixels = min(m, n), max(m, n)
     if config.kernel == "merge_channels":
         row = (*batch, 1, m * n)
         store = store.reshaped(lambda x: x._replace(shape=row, strides=(*x.strides[:-2], 0, x.strides[-1])))
     count = Int(pixels, vector, wide=(pixels + lanes * vector) * channels >= 2**31)
-    with store_stage(draft, store, (1, lanes * vector)) as stage:
+    with store_stage(builder, store, (1, lanes * vector)) as stage:
         arguments = (source.view(), tuple(map(Int, batch)), count, stage, channels, lanes, vector)
         tiles, why = (*batch, ceil_div(pixels, lanes * vector)), f"{why}, {channels} channels sorted in registers"
-        _start(draft, getattr(kernels, config.kernel), tiles, arguments, config, why, **store.options)
+        _start(builder, getattr(kernels, config.kernel), tiles, arguments, config, why, **store.options)
 
 
-def _launch_realign(draft: Draft, store: Store, config: CopyConfig, why: str) -> None:
+def _launch_realign(builder: PlanBuilder, store: Store, config: CopyConfig, why: str) -> None:
     source, target = _retyped(store.arguments[0], 1), _retyped(store.results[0], 4)
     (*batch, m, row_bytes), (rows, vectors) = source.shape, config.tile
     length = Int(row_bytes, wide=row_bytes + (vectors + 1) * VECTOR_BYTES >= 2**31)
@@ -285,11 +293,11 @@ def _launch_realign(draft: Draft, store: Store, config: CopyConfig, why: str) ->
     source_bytes = Int(span(source.shape, source.strides))
     tiles = (*batch, ceil_div(m, rows), ceil_div(row_bytes, vectors * VECTOR_BYTES))
     arguments = (source_view, source_bytes, target_view, tuple(map(Int, batch)), Int(m), length, config.tile)
-    _start(draft, kernels.realign, tiles, arguments, config, f"{why}, shifted to 16-byte boundaries")
+    _start(builder, kernels.realign, tiles, arguments, config, f"{why}, shifted to 16-byte boundaries")
 
 
-def _launch_pointwise(draft: Draft, store: Store, config: CopyConfig, why: str) -> None:
-    launch_pointwise(draft, store, why, tiling=((config.tile[0], config.tile[1]), config.warps))
+def _launch_pointwise(builder: PlanBuilder, store: Store, config: CopyConfig, why: str) -> None:
+    launch_pointwise(builder, store, why, tiling=((config.tile[0], config.tile[1]), config.warps))
 
 
 _LAUNCHERS = {

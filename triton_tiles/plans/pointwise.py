@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ..kernels.pointwise import pointwise
 from ..runtime.plan import Int
-from .draft import Draft
+from .builder import PlanBuilder
 from .store import Store, by_tile, store_stage
 from .strided import Strided, ceil_div, power_of_two
 
@@ -26,17 +26,17 @@ def pointwise_tiling(store: Store, sums_partials: bool = False) -> Tiling:
 
 
 def launch_pointwise(
-    draft: Draft, store: Store, why: str, partials: Sequence[Strided] = (), tiling: Tiling | None = None
+    builder: PlanBuilder, store: Store, why: str, partials: Sequence[Strided] = (), tiling: Tiling | None = None
 ) -> None:
     """Each of `partials` has one more axis in front, over which it is summed to an accumulator."""
     *batch, m, n = store.shape
     tile, warps = tiling or pointwise_tiling(store, bool(partials))
     views = tuple(by_tile(tensor.select(range(1, len(tensor.shape)))).view() for tensor in partials)
     splits = (Int(partials[0].shape[0]), partials[0].view((0,)).strides[0]) if partials else (None, None)
-    with store_stage(draft, store, tile) as stage:
+    with store_stage(builder, store, tile) as stage:
         arguments = (views, *splits, tuple(map(Int, batch)), *stage.extent[-2:], stage, tile)
         programs = math.prod(batch) * ceil_div(m, tile[0]) * ceil_div(n, tile[1])
-        options = {"num_warps": warps, **store.options, **draft.overlap}
-        if partials and draft.device.arch.startswith("sm_"):
+        options = {"num_warps": warps, **store.options, **builder.overlap}
+        if partials and builder.device.arch.startswith("sm_"):
             options["maxnreg"] = 128  # with no limit given, the assembler aims at 32 and loads one part at a time
-        draft.launch(pointwise, programs, arguments, why, **options)
+        builder.launch(pointwise, programs, arguments, why, **options)

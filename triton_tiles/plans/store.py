@@ -10,7 +10,7 @@ from ..epilogues.program import Output, Program
 from ..kernels.finish_reduction import finish_reduction
 from ..language import Result, StoreStage
 from ..runtime.plan import Int
-from .draft import Draft
+from .builder import PlanBuilder
 from .strided import Strided, ceil_div, dense_strides, extent, power_of_two
 
 
@@ -55,7 +55,7 @@ class Store(NamedTuple):
 
 
 def make_store(
-    draft: Draft,
+    builder: PlanBuilder,
     program: Program,
     shape: Sequence[int],
     arguments: Sequence[Strided],
@@ -67,11 +67,11 @@ def make_store(
     def allocate(output: Output) -> Strided:
         assert output.dtype is not None
         if not output.reduction:
-            return draft.result(shape, output.dtype, dense_strides(shape, order))
+            return builder.result(shape, output.dtype, dense_strides(shape, order))
         if output.reduction in ("amax", "amin") and any(shape[axis] == 0 for axis in output.axes):
             raise ValueError(f"the epilogue takes {output.reduction} over an empty axis of shape {tuple(shape)}")
         kept = output._replace(keepdim=True).shape(shape)
-        return draft.result(output.shape(shape), output.dtype)._replace(shape=kept, strides=dense_strides(kept))
+        return builder.result(output.shape(shape), output.dtype)._replace(shape=kept, strides=dense_strides(kept))
 
     results = (out,) if out else tuple(map(allocate, program.outputs))
     store = Store(program, tuple(arguments), results).reshaped(lambda tensor: tensor.broadcast_to(shape))
@@ -79,12 +79,12 @@ def make_store(
     return store.reordered(used, range(len(results)))
 
 
-def plan_empty(draft: Draft, store: Store) -> None:
+def plan_empty(builder: PlanBuilder, store: Store) -> None:
     """With no element to visit, all that can be left is a reduction of nothing."""
     for output, result in zip(store.program.outputs, store.results, strict=True):
         if output.reduction and (size := math.prod(output.shape(store.shape))):
-            partials = draft.workspace((0, size), store.program.dtype_of(output.value))
-            finish_partials(draft, output, partials, result, 0)
+            partials = builder.workspace((0, size), store.program.dtype_of(output.value))
+            finish_partials(builder, output, partials, result, 0)
 
 
 def by_tile(tensor: Strided, strides: Sequence[int] = (0, 0)) -> Strided:
@@ -93,7 +93,7 @@ def by_tile(tensor: Strided, strides: Sequence[int] = (0, 0)) -> Strided:
 
 
 @contextmanager
-def store_stage(draft: Draft, store: Store, tile: tuple[int, int]) -> Iterator[StoreStage]:
+def store_stage(builder: PlanBuilder, store: Store, tile: tuple[int, int]) -> Iterator[StoreStage]:
     """The store stage of the kernel launched inside, which hands it `tile`s of the last two axes.
 
     Its coordinates are the batch axes, the tile's row and column, and the elements' rows and columns.
@@ -110,7 +110,7 @@ def store_stage(draft: Draft, store: Store, tile: tuple[int, int]) -> Iterator[S
         size = math.prod(length for length, stride in zip(result.shape, result.strides, strict=True) if stride)
         counts = [1 if stride else count for count, stride in zip((*batch, *tiles), result.strides, strict=True)]
         steps = [step * size * (count > 1) for step, count in zip(dense_strides(counts), counts, strict=True)]
-        partials = draft.workspace((math.prod(counts), size), store.program.dtype_of(output.value))
+        partials = builder.workspace((math.prod(counts), size), store.program.dtype_of(output.value))
         strides = [stride or step for stride, step in zip(result.strides[:-2], steps[:-2], strict=True)]
         written = partials._replace(shape=result.shape, strides=(*strides, *result.strides[-2:]))
         # Spanning the tile's own coordinates masks the parts of a tile that lie wholly outside.
@@ -124,16 +124,16 @@ def store_stage(draft: Draft, store: Store, tile: tuple[int, int]) -> Iterator[S
         (*[None] * len(batch), *tile_extent, rows, columns), jit_function(store.program), arguments, tuple(results)
     )
     for reduction in unfinished:
-        finish_partials(draft, *reduction)
+        finish_partials(builder, *reduction)
 
 
 def _partial(output: Output) -> str | None:
     return "sum" if output.reduction == "mean" else output.reduction
 
 
-def finish_partials(draft: Draft, output: Output, partials: Strided, result: Strided, elements: int) -> None:
+def finish_partials(builder: PlanBuilder, output: Output, partials: Strided, result: Strided, elements: int) -> None:
     parts, size = partials.shape
-    columns = power_of_two(size // draft.device.multiprocessors, 8, 128)
+    columns = power_of_two(size // builder.device.multiprocessors, 8, 128)
     tile = (min(64, 4096 // columns) if parts <= 128 else 4096 // columns, columns)  # two heights, for few compiles
     arguments = (
         partials.pointer(),
@@ -145,4 +145,4 @@ def finish_partials(draft: Draft, output: Output, partials: Strided, result: Str
         tile,
     )
     why = f"{output.reduction} of {parts} partial results each, in a fixed order"
-    draft.launch(finish_reduction, ceil_div(size, columns), arguments, why, num_warps=4, **draft.overlap)
+    builder.launch(finish_reduction, ceil_div(size, columns), arguments, why, num_warps=4, **builder.overlap)

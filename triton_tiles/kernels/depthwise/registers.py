@@ -10,7 +10,7 @@ import triton.language as tl
 
 from ...language import View
 from ...runtime.frontend import compiling_for_nvidia
-from ..registers import log2, taken_apart
+from ..registers import deinterleave, log2
 
 
 class Images(NamedTuple):
@@ -92,7 +92,7 @@ def load_strip(images: Images, origin: tl.tensor, row: tl.tensor, column: tl.ten
             pixels += (widen(tl.load(first, inside, 0.0)),)
         else:
             run = widen(tl.load(first + tl.arange(0, strip.reads[index].width), inside, 0.0))
-            apart = taken_apart(run, run.shape[1])
+            apart = deinterleave(run, run.shape[1])
             for pixel in tl.static_range(len(apart)):
                 pixels += (apart[pixel],)
     return pixels

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ...runtime.device import Device
 from ...runtime.plan import Plan
-from ..draft import Draft
+from ..builder import PlanBuilder
 from ..job import Job
 from ..store import finish_partials, make_store, plan_empty
 from ..strided import Strided, dense_strides
@@ -90,20 +90,20 @@ def plan_weight_gradient(job: Job, config: GradientConfig | None = None) -> Plan
     """The operands are the input and the output's gradient. The program only casts."""
     if job.out:
         raise ValueError("a depthwise weight gradient cannot be written into out")
-    draft, problem, (output,) = Draft(job.device, job.slots), _correlation(job), job.program.outputs
+    builder, problem, (output,) = PlanBuilder(job.device, job.slots), _correlation(job), job.program.outputs
     assert output.dtype is not None
-    result = draft.result(Settings(*job.settings).weight_shape(problem.source.shape), output.dtype)
+    result = builder.result(Settings(*job.settings).weight_shape(problem.source.shape), output.dtype)
     if not (size := math.prod(result.shape)):
-        return draft.finish()
+        return builder.finish()
     if 0 in problem.target.shape:
-        partials = draft.workspace((0, size), problem.accumulator)
+        partials = builder.workspace((0, size), problem.accumulator)
     elif isinstance(config := config or choose_gradient(job.device, problem), BandedGradientConfig):
-        partials = launch_banded_gradient(draft, problem, config)
+        partials = launch_banded_gradient(builder, problem, config)
     else:
-        partials = launch_tiled_gradient(draft, problem, config)
+        partials = launch_tiled_gradient(builder, problem, config)
     matrix = partials._replace(shape=(partials.shape[0], size), strides=(size, 1))
-    finish_partials(draft, output._replace(reduction="sum"), matrix, result, 0)
-    return draft.finish()
+    finish_partials(builder, output._replace(reduction="sum"), matrix, result, 0)
+    return builder.finish()
 
 
 def forward_candidates(job: Job) -> dict[str, Any]:
@@ -146,18 +146,18 @@ def _problem(window: Window, source: Strided, target: Strided, settings: Setting
 
 
 def _plan_convolution(job: Job, problem: Problem, config: ConvolutionConfig | None) -> Plan:
-    draft, shape = Draft(job.device, job.slots), problem.target.shape
-    store = make_store(draft, job.program, shape, job.arguments, job.out, Settings(*job.settings).order(len(shape)))
+    builder, shape = PlanBuilder(job.device, job.slots), problem.target.shape
+    store = make_store(builder, job.program, shape, job.arguments, job.out, Settings(*job.settings).order(len(shape)))
     if 0 in shape:
-        plan_empty(draft, store)
-        return draft.finish()
+        plan_empty(builder, store)
+        return builder.finish()
     weight = job.operands[1].broadcast_to(job.operands[1].shape)
     weight = weight.select([*range(len(shape) - 4), -4, -2, -1]).inserted(-3, shape[-4])
     config = config or choose_convolution(job.device, problem)
     if isinstance(config, BandedConfig):
-        launch_banded(draft, problem, weight, store, config)
+        launch_banded(builder, problem, weight, store, config)
     elif isinstance(config, DirectConfig):
-        launch_direct(draft, problem, weight, store, config)
+        launch_direct(builder, problem, weight, store, config)
     else:
-        launch_tiled(draft, problem, weight, store, config)
-    return draft.finish()
+        launch_tiled(builder, problem, weight, store, config)
+    return builder.finish()

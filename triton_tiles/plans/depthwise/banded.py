@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ...kernels.depthwise.banded import SHIFTS, Planes, banded_convolution, banded_weight_gradient, shift_filters
 from ...runtime.plan import Int
-from ..draft import Draft
+from ..builder import PlanBuilder
 from ..store import Store, store_stage
 from ..strided import Strided, ceil_div, power_of_two
 from .problem import Problem, spanning_view
@@ -55,21 +55,21 @@ def _planes(problem: Problem, row_tiles: int, band: Band) -> Planes:
     return Planes(tuple(map(Int, outer)), *map(Int, (channels, images, row_tiles, ceil_div(width, band.columns))))
 
 
-def launch_banded(draft: Draft, problem: Problem, weight: Strided, store: Store, config: BandedConfig) -> None:
+def launch_banded(builder: PlanBuilder, problem: Problem, weight: Strided, store: Store, config: BandedConfig) -> None:
     *outer, images, channels, height, _ = problem.target.shape
     window, band = problem.window, make_band(problem, config)
-    shifts = draft.workspace(shifts_shape(problem, band), weight.dtype)
+    shifts = builder.workspace(shifts_shape(problem, band), weight.dtype)
     filters = weight.select([*range(len(outer)), -3, -2, -1])
     arguments = (spanning_view(filters), tuple(map(Int, (*outer, channels)[1:])), shifts.pointer(), window, band)
-    draft.launch(shift_filters, shifts.shape[0], arguments, "the filter rows, padded and shifted", num_warps=4)
+    builder.launch(shift_filters, shifts.shape[0], arguments, "the filter rows, padded and shifted", num_warps=4)
 
     planes = _planes(problem, ceil_div(images * height, band.rows), band)
-    with store_stage(draft, store, (1, band.columns)) as stage:
+    with store_stage(builder, store, (1, band.columns)) as stage:
         operands = (problem.images(problem.source), weight.view(spanning=(-3, -2, -1)), shifts.pointer())
         programs = shifts.shape[0] * planes.row_tiles.value * planes.column_tiles.value
         options = {"num_warps": config.warps, "num_stages": config.stages, **store.options}
         why = "tensor cores: each filter row is a banded matrix"
-        draft.launch(
+        builder.launch(
             banded_convolution,
             programs,
             (*operands, problem.aligned_as(problem.target, stage), planes, window, band),
@@ -78,20 +78,20 @@ def launch_banded(draft: Draft, problem: Problem, weight: Strided, store: Store,
         )
 
 
-def launch_banded_gradient(draft: Draft, problem: Problem, config: BandedGradientConfig) -> Strided:
+def launch_banded_gradient(builder: PlanBuilder, problem: Problem, config: BandedGradientConfig) -> Strided:
     """Returns partial sums: (parts, batch axes but the last, filters, rows, columns)."""
     *outer, images, channels, height, width = problem.target.shape
     window, band = problem.window, make_band(problem, config)
     column_tiles = ceil_div(width, band.columns)
     per_part = math.prod(outer) * channels * column_tiles * ceil_div(window.rows.taps, config.filter_rows)
-    room = ceil_div(draft.device.multiprocessors * config.load, per_part)
+    room = ceil_div(builder.device.multiprocessors * config.load, per_part)
     rows_per_part = ceil_div(images * height, room * band.rows) * band.rows
     parts = ceil_div(images * height, rows_per_part)
     shape = (parts * column_tiles, *outer, channels, window.rows.taps, window.columns.taps)
-    partials = draft.workspace(shape, problem.accumulator)
+    partials = builder.workspace(shape, problem.accumulator)
     operands = (problem.images(problem.source), problem.images(problem.target), spanning_view(partials))
     arguments = (*operands, _planes(problem, parts, band), Int(rows_per_part), window, band, config.filter_rows)
     why = "tensor cores: a filter row's gradient is the diagonals of a product"
     programs = parts * per_part
-    draft.launch(banded_weight_gradient, programs, arguments, why, num_warps=config.warps, num_stages=config.stages)
+    builder.launch(banded_weight_gradient, programs, arguments, why, num_warps=config.warps, num_stages=config.stages)
     return partials

@@ -1,0 +1,139 @@
+"""Every kernel compiles for every target, with no GPU, into code of the expected quality."""
+
+import re
+
+import pytest
+import torch
+
+import triton_tiles as tt
+from tests.epilogues.vocabulary import every_primitive
+from tests.support import HAS_GPU, configured, kernels_of, laid_out, planning_for, run_script
+from triton_tiles.epilogues.primitives import PRIMITIVES
+from triton_tiles.epilogues.tracing import Input, trace
+from triton_tiles.plans.gemm.portable import PortableConfig
+from triton_tiles.plans.gemm.sm90 import HopperConfig
+from triton_tiles.runtime.compiler import Variant, resources
+from triton_tiles.runtime.device import TARGETS
+
+pytestmark = pytest.mark.triton_version
+
+HALF, BRAIN, SINGLE, DOUBLE = torch.float16, torch.bfloat16, torch.float32, torch.float64
+
+
+def empty(*shape, dtype=BRAIN):
+    return torch.empty(shape, dtype=dtype)
+
+
+def compile_all(plans, arch):
+    """The last compiled kernel of each name."""
+    kernels = {}
+    for launch in (launch for plan in plans for launch in plan.launches):
+        kernels[launch.kernel.__name__] = kernel = Variant.of(launch).compile(arch)
+        assert kernel.metadata.shared <= TARGETS[arch].shared_bytes
+    return kernels
+
+
+@pytest.mark.parametrize("dtype", [HALF, BRAIN, SINGLE, DOUBLE], ids=str)
+@pytest.mark.parametrize("arch", TARGETS)
+def test_default_plan(arch, dtype):
+    with planning_for(arch) as plans:
+        tt.linear(empty(4096, 4096, dtype=dtype), empty(4096, 4096, dtype=dtype))
+    ((name, kernel),) = compile_all(plans, arch).items()
+    if name == "hopper_gemm":
+        assert resources(kernel).spilled_bytes == 0
+        assert "wgmma.mma_async" in kernel.asm["ptx"]
+        assert "cp.async.bulk.tensor" in kernel.asm["ptx"]
+    elif arch == "gfx942":
+        assert set(re.findall(r"(?:global|buffer)_load_(\w+)", kernel.asm["amdgcn"])) == {"dwordx4"}
+    else:
+        loads = re.findall(r"ld\.global\S*|cp\.async\.c[ag]\.shared\.global.*", kernel.asm["ptx"])
+        assert loads
+        assert [load for load in loads if not re.search(r"v4\.b32|v2\.b64|\], 0x10", load)] == []
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+def test_tf32(arch):
+    torch.set_float32_matmul_precision("high")
+    try:
+        with planning_for(arch) as plans:
+            tt.linear(empty(4096, 4096, dtype=SINGLE), empty(4096, 4096, dtype=SINGLE))
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    (code,) = (kernel.asm for kernel in compile_all(plans, arch).values())
+    assert re.search(r"mfma.*xf32", code["amdgcn"]) if arch == "gfx942" else re.search("mma.*tf32", code["ptx"])
+
+
+@tt.epilogue
+def reductions(acc, residual):
+    y = acc + residual
+    return y, y.sum(-1), y.amax(0), y.amin(), y.logsumexp(-1), y.mean(0)
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+def test_split_k_and_every_reduction_on_unaligned_batches(arch):
+    with planning_for(arch) as plans, configured(PortableConfig((32, 32, 32), splits=3)):
+        tt.matmul(empty(2, 9, 301), empty(2, 301, 7), epilogue=reductions, args=(empty(9, 7),))
+    assert compile_all(plans, arch).keys() == {"portable_gemm", "pointwise", "finish_reduction"}
+
+
+@pytest.mark.parametrize("layouts", ["nn", "tn", "tt"])
+def test_hopper_layouts_do_not_spill(layouts):
+    with planning_for("sm_90") as plans:
+        tt.matmul(*(laid_out(layout, empty(2048, 2048)) for layout in layouts))
+    assert resources(compile_all(plans, "sm_90")["hopper_gemm"]).spilled_bytes == 0
+
+
+def test_hopper_with_every_reduction():
+    with planning_for("sm_90") as plans, configured(HopperConfig(rows=128, columns=64)):
+        tt.linear(empty(2048, 512), empty(4096, 512), epilogue=reductions, args=(empty(2048, 4096),))
+    assert compile_all(plans, "sm_90").keys() == {"hopper_gemm", "finish_reduction"}
+
+
+def test_hopper_with_gating_and_its_backward_pass():
+    with planning_for("sm_90") as plans:
+        y = tt.linear(empty(2048, 512).requires_grad_(), empty(4096, 512).chunk(2), epilogue=tt.epilogues.swiglu)
+        y.backward(torch.empty_like(y))
+    assert "hopper_gemm" in compile_all(plans, "sm_90")
+
+
+def test_a_later_process_reuses_the_compiled_kernel(tmp_path, monkeypatch):
+    script = """
+        import torch, triton, triton_tiles as tt
+        from tests.support import planning_for
+        from triton_tiles.runtime.compiler import Variant
+
+        x = torch.empty(64, 64, dtype=torch.bfloat16)
+        with planning_for("sm_90") as plans:
+            tt.linear(x, x, epilogue=tt.epilogue(lambda acc, scale: acc.sigmoid() * scale), args=(2.0,))
+        triton.knobs.compilation.listener = lambda cache_hit, **details: print(cache_hit)
+        Variant.of(plans[0].launches[0]).compile("sm_90")
+    """
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    assert [run_script(script).strip() for _ in range(2)] == ["False", "True"]
+
+
+def test_the_sample_has_every_primitive():
+    program = trace(every_primitive(), 1, [Input(SINGLE, (True, True)), Input(torch.int64, (True,))])
+    assert {node.op for node in program.nodes} == {*PRIMITIVES, "const", "cast", "where"}
+
+
+@pytest.mark.skipif(HAS_GPU, reason="slow to compile, and with a GPU the primitives are run instead")
+@pytest.mark.parametrize(
+    ("arch", "dtype", "kernel"),
+    [
+        ("sm_80", BRAIN, "portable_gemm"),
+        ("sm_100", DOUBLE, "portable_gemm"),
+        ("gfx942", BRAIN, "portable_gemm"),
+        ("gfx942", DOUBLE, "portable_gemm"),
+        ("sm_90", BRAIN, "hopper_gemm"),
+    ],
+    ids=str,
+)
+def test_every_primitive(arch, dtype, kernel):
+    config = HopperConfig(rows=64, columns=32) if kernel == "hopper_gemm" else PortableConfig((16, 16, 16), warps=8)
+    epilogue = tt.epilogue(every_primitive(fp8=arch != "sm_80"))
+    with planning_for(arch) as plans, configured(config):
+        args = (empty(64, dtype=torch.int64),)
+        tt.linear(empty(64, 64, dtype=dtype), empty(64, 64, dtype=dtype), epilogue=epilogue, args=args)
+    assert kernels_of(plans) == [kernel]
+    compile_all(plans, arch)

@@ -1,0 +1,1 @@
+"""Matrix multiply: the parts, and the two kernels that are assembled from them."""

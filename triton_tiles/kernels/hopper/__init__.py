@@ -1,1 +1,0 @@
-"""The GEMM kernel for H100 and H200, in Gluon."""

@@ -1,0 +1,1 @@
+"""What every op shares: checks, registration, autograd and the launch cache."""

@@ -1,0 +1,108 @@
+"""From a user's `epilogue=` and `args=` to what an op carries: a string and tensors. torch.compile traces this."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ...epilogues.decorator import Epilogue, by_key
+from ...epilogues.program import EpilogueError
+from .checks import check_argument, check_same_dtype
+from .torch_private import constant_under_compile
+
+Argument: TypeAlias = Tensor | float | int | bool
+# One tensor, or a tuple where the epilogue returns several.
+Results: TypeAlias = Any
+
+OPERAND_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def accumulator_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def as_tensor(name: str, value: Any) -> Tensor:
+    """A number travels as a 0-d CPU tensor, so that neither Triton nor torch.compile specialises on it."""
+    if isinstance(value, Tensor):
+        return value
+    dtype = _number_type(name, value)
+    if dtype != torch.bool and torch.compiler.is_compiling():
+        return torch.ones((), dtype=dtype, device="cpu") * value
+    if dtype == torch.int64 and not -(2**63) <= value < 2**63:
+        raise ValueError(f"{name} is {value}, which does not fit in 64 bits; pass it as a float")
+    return torch.scalar_tensor(value, dtype=dtype, device="cpu")
+
+
+def _number_type(name: str, value: object) -> torch.dtype:
+    if isinstance(value, bool | torch.SymBool):
+        return torch.bool
+    if not isinstance(value, float | int | torch.SymFloat | torch.SymInt | numbers.Real):
+        raise TypeError(f"{name} must be a tensor or a real number, not {type(value).__name__}")
+    return torch.int64 if isinstance(value, int | torch.SymInt | numbers.Integral) else torch.float64
+
+
+@constant_under_compile
+def _traced(key: str, accumulators: int, inputs: tuple[tuple[torch.dtype, tuple[bool, ...]], ...]) -> tuple[str, str]:
+    """The program, or why there is none. torch.compile would bury an exception from here in one of its own."""
+    try:
+        return by_key[key]._program(accumulators, inputs), ""
+    except EpilogueError as error:
+        return "", str(error)
+
+
+def lower_epilogue(
+    epilogue: Epilogue | None,
+    args: Sequence[Argument],
+    shape: Sequence[int],
+    device: torch.device,
+    dtype: torch.dtype,
+    accumulators: int = 1,
+) -> tuple[str | None, list[Tensor]]:
+    """The epilogue sees `accumulators` tensors of `shape` and `dtype`, and then the arguments."""
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple, not {type(args).__name__}; write args=(value,)")
+    if epilogue is None:
+        if args or accumulators > 1:
+            raise ValueError(f"{'args' if args else 'a pair of weights'} cannot be used without an epilogue")
+        return None, []
+    if not isinstance(epilogue, Epilogue):
+        raise TypeError(f"epilogue must be a function decorated with @tt.epilogue, not {type(epilogue).__name__}")
+
+    tensors, inputs = [], [(dtype, (True,) * len(shape))] * accumulators
+    for index, value in enumerate(args):
+        tensor = as_tensor(f"args[{index}]", value)
+        check_argument(f"args[{index}]", tensor, shape, device)
+        # A branch, so that a compiler makes constants of symbolic comparisons.
+        spans = [False if tensor.shape[i] == 1 and shape[i] != 1 else True for i in range(-tensor.ndim, 0)]  # noqa: SIM211
+        tensors.append(tensor)
+        inputs.append((accumulator_type(dtype) if tensor.is_floating_point() else tensor.dtype, tuple(spans)))
+    if not torch.compiler.is_dynamo_compiling():
+        return epilogue._program(accumulators, tuple(inputs)), tensors
+    program, refusal = _traced(epilogue._key, accumulators, tuple(inputs))
+    if refusal:
+        raise EpilogueError(refusal)
+    return program, tensors
+
+
+def unpack(results: Sequence[Tensor]) -> Results:
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def check_matching_dtype(name: str, tensor: Tensor, other_name: str, other: Tensor, casts: bool = True) -> None:
+    """Types may differ where the op `casts` under autocast, and autocast would cast both."""
+    if not (casts and autocast_type(other) and tensor.dtype in _AUTOCAST and other.dtype in _AUTOCAST):
+        check_same_dtype(name, tensor, other_name, other)
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    """Cast as autocast does for a matrix multiply or a convolution."""
+    dtype = autocast_type(tensor)
+    return tensor.to(dtype) if dtype and tensor.dtype in _AUTOCAST else tensor
+
+
+def autocast_type(tensor: Tensor) -> torch.dtype | None:
+    kind = "cuda" if tensor.is_cuda else "cpu"
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None

@@ -1,0 +1,232 @@
+"""What every op has in common: it computes accumulators from operands, and an epilogue program makes the results."""
+
+import abc
+import contextvars
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ...epilogues.program import Program
+from ...epilogues.serialization import parse, serialize
+from ...plans.job import Job
+from ...plans.strided import VECTOR_BYTES, Strided
+from ...runtime.device import INTERPRETER, describe_device
+from ...runtime.execution import Executable
+from ...runtime.plan import Plan
+from ...tuning import tuner
+from ...tuning.keys import bucket
+from . import checks, tape, torch_private
+
+# For each tensor, the type that its gradient is wanted in, if it is. Under autocast that is the type before the cast.
+Needs: TypeAlias = Sequence[torch.dtype | None]
+
+# Set inside a composite op. A stored model may have called it, past the checks of the public function.
+unchecked = contextvars.ContextVar("unchecked", default=False)
+
+
+class Call(NamedTuple):
+    """The program's inputs are the accumulators and then `args`. What `settings` mean is up to the op."""
+
+    operands: Sequence[Tensor]
+    args: Sequence[Tensor]
+    program: Program
+    settings: tuple[int, ...] = ()
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [*self.operands, *self.args]
+
+    @property
+    def accumulators(self) -> int:
+        return len(self.program.inputs) - len(self.args)
+
+    def serialized(self) -> tuple[list[Tensor], list[Tensor], str, list[int]]:
+        return list(self.operands), list(self.args), serialize(self.program), list(self.settings)
+
+    @classmethod
+    def parsed(
+        cls, operands: Sequence[Tensor], args: Sequence[Tensor], program: str, settings: Sequence[int]
+    ) -> "Call":
+        return cls(operands, args, parse(program), tuple(settings))
+
+
+class FusedOp(abc.ABC):
+    """A subclass says how to plan the op and how to differentiate its accumulators. `register` does the rest."""
+
+    # Set by `register`.
+    name: str
+    op: Any
+    out_op: Any
+    function: Any
+
+    @abc.abstractmethod
+    def check(self, call: Call) -> None:
+        """Refuse operands, settings and a number of program inputs that no plan can be made for."""
+
+    @abc.abstractmethod
+    def shape(self, call: Call) -> tuple[int, ...]:
+        """The accumulators' shape."""
+
+    @abc.abstractmethod
+    def plan(self, job: Job, config: Any = None) -> Plan:
+        """By rule, or with one of the `candidates`."""
+
+    @abc.abstractmethod
+    def operand_gradients(self, call: Call, gradients: Sequence[Tensor], needs: Needs) -> list[Tensor | None]:
+        """From the accumulators' gradients, by differentiable operations."""
+
+    @abc.abstractmethod
+    def batched(self, call: Call, size: int, batched: Sequence[bool]) -> Call:
+        """Make a valid call of one whose `batched` operands have gained vmap's leading axis."""
+
+    def order(self, call: Call) -> Sequence[int] | None:
+        """The axes of a full-size result from the outermost in memory to the innermost, if it is not contiguous."""
+        return None
+
+    def candidates(self, job: Job) -> Mapping[str, Any]:
+        """Configurations worth timing, the likeliest first, by names that hold throughout `tuning_sizes`."""
+        return {}
+
+    def tuning_sizes(self, job: Job) -> Sequence[int]:
+        """Jobs with equal sizes share a tuning result. The batch is bucketed."""
+        first, *others = job.operands
+        return [*map(bucket, first.shape[:1]), *first.shape[1:], *(size for x in others for size in x.shape[1:])]
+
+    def recomputed_gradients(self, derivative: Call, needs: Needs) -> list[Tensor | None]:
+        """The gradients of the operands and then of the arguments, by a derivative that needs the accumulators."""
+        results = self(derivative)
+        count = derivative.accumulators if any(needs) else 0
+        return [*self.operand_gradients(derivative, results[:count], needs), *results[count:]]
+
+    def __call__(self, call: Call) -> Sequence[Tensor]:
+        tensors = call.tensors
+        if unchecked.get() or not torch_private.can_skip_dispatcher(tensors):
+            return self.op(*call.serialized())
+        if needs_autograd(tensors):
+            return self.function.apply(self, self.run, call, *tensors)
+        return self.run(call)
+
+    def into(self, call: Call, out: Tensor) -> None:
+        tensors = [*call.tensors, out]
+        if needs_autograd(tensors):
+            raise RuntimeError("out= is not differentiable, and an input or out requires grad; use torch.no_grad()")
+        if unchecked.get() or not torch_private.can_skip_dispatcher(tensors):
+            self._check_out(call, out)
+            self.out_op(*call.serialized(), out)
+        else:
+            self.run_into(call, out)
+
+    def run(self, call: Call, out: Tensor | None = None) -> list[Tensor]:
+        """On real tensors, below autograd."""
+        return tape.execute(self.executable(call, out), call.tensors if out is None else [*call.tensors, out])
+
+    def executable(self, call: Call, out: Tensor | None = None) -> Executable:
+        inputs = [_describe(operand) for operand in call.operands]
+        inputs += [_describe_number(x) if checks.is_number(x) else _describe(x) for x in call.args]
+        description = (
+            call.operands[0].device,
+            call.program,
+            call.settings,
+            len(call.operands),
+            tuple(inputs),
+            None if out is None else _describe(out),
+            call.operands[0].dtype == torch.float32 and torch_private.tf32_is_allowed(),
+        )
+        if tuner.open_blocks:
+            tuner.tune(self, _job(*description), call.tensors, out)
+        return _executable(self, *description)
+
+    def run_into(self, call: Call, out: Tensor) -> None:
+        self._check_out(call, out)
+        checks.check_no_self_overlap(out)
+        for tensor in call.tensors:
+            if not out.is_meta and checks.overlaps(out, tensor) and not checks.is_same_view(out, tensor):
+                raise ValueError(
+                    f"out overlaps an input of shape {tuple(tensor.shape)} and strides {tensor.stride()} without "
+                    "being the identical view"
+                )
+        torch.autograd.graph.increment_version(out)
+        self.run(call._replace(operands=[self.spared(operand, out) for operand in call.operands]), out)
+
+    def spared(self, operand: Tensor, out: Tensor) -> Tensor:
+        """Other tiles still read an operand while one tile is written, so an operand that is `out` is cloned first."""
+        return operand.clone() if checks.is_same_view(out, operand) else operand
+
+    def _check_out(self, call: Call, out: Tensor) -> None:
+        outputs = call.program.outputs
+        if len(outputs) != 1 or outputs[0].reduction:
+            raise ValueError("out= needs an epilogue with exactly one result, of full size")
+        checks.check_out(out, self.shape(call), outputs[0].dtype, call.operands[0].device)
+
+
+class Lowered(NamedTuple):
+    """What a public function comes to: one call, and the shapes of the user's results where they are not the op's."""
+
+    op: Any
+    call: Call
+    result_shapes: Sequence[Sequence[int]] = ()
+
+    def run(self) -> list[Tensor]:
+        return in_shapes(self.op(self.call), self.result_shapes)
+
+
+def in_shapes(results: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+    return [result.view(shape) for result, shape in zip(results, shapes, strict=True)] if shapes else list(results)
+
+
+def records_gradients() -> bool:
+    return torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def needs_autograd(tensors: Sequence[Tensor]) -> bool:
+    return (records_gradients() and any(x.requires_grad for x in tensors)) or torch_private.has_tangent(tensors)
+
+
+def with_rank(tensor: Tensor, rank: int) -> Tensor:
+    """Keep the leading axis in front, and pad with axes of size 1 after it."""
+    return tensor[(slice(None), *[None] * (rank - tensor.ndim))]
+
+
+# A `Strided` but for its slot, as a plain tuple, which is quicker to make.
+_Description = tuple[torch.dtype, Sequence[int], tuple[int, ...], int]
+
+
+def _describe(tensor: Tensor) -> _Description:
+    return tensor.dtype, tensor.shape, tensor.stride(), math.gcd(tensor.data_ptr(), VECTOR_BYTES)
+
+
+def _describe_number(tensor: Tensor) -> _Description:
+    return torch.float64 if tensor.is_floating_point() else torch.int64, (), (), 0
+
+
+def _job(
+    device: torch.device,
+    program: Program,
+    settings: tuple[int, ...],
+    operands: int,
+    inputs: tuple[_Description, ...],
+    out: _Description | None,
+    tf32: bool,
+) -> Job:
+    tensors = tuple(
+        Strided(slot, dtype, tuple(shape), strides, alignment)
+        for slot, (dtype, shape, strides, alignment) in enumerate((*inputs, out) if out else inputs)
+    )
+    arguments, target = tensors[operands : len(inputs)], tensors[-1] if out else None
+    machine = INTERPRETER if device.type == "meta" else describe_device(device)  # only `explain` plans meta tensors
+    return Job(machine, tensors[:operands], arguments, program, settings, target, tf32)
+
+
+@functools.lru_cache(4096)
+def _executable(op: FusedOp, device: torch.device, *description: Any) -> Executable:
+    job = _job(device, *description)
+    config = tuner.tuned_config(op, job, device)
+    plan = op.plan(job) if config is None else op.plan(job, config)
+    return Executable(plan, device, lambda other: op.plan(job._replace(device=other)))
+
+
+tuner.on_new_choice.append(_executable.cache_clear)

@@ -1,0 +1,5 @@
+"""Depthwise convolution."""
+
+from .api import depthwise_conv1d, depthwise_conv2d
+
+__all__ = ["depthwise_conv1d", "depthwise_conv2d"]

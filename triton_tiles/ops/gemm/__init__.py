@@ -1,0 +1,1 @@
+"""Matrix products: `matmul`, `linear` and `addmm`."""

@@ -1,0 +1,1 @@
+"""Plans a matrix product."""
