@@ -32,8 +32,18 @@ TARGETS = {
 }
 
 
-@functools.cache
-def describe_device(device: torch.device) -> Device:
+def describe_device(device: torch.device, carve_out: int = 0) -> Device:
+    """The device as plans see it, less the `carve_out` multiprocessors that are left to other streams' kernels."""
+    whole = _describe(device)
+    if not carve_out or whole.interpreted:
+        return whole
+    if not 0 < carve_out < whole.multiprocessors:
+        raise ValueError(f"torch's SM carve-out is {carve_out}, and {device} has {whole.multiprocessors} SMs")
+    return whole._replace(multiprocessors=whole.multiprocessors - carve_out)
+
+
+@functools.lru_cache(64)
+def _describe(device: torch.device) -> Device:
     if device.type == "cpu":
         return INTERPRETER
     if device.type != "cuda":
