@@ -4,22 +4,24 @@ import functools
 import inspect
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 
+from .captured import Wrapper
 from .codegen import triton_source
 from .primitives import computed_in
-from .serialization import parse, serialize
-from .tracing import Input, trace
+from .serialization import parse
+from .trace_cache import TraceCache
+from .tracing import Input
 
 _serial_numbers = itertools.count()
 # torch.compile can guard on a string, so that is how compiled code names an epilogue.
 by_key: "weakref.WeakValueDictionary[str, Epilogue]" = weakref.WeakValueDictionary()
 
 
-class Epilogue:
+class Epilogue(Wrapper):
     """A torch function that ops can run in their store stage. Called directly, it is just that function."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -27,7 +29,7 @@ class Epilogue:
             raise TypeError(f"tt.epilogue takes a function, not {function!r}")
         functools.update_wrapper(self, function, updated=())
         self._function = function
-        self._programs: dict[tuple[int, tuple[Any, ...]], str] = {}
+        self._traces = TraceCache()
         self._key = f"epilogue {next(_serial_numbers)}"
         by_key[self._key] = self
 
@@ -51,17 +53,19 @@ class Epilogue:
         tensors = map(torch.as_tensor, inputs)
         return triton_source(parse(self._program(1, tuple((computed_in(x.dtype), (True,) * x.ndim) for x in tensors))))
 
-    def _program(self, accumulators: int, inputs: tuple[tuple[torch.dtype, tuple[bool, ...]], ...]) -> str:
-        key = (accumulators, inputs)
-        if key not in self._programs:
-            self._programs[key] = serialize(trace(self._function, accumulators, [Input(*given) for given in inputs]))
-        return self._programs[key]
+    def _state(self) -> Hashable:
+        """Equal for as long as tracing would give the same programs. No other epilogue has the same state."""
+        return self._traces.current(self._function).number
+
+    def _program(self, accumulators: int, inputs: tuple[tuple[Any, ...], ...]) -> str:
+        """The serialized program for `inputs`, each of which holds the fields of an `Input`."""
+        return self._traces.program(self._function, accumulators, tuple(Input(*given) for given in inputs))
 
 
 def epilogue(function: Callable[..., Any]) -> Epilogue:
     """Make `function(acc, *args)` usable as an op's `epilogue=`.
 
     It may use elementwise torch operations, and end each result with one `sum`, `mean`, `amax`, `amin` or
-    `logsumexp`. It is traced on first use, so Python values that it reads from outside are fixed from then on.
+    `logsumexp`. It is traced on first use, and again when a Python value that it reads from outside has changed.
     """
     return function if isinstance(function, Epilogue) else Epilogue(function)

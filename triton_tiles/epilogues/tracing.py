@@ -25,10 +25,12 @@ _CASTS = {"float", "double", "half", "bfloat16", "type", "type_as"}
 
 
 class Input(NamedTuple):
-    """An accumulator or an argument. `spans` has one entry for each of its own axes: False where it is broadcast."""
+    """An accumulator or an argument, which the function sees as `dtype`."""
 
     dtype: torch.dtype
-    spans: tuple[bool, ...]
+    spans: tuple[bool, ...]  # one for each of its own axes: False where it is broadcast
+    given_as: torch.dtype | None = None  # a tensor's own type, before it is widened
+    is_number: bool = False  # a Python number, and not a tensor
 
 
 def isolated(function: Callable[[], _T]) -> _T:
@@ -112,10 +114,10 @@ def trace(function: Callable[..., Any], accumulators: int, inputs: Sequence[Inpu
 
 def _trace(function: Callable[..., Any], accumulators: int, inputs: Sequence[Input]) -> Program:
     shape = (2,) * len(inputs[0].spans)
-    recorder = Recorder([dtype for dtype, _ in inputs], len(shape))
+    recorder = Recorder([given.dtype for given in inputs], len(shape))
     stand_ins = [
         recorder.bind(torch.ones([2 if spanned else 1 for spanned in spans], dtype=dtype), index)
-        for index, (dtype, spans) in enumerate(inputs)
+        for index, (dtype, spans, *_) in enumerate(inputs)
     ]
     for argument in stand_ins[accumulators:]:
         recorder.protect(argument)
