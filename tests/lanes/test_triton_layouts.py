@@ -3,8 +3,14 @@
 from itertools import product
 
 import pytest
+import torch
 
+import triton_tiles as tt
+from tests.support import planning_for
 from triton_tiles import lanes
+from triton_tiles.inspection.compiled_layouts import model_of
+from triton_tiles.runtime.compiler import Variant
+from triton_tiles.runtime.listings import placements
 
 gl = pytest.importorskip("triton.experimental.gluon.language")
 libtriton = pytest.importorskip("triton._C.libtriton")
@@ -46,6 +52,28 @@ def test_mma(builder):
         assert_same_bases(
             builder, lanes.MmaAccumulator(shape, warps), gl.NVMMADistributedLayout([2, 0], warps, [16, 8])
         )
+
+
+@pytest.mark.triton_version
+def test_the_fp64_accumulator_of_an_fp32_product(builder):
+    """Its instruction is m16n8 in Triton 3.6 and m8n8 in 3.9, so the compiled kernel says which to check."""
+    with planning_for("sm_90") as plans:
+        tt.matmul(torch.empty(137, 53), torch.empty(53, 75))
+    compiled = Variant.of(plans[0].launches[0]).compile("sm_90")
+    (found,) = (each for each in placements(compiled) if each.role == "accumulator")
+    assert (found.dtype, found.kind) == ("f64", "nvidia_mma")
+    instruction = found.fields["instrShape"]
+    layout = gl.NVMMADistributedLayout([2, 0], found.fields["warpsPerCTA"], instruction)
+    assert_same_bases(builder, model_of(found), layout)
+    for shape, warps in product(SHAPES, ([1, 1], [2, 2], [4, 1], [2, 4])):
+        layout = gl.NVMMADistributedLayout([2, 0], warps, instruction)
+        assert_same_bases(builder, lanes.MmaAccumulator(shape, warps, instruction[0]), layout)
+
+
+def test_mma_has_two_heights():
+    assert lanes.MmaAccumulator((8, 8), instruction_rows=8).elements(5) == [(1, 2), (1, 3)]
+    with pytest.raises(ValueError, match="instruction_rows must be 8 or 16, got 32"):
+        lanes.MmaAccumulator((32, 8), instruction_rows=32)
 
 
 def test_wgmma(builder):

@@ -44,8 +44,8 @@ def model_of(placement: Placement) -> lanes.LaneMap | None:
             return lanes.BlockedLayout(shape, *levels)
         case "linear", _, _:
             return lanes.LinearLayout(fields["register"], fields["lane"], fields["warp"], shape)
-        case "nvidia_mma", 2, 2 if fields["instrShape"] == [16, 8]:
-            return lanes.MmaAccumulator(shape, fields["warpsPerCTA"])
+        case "nvidia_mma", 2, 2 if fields["instrShape"] in ([16, 8], [8, 8]):
+            return lanes.MmaAccumulator(shape, fields["warpsPerCTA"], fields["instrShape"][0])
         case "nvidia_mma", 3, 2:
             return lanes.WgmmaAccumulator(shape, fields["warpsPerCTA"], fields["instrShape"][1])
     return None

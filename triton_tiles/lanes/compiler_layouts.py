@@ -9,15 +9,15 @@ from .core import call_text
 from .linear import LinearLayout
 
 
-class _Dealer:
-    """Hands out the bits of each axis, lowest first. Bits beyond the shape are zero, so their holders keep copies."""
+class _BasisBuilder:
+    """Makes bases from the bits of each axis, lowest first. A bit beyond the shape gives a zero basis: a broadcast."""
 
     def __init__(self, shape: Sequence[int]) -> None:
         for size in shape:
             log2("each entry of shape", size)
         self.shape, self.covered = shape, [1] * len(shape)
 
-    def deal(self, name: str, axis: int, count: int) -> list[list[int]]:
+    def take(self, name: str, axis: int, count: int) -> list[list[int]]:
         bases = []
         for _ in range(log2(name, count)):
             step = self.covered[axis] if self.covered[axis] < self.shape[axis] else 0
@@ -25,12 +25,12 @@ class _Dealer:
             self.covered[axis] *= 2
         return bases
 
-    def deal_all(self, name: str, counts: Sequence[int], order: Iterable[int]) -> list[list[int]]:
-        return [basis for axis in order for basis in self.deal(name, axis, counts[axis])]
+    def take_all(self, name: str, counts: Sequence[int], order: Iterable[int]) -> list[list[int]]:
+        return [basis for axis in order for basis in self.take(name, axis, counts[axis])]
 
-    def deal_rest(self, order: Iterable[int]) -> list[list[int]]:
+    def take_rest(self, order: Iterable[int]) -> list[list[int]]:
         repeats = [max(1, size // covered) for size, covered in zip(self.shape, self.covered, strict=True)]
-        return self.deal_all("repeats", repeats, order)
+        return self.take_all("repeats", repeats, order)
 
 
 class BlockedLayout(LinearLayout):
@@ -55,29 +55,35 @@ class BlockedLayout(LinearLayout):
             raise ValueError(f"order must list each of the {rank} axes once, got {order}")
         if prod(threads_per_warp) != WARP_SIZE:
             raise ValueError(f"threads_per_warp must multiply to {WARP_SIZE}, got {tuple(threads_per_warp)}")
-        dealer = _Dealer(shape)
-        register, lane, warp = (dealer.deal_all(name, counts, order) for name, counts in levels.items())
+        bits = _BasisBuilder(shape)
+        register, lane, warp = (bits.take_all(name, counts, order) for name, counts in levels.items())
         name = call_text(self, shape=shape, **levels, order=order)
-        super().__init__(register + dealer.deal_rest(order), lane, warp, shape, order=order, name=name)
+        super().__init__(register + bits.take_rest(order), lane, warp, shape, order=order, name=name)
 
 
-def _fragment_16x8(dealer: _Dealer) -> tuple[list[list[int]], list[list[int]]]:
-    """The register and lane bases of one tensor-core result: a lane holds a column pair in two rows, 8 apart."""
-    column_pair = dealer.deal("columns", 1, 2)
-    lane = dealer.deal_all("lanes", (8, 4), order=(1, 0))
-    return column_pair + dealer.deal("rows", 0, 2), lane
+def _fragment(bits: _BasisBuilder, rows: int) -> tuple[list[list[int]], list[list[int]]]:
+    """The register and lane bases of a tensor-core result of `rows` by 8. A lane holds a column pair in each 8 rows."""
+    column_pair = bits.take("columns", 1, 2)
+    lane = bits.take_all("lanes", (8, 4), order=(1, 0))
+    return column_pair + bits.take("rows", 0, rows // 8), lane
 
 
 class MmaAccumulator(LinearLayout):
-    """The accumulator of `mma.sync` m16n8 (sm_80 on), with warps side by side first and then stacked."""
+    """The accumulator of `mma.sync` (sm_80 on), with warps side by side first and then stacked.
 
-    def __init__(self, shape: Sequence[int], warps_per_cta: Sequence[int] = (1, 1)) -> None:
+    The instruction is m16n8, or with `instruction_rows=8` the m8n8 that Triton 3.9 uses for fp64.
+    """
+
+    def __init__(self, shape: Sequence[int], warps_per_cta: Sequence[int] = (1, 1), instruction_rows: int = 16) -> None:
         shape, warps = pair("shape", shape), pair("warps_per_cta", warps_per_cta)
-        dealer = _Dealer(shape)
-        register, lane = _fragment_16x8(dealer)
-        warp = dealer.deal_all("warps_per_cta", warps, order=(1, 0))
-        name = call_text(self, shape=shape, warps_per_cta=warps)
-        super().__init__(register + dealer.deal_rest((1, 0)), lane, warp, shape, order=(1, 0), name=name)
+        if integer("instruction_rows", instruction_rows) not in (8, 16):
+            raise ValueError(f"instruction_rows must be 8 or 16, got {instruction_rows}")
+        bits = _BasisBuilder(shape)
+        register, lane = _fragment(bits, instruction_rows)
+        warp = bits.take_all("warps_per_cta", warps, order=(1, 0))
+        unusual = {} if instruction_rows == 16 else {"instruction_rows": instruction_rows}
+        name = call_text(self, shape=shape, warps_per_cta=warps, **unusual)
+        super().__init__(register + bits.take_rest((1, 0)), lane, warp, shape, order=(1, 0), name=name)
 
 
 class WgmmaAccumulator(LinearLayout):
@@ -96,9 +102,9 @@ class WgmmaAccumulator(LinearLayout):
         if integer("instruction_columns", instruction_columns, 8) > 256:
             raise ValueError(f"instruction_columns must be at most 256, got {instruction_columns}")
         log2("instruction_columns", instruction_columns)
-        dealer = _Dealer(shape)
-        register, lane = _fragment_16x8(dealer)
-        register += dealer.deal("instruction_columns", 1, instruction_columns // 8)
-        warp = dealer.deal_all("warps_per_cta", warps, order=(0, 1))
+        bits = _BasisBuilder(shape)
+        register, lane = _fragment(bits, 16)
+        register += bits.take("instruction_columns", 1, instruction_columns // 8)
+        warp = bits.take_all("warps_per_cta", warps, order=(0, 1))
         name = call_text(self, shape=shape, warps_per_cta=warps, instruction_columns=instruction_columns)
-        super().__init__(register + dealer.deal_rest((1, 0)), lane, warp, shape, order=(1, 0), name=name)
+        super().__init__(register + bits.take_rest((1, 0)), lane, warp, shape, order=(1, 0), name=name)
