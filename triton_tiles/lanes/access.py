@@ -1,12 +1,24 @@
 """What a group of threads asks of memory: an offset and a predicate for each register."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from .checks import integer, log2
 
 WARP_SIZE = 32
+SECTOR_BYTES = 32
+BANKS = 32
+
+
+class Request(NamedTuple):
+    """One instruction of one warp: its active lanes, and the first byte that each touches."""
+
+    warp: int
+    instruction: int
+    lanes: np.ndarray
+    addresses: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,26 +6,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from .access import WARP_SIZE, Access
+from .access import BANKS, SECTOR_BYTES, WARP_SIZE, Access, Request
 from .checks import integer
 from .core import Drawable
 
 if TYPE_CHECKING:
     from .drawing import Picture
 
-SECTOR_BYTES = 32
-BANKS = 32
 _BANK_BYTES = 4
 _WIDEST_ACCESS_BYTES = 16
-
-
-class Request(NamedTuple):
-    """One instruction of one warp: its active lanes, and the first byte that each touches."""
-
-    warp: int
-    instruction: int
-    lanes: np.ndarray
-    addresses: np.ndarray
 
 
 def _widest_vector(access: Access, element_bytes: int) -> int:
@@ -78,7 +67,8 @@ class Sectors(Drawable):
         """A matplotlib figure of the bytes that the costliest request uses and fetches."""
         from .cost_drawing import draw_sectors
 
-        return draw_sectors(self)
+        title = f"{self.sectors} sectors in {self.requests} requests, where {self.ideal} could do"
+        return draw_sectors(self._worst, self.access_bytes, title)
 
 
 def sectors(access: Access, element_bytes: int) -> Sectors:
@@ -116,7 +106,9 @@ class BankConflicts(Drawable):
         """A matplotlib heat map of the words wanted from each bank."""
         from .cost_drawing import draw_banks
 
-        return draw_banks(self)
+        title = f"{self.wavefronts} wavefronts for {self.requests} requests of {self.access_bytes} bytes a lane"
+        note = f"{self.conflicts} conflicts, at worst {self.ways}-way" if self.conflicts else "No conflicts"
+        return draw_banks(self._phases, title, note)
 
 
 def _phases(request: Request, width: int) -> Iterator[Request]:

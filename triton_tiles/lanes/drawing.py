@@ -1,10 +1,10 @@
-"""Pictures of who owns what. Imported only when something is drawn, since matplotlib is optional."""
+"""Pictures of which thread holds each element. Imported on first use, since matplotlib is optional."""
 
 import io
 import textwrap
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
@@ -22,14 +22,25 @@ try:
 except ImportError as error:
     raise ImportError("drawing needs matplotlib: pip install matplotlib") from error
 
-if TYPE_CHECKING:
-    from .core import LaneMap
-
 # Okabe and Ito's colour-blind-safe set, with a wine red in place of black.
 PALETTE = to_rgba_array(["#56B4E9", "#E69F00", "#009E73", "#F0E442", "#0072B2", "#D55E00", "#CC79A7", "#882255"])[:, :3]
 GREY = (0.82, 0.82, 0.82)
 _PLOT_INCHES = 9.0
 _LARGEST_CELL_INCHES = 0.34
+
+
+class Ownership(Protocol):
+    """What a picture needs of a lane model. The models import this module, so it names none of them."""
+
+    coords: np.ndarray
+    mask: np.ndarray
+    tile: tuple[int, ...]
+    axes: tuple[str, ...]
+    threads: int
+    registers: int
+
+    @property
+    def warps(self) -> int: ...
 
 
 class Picture(Figure):
@@ -69,7 +80,7 @@ def _runs(grid: np.ndarray) -> Iterator[tuple[int, int, int]]:
         yield from ((row, a, b - a) for a, b in pairwise(edges) if values[a] >= 0)
 
 
-def _colours(model: "LaneMap", by: str, labels: np.ndarray) -> np.ndarray:
+def _colours(model: Ownership, by: str, labels: np.ndarray) -> np.ndarray:
     if by == "register":
         return colormaps["cividis"](labels / max(1, model.registers - 1))[..., :3]
     if by == "warp":
@@ -110,7 +121,7 @@ def _write_labels(plot: Axes, labels: np.ndarray, image: np.ndarray, corner: np.
     return True
 
 
-def _plane(model: "LaneMap") -> tuple[np.ndarray, np.ndarray, Sequence[str]]:
+def _plane(model: Ownership) -> tuple[np.ndarray, np.ndarray, Sequence[str]]:
     """Coordinates, tile and axis names as (down, across). Leading axes stack; a pitch-linear line runs across."""
     coords, tile = model.coords, np.array(model.tile)
     if len(tile) != 2:
@@ -124,7 +135,7 @@ def _plane(model: "LaneMap") -> tuple[np.ndarray, np.ndarray, Sequence[str]]:
     return coords, tile, model.axes
 
 
-def draw_ownership(model: "LaneMap", by: str, title: str, notes: Sequence[str], mark_missed: bool = True) -> Picture:
+def draw_ownership(model: Ownership, by: str, title: str, notes: Sequence[str], mark_missed: bool = True) -> Picture:
     thread, register = np.meshgrid(np.arange(model.threads), np.arange(model.registers), indexing="ij")
     choices = {"thread": thread, "warp": thread // WARP_SIZE, "register": register}
     if by not in choices:
@@ -169,7 +180,7 @@ def draw_ownership(model: "LaneMap", by: str, title: str, notes: Sequence[str], 
     return picture
 
 
-def _owner_legend(model: "LaneMap", by: str, numbered: bool) -> list[Patch]:
+def _owner_legend(model: Ownership, by: str, numbered: bool) -> list[Patch]:
     if by == "register":
         ends = sorted({0, model.registers // 2, max(0, model.registers - 1)})
         return [Patch(color=tuple(_colours(model, by, np.array(end))), label=f"register {end}") for end in ends]
