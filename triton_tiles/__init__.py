@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .ops.depthwise.api import depthwise_conv1d, depthwise_conv2d
     from .ops.gemm.addmm import addmm
     from .ops.gemm.api import linear, matmul
+    from .ops.loss.api import linear_cross_entropy
     from .tuning.tuner import autotune
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "language",
     "layouts",
     "linear",
+    "linear_cross_entropy",
     "matmul",
     "nn",
     "pack",
@@ -50,6 +52,7 @@ _HOMES = {
     "epilogue": "epilogues.decorator",
     "explain": "inspection",
     "linear": "ops.gemm.api",
+    "linear_cross_entropy": "ops.loss",
     "matmul": "ops.gemm.api",
     "pack": "ops.copy.packing",
     "unpack": "ops.copy.packing",
