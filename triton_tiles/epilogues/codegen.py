@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from triton.language.extra import libdevice
 
-from ..language import math
+from ..language import groups, indices, math
 from ..runtime.frontend import constant, jit_from_source
+from .lowering import lower
 from .primitives import PRIMITIVES, dtype_name
-from .program import Node, Program
+from .program import GROUP_REDUCTIONS, Node, Program
 
 _TYPE_NAMES = {torch.bool: "int1", torch.float8_e4m3fn: "float8e4nv", torch.float8_e5m2: "float8e5"}
 
@@ -39,6 +40,12 @@ def _expression(node: Node, names: list[str], program: Program) -> str:
         return f"math.convert({operands[0]}, {_type(node.dtype)})"
     if node.op == "where":
         return f"tl.where({', '.join(operands)})"
+    if node.op in ("uniform", "ordinal"):
+        return f"indices.{node.op}({', '.join(operands)})"
+    if node.op == "exchange":
+        return f"groups.exchange({', '.join(operands)}, {node.parameters[0]})"
+    if node.op in GROUP_REDUCTIONS:
+        return f'groups.all_reduce({", ".join(operands)}, {node.parameters[0]}, "{GROUP_REDUCTIONS[node.op]}")'
     if _is_coarse_silu(node, program):
         return f"math.coarse_silu({names[min(node.operands)]})"
     if node.op == "div" and node.dtype == torch.float32 and node.operands[1] >= len(program.inputs):
@@ -51,7 +58,8 @@ def _expression(node: Node, names: list[str], program: Program) -> str:
 
 
 def triton_source(program: Program) -> str:
-    """Full-size results leave in their stored type. Values to be reduced leave as they are, for the store stage."""
+    """Write out a program's source. Results leave in their stored type, unless the store stage is to reduce them."""
+    program = lower(program).program if program.group or program.reads_indices else program
     parameters = [f"x{index}" for index in range(len(program.inputs))]
     names = parameters + [f"v{index}" for index in range(len(program.nodes))]
     lines = [f"x{index} = math.convert(x{index}, {_type(program.inputs[index])})" for index in program.used_inputs]
@@ -66,7 +74,7 @@ def triton_source(program: Program) -> str:
     return f"@triton.jit\ndef epilogue({', '.join(parameters)}):\n" + "".join(f"    {line}\n" for line in lines)
 
 
-@functools.cache
+@functools.lru_cache(1024)
 def jit_function(program: Program) -> Any:
-    namespace = {"math": math, "libdevice": libdevice, "constant": constant}
+    namespace = {"math": math, "groups": groups, "indices": indices, "libdevice": libdevice, "constant": constant}
     return jit_from_source(triton_source(program), "epilogue", namespace)

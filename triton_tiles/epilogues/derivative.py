@@ -1,18 +1,20 @@
 """Differentiates a program: autograd runs over it on stand-ins, and the recorder writes down the backward pass.
 
 A derivative's inputs are the program's own, and then for each result that has a gradient, that gradient and, where
-`needs_result` says so, the result itself.
+`needs_result` says so, the result itself. For "max" and "min" the place of the first extreme stands for the result.
 """
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .group_gradients import operand_gradients
 from .primitives import NARROW_FLOATS, PRIMITIVES, computed_in
-from .program import Builder, Node, Output, Program
+from .program import FIRST_EXTREMES, GROUP_REDUCTIONS, SHARED_EXTREMES, Builder, Node, Output, Program
 from .recorder import Recorder
 from .tracing import isolated
 
@@ -26,7 +28,7 @@ class Wanted(NamedTuple):
 
 
 def needs_result(output: Output) -> bool:
-    return output.reduction in ("amax", "amin", "logsumexp")
+    return output.reduction in (*SHARED_EXTREMES, *FIRST_EXTREMES, "logsumexp")
 
 
 def is_differentiable(program: Program, output: Output) -> bool:
@@ -46,18 +48,49 @@ def preactivations(program: Program, accumulators: int) -> tuple[int, ...]:
         users = [(user, node) for user, node in program.numbered_nodes() if value in node.operands]
         if len(users) == 1 and value not in results:
             user, node = users[0]
-            if node.op == "add" and sum(operand in tainted for operand in node.operands) == 1:
+            adds_argument = node.op == "add" and sum(operand in tainted for operand in node.operands) == 1
+            if adds_argument and program.widths[user] == program.widths[value]:
                 return follow(user)
         return value
 
     return tuple(map(follow, range(accumulators)))
 
 
+class _Unrecorded(torch.autograd.Function):
+    """A node that ATen has no operation for. Both passes write their nodes themselves."""
+
+    @staticmethod
+    def forward(ctx: Any, recorder: Recorder, node: Node, like: Tensor, *operands: Tensor) -> Tensor:
+        ctx.recorder, ctx.node = recorder, node._replace(operands=tuple(map(recorder.value_of, operands)))
+        return _stand_in(recorder, recorder.builder.add(ctx.node), like)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        found = operand_gradients(ctx.recorder.builder, ctx.node, ctx.recorder.value_of(gradient))
+        return None, None, None, *(_stand_in(ctx.recorder, value, gradient) for value in found)
+
+
+def _stand_in(recorder: Recorder, value: int, like: Tensor) -> Tensor:
+    return recorder.bind(torch.ones_like(like, dtype=recorder.builder.node_of(value).dtype), value)
+
+
 def _evaluate(program: Program, recorder: Recorder, inputs: Sequence[Tensor], saved: Sequence[int]) -> list[Tensor]:
-    values = list(inputs)
+    """Run the program on stand-ins. They all have one shape, so a broadcast within a group is spelled out."""
+    values, like = list(inputs), inputs[0].detach()
+
+    def broadcast(operand: int, width: int) -> Tensor:
+        x = values[operand]
+        if program.widths[operand] == width or not x.requires_grad:
+            return x
+        return _Unrecorded.apply(recorder, Node("gather", x.dtype, parameters=(0,) * width), like, x)
+
     for value, node in program.numbered_nodes():
-        operands = [values[operand] for operand in node.operands]
-        if node.op == "const":
+        operands = [values[x] if node.parameters else broadcast(x, program.widths[value]) for x in node.operands]
+        if node.op == "gather" or node.op in GROUP_REDUCTIONS:
+            result = _Unrecorded.apply(recorder, node, like, *operands)
+        elif node.op in ("arange", "index", "uniform", "ordinal"):
+            result = _Unrecorded.apply(recorder, node, like, *(x.detach() for x in operands))
+        elif node.op == "const":
             result = torch.full_like(inputs[0], node.number, dtype=node.dtype)
         elif node.op == "cast":
             result = operands[0].to(node.dtype)
@@ -82,10 +115,15 @@ def derive(program: Program, wanted: tuple[Wanted, ...], given: tuple[int, ...],
 
 
 def _derive(program: Program, wanted: Sequence[Wanted], outputs: Sequence[Output], saved: Sequence[int]) -> Program:
-    types = list(program.inputs)
+    types, widths = list(program.inputs), list(program.input_widths)
     for output in outputs:
-        types += [computed_in(program.dtype_of(output.value))] * (2 if needs_result(output) else 1)
+        types.append(computed_in(program.dtype_of(output.value)))
+        if needs_result(output):
+            types.append(torch.int64 if output.reduction in FIRST_EXTREMES else types[-1])
+        if program.group:
+            widths += [_result_width(program, output)] * (len(types) - len(widths))
     recorder = Recorder(types, rank=1)
+    recorder.builder = builder = Builder(types, widths)
     # With one shape for everything, autograd sums nothing. The store stage does that, as `wanted` says.
     stand_ins = [recorder.bind(torch.ones(2, dtype=dtype), index) for index, dtype in enumerate(types)]
     targets = [stand_ins[target.input].requires_grad_() for target in wanted]
@@ -97,6 +135,9 @@ def _derive(program: Program, wanted: Sequence[Wanted], outputs: Sequence[Output
             value, seed = values[output.value], next(incoming)
             if output.reduction == "logsumexp":
                 seed = seed * (value - next(incoming)).exp()
+            elif output.reduction in FIRST_EXTREMES:
+                place = _stand_in(recorder, _place(builder, output, program.widths[output.value]), seed)
+                seed = torch.where(place == next(incoming), seed, 0)
             elif needs_result(output):
                 seed = seed * (value == next(incoming))
             if value.requires_grad:
@@ -104,12 +145,25 @@ def _derive(program: Program, wanted: Sequence[Wanted], outputs: Sequence[Output
                 seeds.append(seed)
         gradients = _backward(roots, seeds, targets)
 
-    builder, results = recorder.builder, []
+    results = []
     for target, gradient in zip(wanted, gradients, strict=True):
         dtype = computed_in(types[target.input])
         total = builder.const(0, dtype) if gradient is None else builder.cast(recorder.value_of(gradient), dtype)
-        results.append(Output(total, target.dtype, "sum" if target.axes else None, target.axes, bool(target.axes)))
+        total, axes = builder.broadcast(total, width := program.widths[target.input]), target.axes
+        if program.group and -1 in axes:
+            total, axes = builder.reduce_runs("group_sum", total, width), axes[:-1]
+        results.append(Output(total, target.dtype, "sum" if axes else None, axes, bool(axes)))
     return builder.finish(results)
+
+
+def _result_width(program: Program, output: Output) -> int:
+    return 1 if -1 in output.axes else program.widths[output.value]
+
+
+def _place(builder: Builder, output: Output, width: int) -> int:
+    """Where an element lies among those that `output` reduces."""
+    within_group = bool(builder.input_widths) and -1 in output.axes
+    return builder.index(output.axes[:-1] if within_group else output.axes, width if within_group else 1)
 
 
 def _backward(roots: list[Tensor], seeds: list[Tensor], targets: list[Tensor]) -> Sequence[Tensor | None]:
@@ -126,17 +180,32 @@ def restated(program: Program, output: Output, saved: tuple[int, ...]) -> Progra
         for value, node in program.numbered_nodes()
     ]
     unrounded = output._replace(dtype=program.dtype_of(output.value), keepdim=True)
-    return Program(program.inputs, tuple(nodes), ()).giving([unrounded])
+    return replace(program, nodes=tuple(nodes)).giving([unrounded])
 
 
 @functools.lru_cache(4096)
 def count_ties(program: Program, output: Output, saved: tuple[int, ...]) -> Program:
     """How many elements equal an "amax" or "amin" result, which is one more input after the program's own."""
-    extreme = len(program.inputs)
-    builder = Builder([*program.inputs, program.dtype_of(output.value)])
+    builder, _, ties = _ties(program, output, saved)
+    return builder.finish([Output(builder.cast(ties, torch.int64), torch.int64, "sum", output.axes, keepdim=True)])
+
+
+@functools.lru_cache(4096)
+def first_tie(program: Program, output: Output, saved: tuple[int, ...]) -> Program:
+    """The place of the first element that is NaN or equals a "max" or "min" result, which is one more input."""
+    builder, value, ties = _ties(program, output, saved)
+    ties = builder.emit("bitwise_or", torch.bool, ties, builder.emit("ne", torch.bool, value, value))
+    place, nowhere = _place(builder, output, builder.widths[value]), builder.const(2**63 - 1, torch.int64)
+    places = builder.emit("where", torch.int64, ties, place, nowhere)
+    return builder.finish([Output(places, torch.int64, "amin", output.axes, keepdim=True)])
+
+
+def _ties(program: Program, output: Output, saved: tuple[int, ...]) -> tuple[Builder, int, int]:
+    """A builder that holds the reduced value, and whether it equals the last input."""
+    extreme, widths = len(program.inputs), (*program.input_widths, _result_width(program, output))
+    builder = Builder([*program.inputs, program.dtype_of(output.value)], widths if program.group else ())
     (reduced,) = builder.inline(restated(program, output, saved), range(extreme))
-    ties = builder.cast(builder.emit("eq", torch.bool, reduced.value, extreme), torch.int64)
-    return builder.finish([Output(ties, torch.int64, "sum", output.axes, keepdim=True)])
+    return builder, reduced.value, builder.emit("eq", torch.bool, reduced.value, extreme)
 
 
 def rescales(program: Program, values: Sequence[int]) -> bool:
@@ -157,7 +226,7 @@ def tolerates_rounding(derivative: Program, accumulators: int) -> bool:
         compares = node.op in PRIMITIVES and PRIMITIVES[node.op].compares
         at_zero = compares and all(operand < accumulators or operand in zeros for operand in node.operands)
         at_zero = at_zero and bool(zeros.intersection(node.operands))
-        steps = node.op in ("floor", "ceil", "round", "trunc", "fmod")
+        steps = node.op in ("floor", "ceil", "round", "trunc", "fmod", "ordinal")
         coarsens = node.op == "cast" and (node.dtype in NARROW_FLOATS or not node.dtype.is_floating_point)
         if value in tainted and ((compares and not at_zero) or steps or coarsens):
             return False

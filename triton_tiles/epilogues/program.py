@@ -1,13 +1,22 @@
-"""An epilogue as a small typed graph, and the builder that makes one."""
+"""An epilogue as a small typed graph, and the builder that makes one.
+
+A program over groups of columns sees its tensors as (..., groups, width). Each value has a width of its own, and a
+width of 1 broadcasts. Three operations change it: "gather", "arange" and the group reductions.
+"""
 
 import functools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 
 from .primitives import NARROW_FLOATS, WIDE_FLOATS, computed_in
+
+# Each reduces runs of neighbouring elements within a group, by the store stage's reduction of that name.
+GROUP_REDUCTIONS = {"group_sum": "sum", "group_amax": "amax", "group_amin": "amin"}
+# Reductions whose gradient goes to the elements that equal the result: to all of them, or to the first.
+SHARED_EXTREMES, FIRST_EXTREMES = ("amax", "amin"), ("max", "min")
 
 
 class EpilogueError(ValueError):
@@ -15,16 +24,30 @@ class EpilogueError(ValueError):
 
 
 class Node(NamedTuple):
-    """One operation on earlier values. A "const" has no operands but a `literal`, which is a number's `repr`."""
+    """One operation on earlier values. A "const" has no operands but a `literal`, which is a number's `repr`.
+
+    The `parameters` of a "gather" index its operands, laid end to end. Those of an "index" are the axes along which it
+    counts, in row-major order. An "arange" has its width there, and a group reduction the length of its runs.
+    """
 
     op: str
     dtype: torch.dtype
     operands: tuple[int, ...] = ()
     literal: str = ""
+    parameters: tuple[int, ...] = ()
 
     @property
     def number(self) -> float:
         return float(self.literal) if self.dtype.is_floating_point else int(self.literal)
+
+    def width(self, widths: Sequence[int]) -> int:
+        """The width of its result, given those of the earlier values."""
+        if self.op == "gather":
+            return len(self.parameters)
+        if self.op == "arange":
+            return self.parameters[0]
+        widest = max((widths[operand] for operand in self.operands), default=1)
+        return widest // self.parameters[0] if self.op in GROUP_REDUCTIONS else widest
 
 
 class Output(NamedTuple):
@@ -43,18 +66,53 @@ class Output(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
-    """Values are numbered: first the inputs, an op's accumulators leading, then one per node."""
+    """A graph whose values are numbered: first the inputs, an op's accumulators leading, then one per node.
+
+    Only a program over groups of columns has `input_widths`.
+    """
 
     inputs: tuple[torch.dtype, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[Output, ...]
+    input_widths: tuple[int, ...] = ()
 
     def __hash__(self) -> int:
         return self._hash
 
     @functools.cached_property
     def _hash(self) -> int:
-        return hash((self.inputs, self.nodes, self.outputs))
+        return hash((self.inputs, self.nodes, self.outputs, self.input_widths))
+
+    @property
+    def group(self) -> int:
+        """The columns in a group of the first input, or 0 if the program has no groups."""
+        return self.input_widths[0] if self.input_widths else 0
+
+    @functools.cached_property
+    def widths(self) -> tuple[int, ...]:
+        widths = list(self.input_widths or [1] * len(self.inputs))
+        for node in self.nodes:
+            widths.append(node.width(widths))
+        return tuple(widths)
+
+    def in_groups(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """The shape in which the program sees accumulators of `shape`."""
+        return (*shape[:-1], shape[-1] // self.group, self.group) if self.group else tuple(shape)
+
+    def shape_of(self, value: int, shape: Sequence[int]) -> tuple[int, ...]:
+        """A value's shape, where the first input has `shape`."""
+        return (*shape[:-1], self.widths[value]) if self.group else tuple(shape)
+
+    def result_shape(self, output: Output, shape: Sequence[int]) -> tuple[int, ...]:
+        return output.shape(self.shape_of(output.value, shape))
+
+    def is_full_size(self, output: Output) -> bool:
+        return not output.reduction and self.widths[output.value] >= self.group
+
+    @functools.cached_property
+    def reads_indices(self) -> bool:
+        """Whether results depend on where an element lies, so that the program cannot run on a part of a tensor."""
+        return any(node.op == "index" for node in self.nodes)
 
     def numbered_nodes(self) -> Iterable[tuple[int, Node]]:
         return enumerate(self.nodes, len(self.inputs))
@@ -86,7 +144,7 @@ class Program:
     @functools.cached_property
     def is_bit_sensitive(self) -> bool:
         """Whether another kernel must reproduce its values to the bit: amax's gradient finds the maximum by `==`."""
-        return any(output.reduction in ("amax", "amin") for output in self.outputs) or any(
+        return any(output.reduction in SHARED_EXTREMES + FIRST_EXTREMES for output in self.outputs) or any(
             node.op == "eq" and self.dtype_of(node.operands[0]) in WIDE_FLOATS for node in self.nodes
         )
 
@@ -106,17 +164,20 @@ class Program:
                 renumbered[value] = len(inputs) + len(nodes)
                 nodes.append(node._replace(operands=tuple(renumbered[operand] for operand in node.operands)))
         outputs = tuple(output._replace(value=renumbered[output.value]) for output in self.outputs)
-        return Program(tuple(self.inputs[index] for index in inputs), tuple(nodes), outputs)
+        widths = tuple(self.input_widths[index] for index in inputs) if self.group else ()
+        return Program(tuple(self.inputs[index] for index in inputs), tuple(nodes), outputs, widths)
 
     def giving(self, outputs: Iterable[Output]) -> "Program":
-        return Program(self.inputs, self.nodes, tuple(outputs)).taking(tuple(range(len(self.inputs))))
+        """The same inputs with these results."""
+        return replace(self, outputs=tuple(outputs)).taking(tuple(range(len(self.inputs))))
 
 
 class Builder:
     """Collects nodes, each distinct one once."""
 
-    def __init__(self, inputs: Iterable[torch.dtype]) -> None:
-        self.inputs = tuple(inputs)
+    def __init__(self, inputs: Iterable[torch.dtype], input_widths: Iterable[int] = ()) -> None:
+        self.inputs, self.input_widths = tuple(inputs), tuple(input_widths)
+        self.widths = list(self.input_widths or [1] * len(self.inputs))
         self.nodes: list[Node] = []
         self._numbers: dict[Node, int] = {}
 
@@ -127,10 +188,11 @@ class Builder:
         if node not in self._numbers:
             self._numbers[node] = len(self.inputs) + len(self.nodes)
             self.nodes.append(node)
+            self.widths.append(node.width(self.widths))
         return self._numbers[node]
 
-    def emit(self, op: str, dtype: torch.dtype, *operands: int) -> int:
-        return self.add(Node(op, dtype, operands))
+    def emit(self, op: str, dtype: torch.dtype, *operands: int, parameters: Iterable[int] = ()) -> int:
+        return self.add(Node(op, dtype, operands, parameters=tuple(parameters)))
 
     def const(self, number: float, dtype: torch.dtype) -> int:
         if dtype.is_floating_point:
@@ -144,6 +206,28 @@ class Builder:
     def cast(self, value: int, dtype: torch.dtype) -> int:
         return value if self.node_of(value).dtype == dtype else self.emit("cast", dtype, value)
 
+    def gather(self, operands: Sequence[int], indices: Sequence[int]) -> int:
+        """The elements at `indices` of the operands, laid end to end. They have one type."""
+        if list(indices) == list(range(self.widths[operands[0]])):
+            return operands[0]
+        dtype = self.node_of(operands[0]).dtype
+        wide = [self.cast(operand, computed_in(dtype)) for operand in operands]
+        return self.cast(self.emit("gather", computed_in(dtype), *wide, parameters=indices), dtype)
+
+    def broadcast(self, value: int, width: int) -> int:
+        return value if self.widths[value] == width else self.gather([value], [0] * width)
+
+    def reduce_runs(self, op: str, value: int, length: int) -> int:
+        return value if length == 1 else self.emit(op, self.node_of(value).dtype, value, parameters=[length])
+
+    def index(self, axes: Sequence[int], width: int = 1, dtype: torch.dtype = torch.int64) -> int:
+        """Each element's number in row-major order, counted along `axes` and then across a group of `width`."""
+        outer = self.cast(self.emit("index", dtype, parameters=axes) if axes else self.const(0, dtype), torch.int64)
+        if width == 1:
+            return outer
+        first = self.emit("mul", torch.int64, outer, self.const(width, torch.int64))
+        return self.emit("add", torch.int64, first, self.emit("arange", torch.int64, parameters=[width]))
+
     def inline(self, program: Program, inputs: Sequence[int]) -> list[Output]:
         values = [self.cast(value, dtype) for value, dtype in zip(inputs, program.inputs, strict=True)]
         for node in program.nodes:
@@ -151,4 +235,4 @@ class Builder:
         return [output._replace(value=values[output.value]) for output in program.outputs]
 
     def finish(self, outputs: Iterable[Output]) -> Program:
-        return Program(self.inputs, tuple(self.nodes), ()).giving(outputs)
+        return Program(self.inputs, tuple(self.nodes), (), self.input_widths).giving(outputs)

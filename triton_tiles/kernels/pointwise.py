@@ -5,7 +5,10 @@ import triton.language as tl
 
 from ..language import StoreStage, View, make_tile_scheduler, store_tile
 from ..language.ordering import await_earlier_kernels
+from ..language.reductions import combine, identity
+from ..language.store_stage import Result, run_epilogue, store_result
 from ..language.view import mask_at, pointers_at
+from ..runtime.frontend import length
 
 _SPLITS_AT_ONCE = tl.constexpr(4)  # loads in flight. A small result waits for their latency and nothing else.
 
@@ -51,3 +54,45 @@ def pointwise(
     coordinates = matrix + tile_coordinates(row, column, m, n, tile)
     accumulators = [_sum_partials(view, splits, split_stride, coordinates, stage.extent) for view in partials]
     store_tile(stage, coordinates, accumulators)
+
+
+@triton.jit
+def _start_total(result: Result, tile: tl.constexpr) -> tl.tensor:
+    if result.reduction is not None and result.view.strides[-2] is None:
+        neutral = identity(result.reduction, result.view.pointer.dtype.element_ty)
+        return tl.full(tile, neutral, neutral.dtype)
+    else:
+        return tl.zeros((), tl.int32)
+
+
+@triton.jit
+def pointwise_down_rows(
+    batch: tl.tuple, m: tl.tensor, n: tl.tensor, steps: tl.tensor, stage: StoreStage, tile: tl.constexpr
+) -> None:
+    """A program takes `steps` tiles, one below the other, and carries the reductions over rows in its registers.
+
+    Tiles that hold whole rows are flat, and each would otherwise leave partial results nearly as large as itself.
+    """
+    await_earlier_kernels()
+    scheduler = make_tile_scheduler(((m - 1) // steps + 1, n), tile, batch, group=1)
+    matrix, row, column = scheduler.place(tl.program_id(0))
+    place, columns = matrix + (row, column), indices(column, n, tile[1])[None, :]
+    totals: tl.tuple = ()
+    for index in tl.static_range(length(stage.results)):
+        totals += (_start_total(stage.results[index], tile),)
+    for step in range(steps):
+        rows = indices(row * steps + step, m, tile[0])[:, None]
+        values = run_epilogue(stage, place + (rows, columns), ())
+        carried: tl.tuple = ()
+        for index in tl.static_range(length(stage.results)):
+            total = totals[index]
+            if len(total.shape) > 0:
+                total = tl.where(rows < m, combine(total, values[index], stage.results[index].reduction), total)
+            else:
+                store_result(stage.results[index], place + (rows, columns), stage.extent, values[index])
+            carried += (total,)
+        totals = carried
+    first_rows = indices(row * steps, m, tile[0])[:, None]
+    for index in tl.static_range(length(stage.results)):
+        if len(totals[index].shape) > 0:
+            store_result(stage.results[index], place + (first_rows, columns), stage.extent, totals[index])

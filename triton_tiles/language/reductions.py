@@ -13,8 +13,15 @@ _LN_2 = tl.constexpr(0.6931471805599453)
 
 
 @triton.constexpr_function
+def checked(reduction: str) -> str:
+    if reduction not in ("sum", "amax", "amin", "logsumexp"):
+        raise ValueError(f'reduction must be "sum", "amax", "amin" or "logsumexp", not {reduction!r}')
+    return reduction
+
+
+@triton.constexpr_function
 def _identity(reduction: str, dtype: tl.dtype) -> float:
-    if reduction == "sum":
+    if checked(reduction) == "sum":
         return 0
     if dtype.is_floating():
         return float("inf") if reduction == "amin" else float("-inf")
@@ -54,7 +61,7 @@ def _as_shift(peak: tl.tensor) -> tl.tensor:
 @triton.jit
 def reduce_axis(values: tl.tensor, axis: tl.constexpr, reduction: tl.constexpr) -> tl.tensor:
     """Reduce one axis to size 1."""
-    if reduction == "sum":
+    if checked(reduction) == "sum":
         return tl.sum(values, axis, keep_dims=True)
     elif reduction == "logsumexp":
         shift = _as_shift(tl.max(values, axis, keep_dims=True))

@@ -9,15 +9,16 @@ import triton
 import triton.language as tl
 
 from ..runtime.frontend import constant, length
-from .reductions import identity, reduce_axis
+from .reductions import checked, identity, reduce_axis
 from .view import View, pointers_at, read, write
 
 
 class Result(NamedTuple):
     """Where one value of the epilogue goes.
 
-    With a `reduction`, the tile is first reduced along each of its axes that `view` does not span. Tiles never add
-    into the same address: a view that reduces needs a stride along some coordinate that tells them apart.
+    With a `reduction` ("sum", "amax", "amin" or "logsumexp"), the tile is first reduced along each of its axes that
+    `view` does not span. Tiles never add into the same address: a view that reduces needs a stride along some
+    coordinate that tells them apart.
     """
 
     view: View
@@ -45,6 +46,7 @@ def _is_flat(shape: list, axis: int) -> bool:
 def reduce_tile(result: Result, coordinates: tl.tuple, extent: tl.tuple, value: tl.tensor) -> tl.tensor:
     """What the tile has to write for this result."""
     if result.reduction is not None:
+        checked(result.reduction)
         # Masked after the epilogue, which may turn the zeros outside the extent into anything.
         for axis in tl.static_range(len(coordinates)):
             if result.view.strides[axis] is None:
@@ -60,12 +62,22 @@ def reduce_tile(result: Result, coordinates: tl.tuple, extent: tl.tuple, value: 
 
 
 @triton.jit
-def store_tile(stage: StoreStage, coordinates: tl.tuple, accumulators: tl.tuple) -> None:
-    """Run the store stage on one tile. Each coordinate is a scalar or a block of indices that broadcasts to it."""
+def run_epilogue(stage: StoreStage, coordinates: tl.tuple, accumulators: tl.tuple) -> tl.tuple:
+    """Load the arguments at the coordinates, and return the epilogue's values."""
     inputs = accumulators
     for index in tl.static_range(length(stage.arguments)):
         inputs += (read(stage.arguments[index], coordinates, stage.extent),)
-    values = stage.epilogue(*inputs)
+    return stage.epilogue(*inputs)
+
+
+@triton.jit
+def store_result(result: Result, coordinates: tl.tuple, extent: tl.tuple, value: tl.tensor) -> None:
+    write(result.view, coordinates, extent, reduce_tile(result, coordinates, extent, value))
+
+
+@triton.jit
+def store_tile(stage: StoreStage, coordinates: tl.tuple, accumulators: tl.tuple) -> None:
+    """Run the store stage on one tile. Each coordinate is a scalar or a block of indices that broadcasts to it."""
+    values = run_epilogue(stage, coordinates, accumulators)
     for index in tl.static_range(length(stage.results)):
-        value = reduce_tile(stage.results[index], coordinates, stage.extent, values[index])
-        write(stage.results[index].view, coordinates, stage.extent, value)
+        store_result(stage.results[index], coordinates, stage.extent, values[index])

@@ -19,6 +19,10 @@ def pointwise_tiling(store: Store, sums_partials: bool = False) -> Tiling:
     reduces_rows = m > 1 and any(result.strides[-2] == 0 for result in store.results)
     itemsize = max((tensor.dtype.itemsize for tensor in store.tensors if tensor.strides[-1]), default=4)
     elements, warps = (8192, 8) if reduces_rows else (1024, 4) if sums_partials else (min(8192 // itemsize, 4096), 4)
+    if store.group > 1:
+        columns = max(power_of_two(n, 1, 512), store.group)
+        rows = max((1024 if sums_partials else 2048) // columns, 1)
+        return (rows, columns), power_of_two(columns // 512, 4, 16)
     widest = 64 if transposes or reduces_rows else 512
     most_rows = elements // power_of_two(n, 1, widest)
     rows = most_rows if sums_partials else power_of_two(m, 1, most_rows)  # a product's M varies from call to call

@@ -5,21 +5,30 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import torch
+
 from ..epilogues.codegen import jit_function
-from ..epilogues.program import Output, Program
+from ..epilogues.lowering import lower, spans_row
+from ..epilogues.program import Node, Output, Program
 from ..kernels.finish_reduction import finish_reduction
 from ..language import Result, StoreStage
 from ..runtime.plan import Int
 from .builder import PlanBuilder
-from .strided import Strided, ceil_div, dense_strides, extent, power_of_two
+from .grouping import as_columns, distinct_elements
+from .strided import COUNTING, Strided, ceil_div, dense_strides, extent, power_of_two
 
 
 class Store(NamedTuple):
-    """An epilogue and its tensors, all broadcast to one shape. A reduced result has stride 0 on its reduced axes."""
+    """An epilogue and its tensors, all broadcast to one shape. A reduced result has stride 0 on its reduced axes.
+
+    A tile must hold whole groups of `group` columns, of which the accumulators fill the first `filled`.
+    """
 
     program: Program
     arguments: tuple[Strided, ...]
     results: tuple[Strided, ...]
+    group: int = 1
+    filled: int = 1
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -39,7 +48,8 @@ class Store(NamedTuple):
         return {"enable_fp_fusion": not self.program.is_bit_sensitive}
 
     def with_tensors(self, tensors: Sequence[Strided]) -> "Store":
-        return Store(self.program, tuple(tensors[: len(self.arguments)]), tuple(tensors[len(self.arguments) :]))
+        count = len(self.arguments)
+        return self._replace(arguments=tuple(tensors[:count]), results=tuple(tensors[count:]))
 
     def reshaped(self, change: Callable[[Strided], Strided]) -> "Store":
         return self.with_tensors([change(tensor) for tensor in self.tensors])
@@ -47,10 +57,10 @@ class Store(NamedTuple):
     def reordered(self, arguments: Sequence[int], results: Sequence[int]) -> "Store":
         leading = self.accumulators
         program = self.program.taking((*range(leading), *(leading + index for index in arguments)))
-        return Store(
-            program.giving(program.outputs[index] for index in results),
-            tuple(self.arguments[index] for index in arguments),
-            tuple(self.results[index] for index in results),
+        return self._replace(
+            program=program.giving(program.outputs[index] for index in results),
+            arguments=tuple(self.arguments[index] for index in arguments),
+            results=tuple(self.results[index] for index in results),
         )
 
 
@@ -62,27 +72,62 @@ def make_store(
     out: Strided | None = None,
     order: Sequence[int] | None = None,
 ) -> Store:
-    """Allocate the results, unless the only one goes to `out`. Full-size ones lie in memory in `order`."""
+    """Allocate the results, except that the first goes to `out` if there is one. Full-size ones lie in `order`.
+
+    `shape` is that of the accumulators as plain columns. A program over groups has its tensors in groups.
+    """
+    seen = program.in_groups(shape)
 
     def allocate(output: Output) -> Strided:
         assert output.dtype is not None
+        full = program.shape_of(output.value, seen)
         if not output.reduction:
-            return builder.result(shape, output.dtype, dense_strides(shape, order))
-        if output.reduction in ("amax", "amin") and any(shape[axis] == 0 for axis in output.axes):
+            return builder.result(full, output.dtype, dense_strides(full, order))
+        if _partial(output) in ("amax", "amin") and any(full[axis] == 0 for axis in output.axes):
             raise ValueError(f"the epilogue takes {output.reduction} over an empty axis of shape {tuple(shape)}")
-        kept = output._replace(keepdim=True).shape(shape)
-        return builder.result(output.shape(shape), output.dtype)._replace(shape=kept, strides=dense_strides(kept))
+        kept = output._replace(keepdim=True).shape(full)
+        return builder.result(output.shape(full), output.dtype)._replace(shape=kept, strides=dense_strides(kept))
 
-    results = (out,) if out else tuple(map(allocate, program.outputs))
-    store = Store(program, tuple(arguments), results).reshaped(lambda tensor: tensor.broadcast_to(shape))
-    used = [index - store.accumulators for index in program.used_inputs if index >= store.accumulators]
+    results = [out, *map(allocate, program.outputs[1:])] if out else [*map(allocate, program.outputs)]
+    lowered, first = lower(program), len(program.inputs) - len(arguments)
+    if program.group:
+        store = _grouped_store(program, seen, arguments, results)
+    else:
+        counted = [_counting(node, seen) for node in lowered.indices]
+        store = Store(lowered.program, (*arguments, *counted), tuple(results)).reshaped(lambda x: x.broadcast_to(shape))
+    used = [index - first for index in store.program.used_inputs if index >= first]
     return store.reordered(used, range(len(results)))
+
+
+def _grouped_store(
+    program: Program, shape: Sequence[int], arguments: Sequence[Strided], results: Sequence[Strided]
+) -> Store:
+    (tile_program, indices, size, repeats), per_group = lower(program), (*shape[:-1], 1)
+    numbered = enumerate(arguments, len(program.inputs) - len(arguments))
+    read = [as_columns(x, program.shape_of(value, shape), size, repeats[value]) for value, x in numbered]
+    read.append(as_columns(Strided(COUNTING, torch.int32, (size,), (1,), 0), (*shape[:-1], size), size, 1))
+    read += [as_columns(_counting(node, shape), per_group, size, 1) for node in indices]
+    written = [
+        as_columns(x, per_group, size, 1)
+        if spans_row(program, output)
+        else as_columns(x, program.shape_of(output.value, shape), size)
+        for x, output in zip(results, program.outputs, strict=True)
+    ]
+    return Store(tile_program, tuple(read), tuple(written), size, program.group)
+
+
+def _counting(node: Node, shape: Sequence[int]) -> Strided:
+    """The tensor that an "index" node reads."""
+    sizes = tuple(size if axis - len(shape) in node.parameters else 1 for axis, size in enumerate(shape))
+    if math.prod(sizes) > torch.iinfo(node.dtype).max:
+        raise ValueError(f"the epilogue looks for an index among {math.prod(sizes)} elements; the limit is 2**31 - 1")
+    return Strided(COUNTING, node.dtype, sizes, dense_strides(sizes), alignment=0)
 
 
 def plan_empty(builder: PlanBuilder, store: Store) -> None:
     """With no element to visit, all that can be left is a reduction of nothing."""
     for output, result in zip(store.program.outputs, store.results, strict=True):
-        if output.reduction and (size := math.prod(output.shape(store.shape))):
+        if output.reduction and (size := distinct_elements(result)):
             partials = builder.workspace((0, size), store.program.dtype_of(output.value))
             finish_partials(builder, output, partials, result, 0)
 
@@ -107,15 +152,22 @@ def store_stage(builder: PlanBuilder, store: Store, tile: tuple[int, int]) -> It
             results.append(Result(by_tile(result).view(spanning=(-2, -1))))
             continue
         # Each tile leaves a partial result. A row of the workspace is laid out like the result.
-        size = math.prod(length for length, stride in zip(result.shape, result.strides, strict=True) if stride)
+        size, grouping = distinct_elements(result), result.grouping
         counts = [1 if stride else count for count, stride in zip((*batch, *tiles), result.strides, strict=True)]
+        if grouping and not grouping.between:  # and so does each group, where groups are reduced
+            counts[-1], grouping = n // grouping.size, grouping._replace(between=size)
         steps = [step * size * (count > 1) for step, count in zip(dense_strides(counts), counts, strict=True)]
         partials = builder.workspace((math.prod(counts), size), store.program.dtype_of(output.value))
         strides = [stride or step for stride, step in zip(result.strides[:-2], steps[:-2], strict=True)]
-        written = partials._replace(shape=result.shape, strides=(*strides, *result.strides[-2:]))
+        written = partials._replace(shape=result.shape, strides=(*strides, *result.strides[-2:]), grouping=grouping)
         # Spanning the tile's own coordinates masks the parts of a tile that lie wholly outside.
-        results.append(Result(by_tile(written, steps[-2:]).view(spanning=(-4, -3)), _partial(output)))
-        unfinished.append((output, partials, result, math.prod(store.shape) // size))
+        results.append(
+            Result(
+                by_tile(written, (steps[-2], 0 if grouping else steps[-1])).view(spanning=(-4, -3)), _partial(output)
+            )
+        )
+        lengths = [length for length, stride in zip(result.shape, result.strides, strict=True) if not stride]
+        unfinished.append((output, partials, result, math.prod(lengths) * (counts[-1] if grouping else 1)))
 
     tile_extent = tuple(Int(count) if unfinished else None for count in tiles)
     rows, columns = (extent(store.shape[axis], [(tensor, axis) for tensor in store.tensors]) for axis in (-2, -1))
@@ -128,7 +180,8 @@ def store_stage(builder: PlanBuilder, store: Store, tile: tuple[int, int]) -> It
 
 
 def _partial(output: Output) -> str | None:
-    return "sum" if output.reduction == "mean" else output.reduction
+    """The store stage's reduction that the output's comes to."""
+    return {"mean": "sum", "max": "amax", "min": "amin"}.get(output.reduction or "", output.reduction)
 
 
 def finish_partials(builder: PlanBuilder, output: Output, partials: Strided, result: Strided, elements: int) -> None:

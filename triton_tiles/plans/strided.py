@@ -2,19 +2,23 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from ..language import View
+from ..language.view import Counting, GroupStride, View
 from ..runtime.plan import Descriptor, Int, Number, Pointer
 
 VECTOR_BYTES = 16  # the widest load, and TMA's unit of alignment
 CACHE_LINE_BYTES = 128
+COUNTING = -1  # in place of a slot: a counting tensor, whose elements are their own offsets
 
 
 class Strided(NamedTuple):
-    """The buffer in `slot`, at a multiple of `alignment` bytes. Alignment 0 marks a number that is passed by value."""
+    """The buffer in `slot`, at a multiple of `alignment` bytes. Alignment 0 marks a tensor that has no memory.
+
+    With a `grouping`, that says how the last axis is addressed, and its own stride only that it is not broadcast.
+    """
 
     slot: int
     dtype: torch.dtype
@@ -22,6 +26,7 @@ class Strided(NamedTuple):
     strides: tuple[int, ...]
     alignment: int = VECTOR_BYTES
     offset: int = 0  # in bytes
+    grouping: GroupStride | None = None
 
     def broadcast_to(self, shape: Sequence[int]) -> "Strided":
         """Axes of size 1 get stride 0, as the new ones do."""
@@ -57,9 +62,14 @@ class Strided(NamedTuple):
 
     @property
     def needs_64_bits(self) -> bool:
-        return sum(size * stride for size, stride in zip(self.shape, self.strides, strict=True)) >= 2**31
+        reach = sum(size * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        if self.grouping:
+            reach += self.shape[-1] // self.grouping.size * self.grouping.between
+        return reach >= 2**31
 
-    def pointer(self) -> Pointer | Number:
+    def pointer(self) -> Pointer | Number | Counting:
+        if self.slot == COUNTING:
+            return Counting(Int(self.offset // self.dtype.itemsize, wide=self.needs_64_bits))
         if not self.alignment:
             return Number(self.slot, self.dtype)
         return Pointer(self.slot, self.dtype, self.alignment, self.offset)
@@ -68,12 +78,18 @@ class Strided(NamedTuple):
         """A stride of 0 means broadcast, but along the axes `spanning` it is a stride like any other."""
         spanned, vector = {axis % len(self.shape) for axis in spanning}, VECTOR_BYTES // self.dtype.itemsize
 
-        def argument(axis: int, stride: int) -> Int | int | None:
+        def argument(stride: int, spans: bool) -> Any:
             if stride == 0:
-                return 0 if axis in spanned else None
+                return 0 if spans else None
+            if self.slot == COUNTING and stride > 1:  # nothing is loaded, so its factors would only cause compiles
+                return Int(stride, wide=self.needs_64_bits)
             return 1 if stride == 1 else Int(stride, math.gcd(stride, vector), self.needs_64_bits)
 
-        return View(self.pointer(), tuple(argument(axis, stride) for axis, stride in enumerate(self.strides)))
+        strides = [argument(stride, axis in spanned) for axis, stride in enumerate(self.strides)]
+        if grouping := self.grouping:
+            between, within = argument(grouping.between, spans=False), argument(grouping.within, spans=True)
+            strides[-1] = grouping._replace(between=between, within=within)
+        return View(self.pointer(), tuple(strides))
 
     @property
     def suits_tma(self) -> bool:
@@ -82,6 +98,7 @@ class Strided(NamedTuple):
         return (
             self.alignment == VECTOR_BYTES
             and self.dtype != torch.bool
+            and not self.grouping
             and (innermost == 1 or self.shape[-1] == 1)
             and (outer[-1] != 0 or self.shape[-2] == 1)
             and all(stride * self.dtype.itemsize % VECTOR_BYTES == 0 for stride in outer)

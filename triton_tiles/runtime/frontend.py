@@ -1,15 +1,19 @@
 """Small extensions of Triton's front end, alike in Triton 3.6 to 3.9, in Gluon and in the interpreter."""
 
 import hashlib
+import itertools
 import linecache
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, dataclass_transform
 
 import triton
 import triton.language as tl
+from triton.experimental.gluon import language as gl
 from triton.language.core import _aggregate, _unwrap_if_constexpr, base_value
 
 _T = TypeVar("_T")
+_serial_numbers = itertools.count()  # each generated function has lines of its own, which go when it goes
 
 # A load or store deals out threads along its contiguous axis, then along the others: from the last since Triton 3.7.
 DEALS_FIRST_AXIS_FIRST = tl.constexpr(triton.__version__.startswith("3.6."))
@@ -79,6 +83,29 @@ def is_tensor(value: Any, _semantic: Any = None) -> Any:
 
 
 @_builtin
+def is_tuple(value: Any, _semantic: Any = None) -> Any:
+    return tl.constexpr(isinstance(value, tuple | tl.tuple))
+
+
+@_builtin
+def column_numbers(like: tl.tensor, _semantic: Any = None) -> tl.tensor:
+    """`arange` over the last axis of a vector or a matrix. In Gluon it has that tensor's layout."""
+    size, layout = _unwrap_if_constexpr(like.shape[-1]), getattr(like.type, "layout", None)
+    if _semantic is None:
+        return tl.arange(0, size)
+    if layout is None:
+        return _semantic.arange(0, size)
+    return _semantic.arange(0, size, layout if len(like.shape) == 1 else gl.SliceLayout(0, layout))
+
+
+@_builtin
+def with_layout_of(value: tl.tensor, like: tl.tensor, _semantic: Any = None) -> tl.tensor:
+    """Undo what a reshape and its reverse do in Gluon, which is to give the same layout another name."""
+    layout = getattr(like.type, "layout", None)
+    return value if layout is None else _semantic.convert_layout(value, layout, True)
+
+
+@_builtin
 def compiling_for_nvidia(_semantic: Any = None) -> Any:
     """Whether PTX may be inlined. Triton's own test asks the driver, which knows nothing of a named target."""
     return _semantic is not None and tl.constexpr(_semantic.builder.options.backend_name == "cuda")
@@ -109,8 +136,9 @@ if triton.knobs.runtime.interpret and triton.__version__.startswith("3.6"):
 
 def jit_from_source(source: str, name: str, namespace: dict[str, Any]) -> Any:
     """The jit function `name` that `source` defines. Triton reads source text, so the line cache is given it."""
-    filename = f"<triton_tiles {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    filename = f"<triton_tiles {hashlib.sha256(source.encode()).hexdigest()[:16]} {next(_serial_numbers)}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     scope = {"__name__": "generated", "triton": triton, "tl": tl, **namespace}
     exec(compile(source, filename, "exec"), scope)
+    weakref.finalize(scope[name].fn, linecache.cache.pop, filename, None)
     return scope[name]

@@ -1,0 +1,74 @@
+"""Plans an epilogue over groups of columns in a kernel of its own: in a copy, or after a product."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..epilogues.program import Output, Program
+from ..kernels.pointwise import pointwise_down_rows
+from ..runtime.plan import Int
+from .builder import PlanBuilder
+from .grouping import as_columns
+from .pointwise import launch_pointwise, pointwise_tiling
+from .store import Store, store_stage
+from .strided import Strided, ceil_div, merge_axes
+
+MOST_FUSED_COLUMNS = 256  # the widest wgmma
+_WARPS_PER_MULTIPROCESSOR = 32  # enough loads in flight, and few enough programs to leave few partial results
+
+
+def launch_groups(builder: PlanBuilder, store: Store, why: str) -> None:
+    """Run a store stage that has all its inputs among its arguments."""
+    store = _with_rows_merged(store)
+    if not any(output.reduction and not x.strides[-2] for output, x in zip(store.program.outputs, store.results)):  # noqa: B905
+        launch_pointwise(builder, store, why)
+        return
+    longest = max(range(len(store.shape) - 1), key=store.shape.__getitem__)
+    order = [*(axis for axis in range(len(store.shape) - 1) if axis != longest), longest, -1]
+    store = store.reshaped(lambda tensor: tensor.select(order))
+    (*batch, m, n), (tile, warps) = store.shape, pointwise_tiling(store)
+    strips, room = math.prod(batch) * ceil_div(n, tile[1]), builder.device.multiprocessors * _WARPS_PER_MULTIPROCESSOR
+    steps = ceil_div(m, tile[0] * max(room // (2 * warps * strips), 1))
+    with store_stage(builder, store, (tile[0] * steps, tile[1])) as stage:
+        arguments = (tuple(map(Int, batch)), *stage.extent[-2:], Int(steps), stage, tile)
+        options = {"num_warps": warps, **store.options, **builder.overlap}
+        builder.launch(pointwise_down_rows, strips * ceil_div(m, tile[0] * steps), arguments, why, **options)
+
+
+def _with_rows_merged(store: Store) -> Store:
+    """In as few leading axes as possible, but at least one."""
+    heads = merge_axes([tensor.select(range(len(store.shape) - 1)) for tensor in store.tensors])
+    return store.with_tensors(
+        [
+            tensor._replace(
+                shape=(*(head.shape or [1]), tensor.shape[-1]), strides=(*(head.strides or [0]), tensor.strides[-1])
+            )
+            for head, tensor in zip(heads, store.tensors, strict=True)
+        ]
+    )
+
+
+@contextmanager
+def second_kernel_if_needed(builder: PlanBuilder, store: Store) -> Iterator[Store]:
+    """The store for the product launched inside. If no tile of it can hold whole groups, it stores bare sums."""
+    count, size, filled = store.accumulators, store.group, store.filled
+    if size == filled and size * count <= MOST_FUSED_COLUMNS:
+        yield store
+        return
+    dtype, (*leading, columns) = store.program.inputs[0], store.shape
+    shape = (*leading, columns // size, filled)
+    sums = [builder.workspace(shape, dtype) for _ in range(count)]
+    bare = Program((dtype,) * count, (), tuple(Output(index, dtype) for index in range(count)))
+    yield Store(bare, (), tuple(_flattened(x) for x in sums))
+    arguments = (*(as_columns(x, shape, size, 1) for x in sums), *store.arguments)
+    why = (
+        f"the epilogue, in a second kernel: its groups have {filled} columns, and a product's store stage takes powers "
+        f"of two up to {MOST_FUSED_COLUMNS // count}"
+    )
+    launch_groups(builder, store._replace(arguments=arguments), why)
+
+
+def _flattened(x: Strided) -> Strided:
+    """Contiguous groups as plain columns."""
+    shape = (*x.shape[:-2], x.shape[-2] * x.shape[-1])
+    return x._replace(shape=shape, strides=(*x.strides[:-2], 1)).broadcast_to(shape)
