@@ -13,7 +13,7 @@ from triton_tiles.inspection import probes
 from triton_tiles.inspection.compiled_layouts import compiled_layouts
 from triton_tiles.plans.gemm.backends import plan_gemm
 from triton_tiles.plans.gemm.portable import PortableConfig
-from triton_tiles.plans.gemm.sm90 import HopperConfig
+from triton_tiles.plans.gemm.sm90_config import HopperConfig
 from triton_tiles.plans.job import Job
 from triton_tiles.plans.strided import Strided
 from triton_tiles.runtime.compiler import Variant
@@ -65,7 +65,7 @@ HOPPER = {
     "Hopper, 128×256": Gemm((376, 504, 136), torch.bfloat16, "rc", HopperConfig(128, 256)),
     "Hopper, 128×192, two panels": Gemm((376, 568, 136), torch.bfloat16, "cc", HopperConfig(128, 192)),
     # With more tiles than multiprocessors, the second team has work too.
-    "Hopper, 128×128, two teams": Gemm((1528, 1784, 136), torch.bfloat16, "rc", HopperConfig(128, 128, teams=2)),
+    "Hopper, 128×128, two teams": Gemm((1528, 1784, 136), torch.bfloat16, "rc", HopperConfig(128, 128, consumers=2)),
     "Hopper, 64×128": Gemm((184, 248, 136), torch.float16, "rr", HopperConfig(64, 128)),
 }
 CASES = PORTABLE | HOPPER

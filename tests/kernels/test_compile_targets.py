@@ -11,7 +11,7 @@ from tests.support import HAS_GPU, configured, kernels_of, laid_out, planning_fo
 from triton_tiles.epilogues.primitives import PRIMITIVES
 from triton_tiles.epilogues.tracing import Input, trace
 from triton_tiles.plans.gemm.portable import PortableConfig
-from triton_tiles.plans.gemm.sm90 import HopperConfig
+from triton_tiles.plans.gemm.sm90_config import HopperConfig
 from triton_tiles.runtime.compiler import Variant, resources
 from triton_tiles.runtime.device import TARGETS
 

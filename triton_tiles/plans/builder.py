@@ -40,11 +40,21 @@ class PlanBuilder:
         return {"launch_pdl": True} if self._capability >= 90 else {}
 
     def launch(
-        self, kernel: Any, programs: int, arguments: Sequence[Any], why: str, /, paired: bool = False, **options: Any
+        self,
+        kernel: Any,
+        programs: int,
+        arguments: Sequence[Any],
+        why: str,
+        /,
+        *,
+        name: str = "",
+        cluster: int = 1,
+        **options: Any,
     ) -> None:
+        """Add a launch. See `Launch` for the arguments, and `names.kernel_name` for a `name`."""
         if 0 < self._capability < 89 and any(getattr(x, "dtype", 0) in FP8_TYPES for _, x in leaves(tuple(arguments))):
             raise TypeError(f"computing in fp8 needs sm_89 or later, and this GPU is {self.device.arch}")
-        self._launches.append(Launch(kernel, programs, tuple(arguments), tuple(options.items()), why, paired))
+        self._launches.append(Launch(kernel, programs, tuple(arguments), tuple(options.items()), why, name, cluster))
 
     def finish(self) -> Plan:
         return Plan(tuple(self._results), tuple(self._workspaces), tuple(self._launches))

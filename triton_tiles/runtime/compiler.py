@@ -4,6 +4,7 @@ Triton's own launch path guesses what to specialise on from argument values: 1 b
 of 16 are vectorised. A plan states these facts itself, so the signature is built here.
 """
 
+import copy
 import functools
 import re
 import subprocess
@@ -73,10 +74,11 @@ class Variant(NamedTuple):
     kernel: Any
     parameters: tuple[Any, ...]
     options: tuple[tuple[str, Any], ...]
+    name: str = ""
 
     @classmethod
     def of(cls, launch: Launch) -> "Variant":
-        return cls(launch.kernel, map_leaves(_as_parameter, launch.arguments), launch.options)
+        return cls(launch.kernel, map_leaves(_as_parameter, launch.arguments), launch.options, launch.name)
 
     @property
     def run_time_types(self) -> list[str]:
@@ -97,7 +99,16 @@ class Variant(NamedTuple):
                 attributes[path] = [["tt.divisibility", leaf.divisor]]
         source_type = GluonASTSource if self.kernel.is_gluon() else ASTSource
         source = source_type(self.kernel, dict(zip(self.kernel.arg_names, types, strict=True)), constants, attributes)
+        if self.name:
+            _rename(source, self.name)
         return triton.compile(source, _target(arch), {"enable_fp_fusion": True, **dict(self.options)})
+
+
+def _rename(source: ASTSource, name: str) -> None:
+    """Name the kernel's symbol, and its files in Triton's cache, which keeps two names of one kernel apart."""
+    source.hash()  # so that the copy inherits the function's own hash
+    source.fn, source.name = copy.copy(source.fn), name
+    source.fn._repr = lambda specialization: name
 
 
 def compile_in_parallel(groups: Mapping[str, Sequence[Launch]], device: Device) -> list[str]:

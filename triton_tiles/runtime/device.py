@@ -1,9 +1,13 @@
 """What a plan needs to know about the machine it will run on."""
 
 import functools
+import re
 from typing import Any, NamedTuple
 
 import torch
+
+# By name, since the H20 and the H800 are sm_90 too, with fp64 cut to a small fraction of an H100's.
+_FAST_FP64 = re.compile(r"\bG?H[12]00")
 
 
 class Device(NamedTuple):
@@ -12,10 +16,20 @@ class Device(NamedTuple):
     arch: str
     multiprocessors: int
     shared_bytes: int
+    fast_fp64: bool = False  # whether its fp64 tensor cores outrun its fp32 lanes
 
     @property
     def interpreted(self) -> bool:
         return self.arch == "interpreter"
+
+    @property
+    def capability(self) -> int:
+        """NVIDIA's compute capability, such as 90. It is 0 for any other device."""
+        return int(self.arch.removeprefix("sm_")) if self.arch.startswith("sm_") else 0
+
+    @property
+    def has_tf32(self) -> bool:
+        return self.capability >= 80 or self.arch == "gfx942"
 
 
 INTERPRETER = Device("interpreter", multiprocessors=1, shared_bytes=1 << 30)
@@ -25,7 +39,7 @@ TARGETS = {
     device.arch: device
     for device in (
         Device("sm_80", 108, 166_912),
-        Device("sm_90", 132, 232_448),
+        Device("sm_90", 132, 232_448, fast_fp64=True),
         Device("sm_100", 148, 232_448),
         Device("gfx942", 304, 65_536),
     )
@@ -51,4 +65,5 @@ def _describe(device: torch.device) -> Device:
     card: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Device(card.gcnArchName.partition(":")[0], card.multi_processor_count, card.shared_memory_per_block)
-    return Device(f"sm_{card.major}{card.minor}", card.multi_processor_count, card.shared_memory_per_block_optin)
+    arch, fast_fp64 = f"sm_{card.major}{card.minor}", bool(_FAST_FP64.search(card.name))
+    return Device(arch, card.multi_processor_count, card.shared_memory_per_block_optin, fast_fp64)

@@ -77,9 +77,9 @@ class GpuLaunch:
         compiled, choices = _load(Variant.of(launch), device)
         self._run, leading = _entry(compiled)
         programs, metadata = launch.programs, compiled.packed_metadata
-        if launch.paired:  # clusters of two blocks, which the kernel need not know of
+        if launch.cluster > 1:
             warps, _, shared_bytes = metadata
-            programs, metadata = programs // 2, (warps, 2, shared_bytes)
+            programs, metadata = programs // launch.cluster, (warps, launch.cluster, shared_bytes)
         self._values: list[Any] = [programs, 1, 1, None, *leading, metadata, None, None, None]  # no hooks
         self._pointers: list[tuple[int, int, int]] = []
         self._numbers: list[tuple[int, int, type]] = []

@@ -68,7 +68,8 @@ class Launch:
     arguments: tuple[Any, ...]
     options: tuple[tuple[str, Any], ...]
     why: str
-    paired: bool = False  # programs 2i and 2i + 1 run on twin multiprocessors
+    name: str = ""  # what a profile calls the kernel, in place of its function's name
+    cluster: int = 1  # programs per cluster, which the kernel need not know of. A cluster of two shares a TPC.
 
 
 class Buffer(NamedTuple):

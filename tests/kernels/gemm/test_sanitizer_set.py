@@ -9,7 +9,7 @@ import torch
 import triton_tiles as tt
 from tests.support import DEVICE, configured, kernels_of, quarters, recording
 from triton_tiles.plans.gemm.portable import PortableConfig
-from triton_tiles.plans.gemm.sm90 import HopperConfig
+from triton_tiles.plans.gemm.sm90_config import HopperConfig
 
 pytestmark = pytest.mark.triton_version
 
@@ -25,9 +25,11 @@ def with_sums(acc, residual):
     [
         (PortableConfig((64, 64, 32), splits=2), 75, 77, ["portable_gemm", "pointwise"]),
         pytest.param(HopperConfig(rows=128, columns=256), 264, 136, ["hopper_gemm"], marks=pytest.mark.hopper),
-        pytest.param(HopperConfig(rows=128, columns=128, teams=2), 267, 136, ["hopper_gemm"], marks=pytest.mark.hopper),
+        pytest.param(
+            HopperConfig(rows=128, columns=128, consumers=2), 267, 136, ["hopper_gemm"], marks=pytest.mark.hopper
+        ),
     ],
-    ids=["portable", "hopper", "hopper with two teams and plain stores"],
+    ids=["portable", "hopper", "hopper with ping-pong and plain stores"],
 )
 def test_each_kernel(config, n, k, kernels):
     x, weight, residual = (quarters(*size, dtype=torch.bfloat16, device="cpu") for size in [(131, k), (n, k), (131, n)])
@@ -40,14 +42,14 @@ def test_each_kernel(config, n, k, kernels):
 
 
 PATHS = {
-    "K split": (HopperConfig(64, 128, splits=3), (131, 264, 328), torch.bfloat16),
-    "K split unevenly": (HopperConfig(128, 192, lead=2), (131, 264, 328), torch.bfloat16),
+    "split-K": (HopperConfig(64, 128, splits=3), (131, 264, 328), torch.bfloat16),
+    "uneven split-K": (HopperConfig(128, 192, uneven=2), (131, 264, 328), torch.bfloat16),
     "a tail, realigned": (
         HopperConfig(128, 256, tail=(128, HopperConfig(64, 64)), realigned="ab"),
         (131, 264, 136),
         torch.bfloat16,
     ),
-    "paired programs": (HopperConfig(64, 64), (250, 1224, 136), torch.bfloat16),
+    "clusters of two": (HopperConfig(64, 64), (250, 1224, 136), torch.bfloat16),
     "odd pitches": (None, (515, 517, 519), torch.bfloat16),
     "fp8": (HopperConfig(128, 128), (131, 264, 528), torch.float8_e4m3fn),
 }

@@ -5,7 +5,7 @@ import torch
 
 import triton_tiles as tt
 from tests.support import assert_accurate, configured, kernels_of, laid_out, quarters, randn, recording, surrounded
-from triton_tiles.plans.gemm.sm90 import HopperConfig
+from triton_tiles.plans.gemm.sm90_config import HopperConfig
 
 pytestmark = pytest.mark.hopper
 
@@ -15,7 +15,7 @@ CONFIGS = {
     "128x160": HopperConfig(rows=128, columns=160),
     "64x64": HopperConfig(rows=64, columns=64),
     "64x32": HopperConfig(rows=64, columns=32),
-    "two teams": HopperConfig(rows=128, columns=128, teams=2),
+    "ping-pong": HopperConfig(rows=128, columns=128, consumers=2),
     "three splits": HopperConfig(rows=128, columns=128, splits=3),
 }
 EACH_CONFIG = pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
@@ -65,7 +65,7 @@ def test_arguments_and_reductions(config):
         torch.testing.assert_close(found, (y.bfloat16(), sums.float(), peaks.float()), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", ["128x256", "64x64", "two teams", "three splits"])
+@pytest.mark.parametrize("name", ["128x256", "64x64", "ping-pong", "three splits"])
 @pytest.mark.parametrize("layout", "nt")
 def test_gated_pair(name, layout):
     epilogue = tt.epilogue(lambda gate, up: gate.relu() - 2 * up)
@@ -78,7 +78,7 @@ def test_gated_pair(name, layout):
 @pytest.mark.parametrize("layouts", ["nt", "tn"])
 @pytest.mark.parametrize(
     "config",
-    [HopperConfig(128, 256, lead=2), HopperConfig(128, 256, tail=(1024, HopperConfig(64, 64)))],
+    [HopperConfig(128, 256, uneven=2), HopperConfig(128, 256, tail=(1024, HopperConfig(64, 64)))],
     ids=lambda config: config.name,
 )
 def test_uneven_shares_of_the_work(config, layouts):

@@ -1,1 +1,1 @@
-"""Matrix multiply: the parts, and the two kernels that are assembled from them."""
+"""The two GEMM kernels, and the parts that they are assembled from."""

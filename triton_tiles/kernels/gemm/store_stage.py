@@ -1,8 +1,8 @@
 """The store stage in Gluon. It works through a tile in chunks of columns, which keeps registers and buffers small.
 
 Full-size tensors that TMA can address pass through shared memory. All else is the portable store stage's work.
-A load from global memory in mid-store would stall the team for a microsecond, so arguments are fetched before the main
-loop wherever there is room to hold them.
+A load from global memory in mid-store would stall the consumer for a microsecond, so arguments are fetched before the
+main loop wherever there is room to hold them.
 """
 
 from typing import Any, NamedTuple
@@ -17,7 +17,8 @@ from ...language.store_stage import reduce_tile
 from ...language.view import read, write
 from ...runtime.frontend import aggregate, length
 from ...runtime.gluon import barrier, reinterpret, tma_load, tma_store
-from .pipeline import accumulator_layout, block_at, bytes_of, make_barriers, matrix_layout, stacked
+from .shared_memory import block_at, bytes_of, make_barriers, matrix_layout, stacked
+from .wgmma import accumulator_layout
 
 
 class Staging(NamedTuple):
@@ -73,7 +74,7 @@ def _as_matrix(blocks: gl.shared_memory_descriptor, index: gl.tensor) -> gl.shar
 
 @gluon.jit
 def _write_column(view: View, at: gl.tuple, extent: gl.tuple, column: gl.tensor) -> None:
-    """In wgmma's layout a column is repeated in many registers of a lane, and each would be stored."""
+    """Store a value for each row once. In wgmma's layout it is repeated in many registers of a lane."""
     if view.strides[-2] is None:
         write(view, at, extent, column)
     else:
@@ -85,7 +86,7 @@ def _write_column(view: View, at: gl.tuple, extent: gl.tuple, column: gl.tensor)
 
 @aggregate
 class Storer:
-    """One team's store stage, for tiles of `rows` by `chunks` chunks."""
+    """One consumer's store stage, for tiles of `rows` by `chunks` chunks."""
 
     stage: StoreStage
     staging: Staging
@@ -98,7 +99,7 @@ class Storer:
 
     @gluon.jit
     def coordinates(self, matrix: gl.tuple, row: gl.tensor, column: gl.tensor, layout: gl.constexpr) -> gl.tuple:
-        """Those of the chunk that starts at `column`."""
+        """The store stage's coordinates for the chunk that starts at `column`."""
         rows = row + gl.arange(0, self.rows, gl.SliceLayout(1, layout))
         columns = column + gl.arange(0, self.staging.chunk_columns, gl.SliceLayout(0, layout))
         tile_column = column // (self.chunks * self.staging.chunk_columns)
@@ -148,9 +149,9 @@ class Storer:
 
     @gluon.jit
     def store(
-        self, panels: gl.tuple, fetched: gl.tuple, matrix: gl.tuple, row: gl.tensor, column: gl.tensor, lap: gl.tensor
+        self, panels: gl.tuple, fetched: gl.tuple, matrix: gl.tuple, row: gl.tensor, column: gl.tensor, done: gl.tensor
     ) -> None:
-        """Store this team's tile number `lap`."""
+        """Run the epilogue on a tile's accumulators, and store its results. This consumer has stored `done` tiles."""
         width: gl.constexpr = self.staging.chunk_columns
         layout: gl.constexpr = accumulator_layout(width, gl.num_warps())
         chunks: gl.tuple = ()
@@ -158,7 +159,7 @@ class Storer:
         for index in gl.static_range(len(panels)):
             chunks += _chunks(panels[index], width)
         if len(self.argument_buffers) > 0:
-            mbarrier.wait(self.arrived.index(0), lap & 1)
+            mbarrier.wait(self.arrived.index(0), done & 1)
         for chunk in gl.static_range(self.chunks):
             # A gated pair has twice the chunks: the first weight's, and then the second's.
             inputs = chunks[chunk :: self.chunks]
@@ -166,7 +167,7 @@ class Storer:
             for index in gl.static_range(len(fetched)):
                 inputs += (self.argument(index, fetched[index], chunk, self.coordinates(matrix, row, column, layout)),)
             values = self.stage.epilogue(*inputs)
-            self.store_staged(values, matrix, row, column, (lap * self.chunks + chunk) % self.staging.slots)
+            self.store_staged(values, matrix, row, column, (done * self.chunks + chunk) % self.staging.slots)
             totals = self.store_unstaged(values, totals, matrix, row, column, chunk)
             column += width
 

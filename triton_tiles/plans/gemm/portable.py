@@ -1,25 +1,30 @@
 """Tile rules and launches for the portable GEMM kernel."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from ...epilogues.primitives import FP8_TYPES
+from ...kernels.gemm import mma
+from ...kernels.gemm.loaders import masked_a_tiles, masked_b_tiles
+from ...kernels.gemm.parts import Parts
 from ...kernels.gemm.portable import portable_gemm
+from ...kernels.gemm.schedulers import make_data_parallel_scheduler
 from ...layouts import MatrixLayout
 from ...runtime.compiler import triton_dtype
 from ...runtime.device import Device
 from ...runtime.plan import Int
 from ..builder import PlanBuilder
+from ..names import kernel_name
 from ..store import store_stage
 from ..strided import VECTOR_BYTES, Strided, ceil_div, extent, power_of_two
-from .problem import Product, split_k
-
-# That of `a` and that of `bs`, where they are interleaved.
-Layouts = tuple[MatrixLayout | None, MatrixLayout | None]
+from .problem import Problem, split_k
 
 
 class PortableConfig(NamedTuple):
+    """One way to run a product on the portable kernel. `tile` is (M, N, K), and K is cut into `splits` parts."""
+
     tile: tuple[int, int, int]
     warps: int = 4
     stages: int = 3
@@ -27,35 +32,44 @@ class PortableConfig(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{'x'.join(map(str, self.tile))}, {self.warps} warps" + ", split K" * (self.splits > 1)
+        return f"{'x'.join(map(str, self.tile))}, {self.warps} warps" + ", split-K" * (self.splits > 1)
 
 
-def _sums_in_fp64(device: Device, product: Product, tf32: bool) -> bool:
-    """Hopper's fp64 tensor cores outrun its fp32 lanes, so there fp32 operands are widened, which is also exact."""
-    return product.a.dtype == torch.float64 or (
-        product.a.dtype == torch.float32 and not tf32 and device.arch == "sm_90"
-    )
+def _sums_in_fp64(device: Device, problem: Problem) -> bool:
+    """Whether the accumulator is fp64. For fp32 operands that is exact, and on some cards faster too."""
+    dtype = problem.a.dtype
+    return dtype == torch.float64 or (dtype == torch.float32 and not problem.tf32 and device.fast_fp64)
 
 
-def choose_portable(device: Device, product: Product, tf32: bool) -> PortableConfig:
-    m, n, k = product.mnk
+def _choose_mma(device: Device, problem: Problem) -> Any:
+    dtype = problem.a.dtype
+    if problem.tf32:
+        return mma.tf32_mma
+    if dtype in FP8_TYPES or (dtype == torch.float32 and _sums_in_fp64(device, problem)):
+        return mma.widened_mma
+    return mma.plain_mma
+
+
+def choose_portable(device: Device, problem: Problem) -> PortableConfig:
+    """The default configuration."""
+    m, n, k = problem.mnk
     # A bit-sensitive program must sum K in the same order however its backward pass is cut into chunks.
-    fixed_order = product.store.program.is_bit_sensitive
+    fixed_order = problem.store.program.is_bit_sensitive
     if device.interpreted:  # NumPy wants few, large tiles
         rows, columns, depth = (64 if fixed_order else power_of_two(size // 2, 16, 256) for size in (m, n, k))
         return PortableConfig((rows, columns, depth))
 
-    itemsize, weights = product.a.dtype.itemsize, len(product.bs)
-    on_tensor_cores = itemsize <= 2 or tf32
+    itemsize, weights = problem.a.dtype.itemsize, len(problem.bs)
+    on_tensor_cores = itemsize <= 2 or problem.tf32
     depth = min(128 // itemsize, 64) if on_tensor_cores else 16
-    vectorised = all(tensor.suits_tma or tensor.transposed().suits_tma for tensor in (product.a, *product.bs))
+    vectorised = all(tensor.suits_tma or tensor.transposed().suits_tma for tensor in (problem.a, *problem.bs))
     if not vectorised or device.shared_bytes < 128 * 1024:  # each scalar load holds an address in registers
         depth = max(depth // 2, 16)
 
     def tiles(rows: int, columns: int) -> int:
-        return math.prod(product.batch) * ceil_div(m, rows) * ceil_div(n, columns)
+        return math.prod(problem.batch) * ceil_div(m, rows) * ceil_div(n, columns)
 
-    if _sums_in_fp64(device, product, tf32) and min(m, n) > 64 and tiles(128, 64 // weights) >= device.multiprocessors:
+    if _sums_in_fp64(device, problem) and min(m, n) > 64 and tiles(128, 64 // weights) >= device.multiprocessors:
         return PortableConfig((128, 64 // weights, depth))
     if itemsize < 8 and min(m, n) > 64 and tiles(128, 128 // weights) >= device.multiprocessors:
         return PortableConfig((128, 128 // weights, depth), warps=8, stages=2 if device.arch.startswith("gfx") else 3)
@@ -73,33 +87,25 @@ def _within_group(operand: Strided, layout: MatrixLayout | None) -> Strided:
     return operand._replace(strides=tuple(strides))
 
 
-def portable_configs(device: Device, product: Product, tf32: bool) -> list[PortableConfig]:
-    """The rules' choice and its neighbours."""
-    chosen, weights = choose_portable(device, product, tf32), len(product.bs)
-    depth = chosen.tile[2]
+def neighbours(chosen: PortableConfig, problem: Problem) -> list[PortableConfig]:
+    """Other configurations that are worth timing."""
+    depth, weights = chosen.tile[2], len(problem.bs)
     tiles = [((128, 128), 8), ((128, 64), 4), ((64, 128), 4), ((64, 64), 4), ((128, 256), 8), ((32, 32), 2)]
-    fitting = [(tile, warps) for tile, warps in tiles if product.a.dtype.itemsize <= 2 or math.prod(tile) <= 128 * 128]
+    fitting = [(tile, warps) for tile, warps in tiles if problem.a.dtype.itemsize <= 2 or math.prod(tile) <= 128 * 128]
     others = [PortableConfig((rows, columns // weights, depth), warps) for (rows, columns), warps in fitting]
-    return [chosen, chosen._replace(splits=1), *others]
+    return [chosen._replace(splits=1), *others]
 
 
-def launch_portable(
-    builder: PlanBuilder,
-    product: Product,
-    config: PortableConfig,
-    tf32: bool,
-    why: str,
-    layouts: Layouts = (None, None),
-) -> None:
-    m, n, k = product.mnk
-    a, bs, tile = product.a, product.bs, config.tile
+def launch_portable(builder: PlanBuilder, problem: Problem, config: PortableConfig, why: str) -> None:
+    m, n, k = problem.mnk
+    a, bs, layouts, tile = problem.a, problem.bs, problem.layouts, config.tile
     k_per_split = ceil_div(k, config.splits * tile[2]) * tile[2]
     splits = ceil_div(k, k_per_split) if k else 1
     if splits > 1:
         a, bs = a.inserted(0, splits), tuple(b.inserted(0, splits) for b in bs)
     # Along an interleaved axis neighbours are adjacent, whatever the stride between groups.
     near_a, near_bs = _within_group(a, layouts[0]), [_within_group(b, layouts[1]) for b in bs]
-    with split_k(builder, product, splits) as store, store_stage(builder, store, tile[:2]) as stage:
+    with split_k(builder, problem, splits) as store, store_stage(builder, store, tile[:2]) as stage:
         arguments = (
             a.view(spanning=(-2, -1)),
             tuple(b.view(spanning=(-2, -1)) for b in bs),
@@ -110,10 +116,12 @@ def launch_portable(
             Int(k_per_split, VECTOR_BYTES, wide=k + k_per_split >= 2**31) if splits > 1 else None,
             stage,
             tile,
-            triton_dtype(torch.float64 if _sums_in_fp64(builder.device, product, tf32) else product.accumulator),
-            "tf32" if tf32 and a.dtype == torch.float32 else "ieee",
+            triton_dtype(torch.float64 if _sums_in_fp64(builder.device, problem) else problem.accumulator),
+            "tf32" if problem.tf32 else "ieee",
             *layouts,
+            Parts(make_data_parallel_scheduler, masked_a_tiles, masked_b_tiles, _choose_mma(builder.device, problem)),
         )
         programs = math.prod(store.shape[:-2]) * ceil_div(m, tile[0]) * ceil_div(n, tile[1])
         options = {"num_warps": config.warps, "num_stages": config.stages, **store.options}
-        builder.launch(portable_gemm, programs, arguments, why, **options)
+        name = kernel_name("portable_gemm", tile, "splitk" * (splits > 1), "tf32" * problem.tf32, program=store.program)
+        builder.launch(portable_gemm, programs, arguments, why, name=name, **options)

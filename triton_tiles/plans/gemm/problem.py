@@ -1,4 +1,4 @@
-"""A matrix product as both GEMM kernels see it, and split-K, which both can do."""
+"""A matrix product as every backend sees it, and split-K, which any of them can use."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,14 +7,17 @@ from typing import NamedTuple
 
 import torch
 
+from ...epilogues.primitives import FP8_TYPES
 from ...epilogues.program import Output, Program
 from ..builder import PlanBuilder
+from ..job import Job
 from ..pointwise import launch_pointwise
-from ..store import Store
+from ..store import Store, make_store, plan_empty
 from ..strided import VECTOR_BYTES, Strided, ceil_div, dense_strides, merge_axes
+from .spec import GemmSpec, PackedLayout
 
 
-class Product(NamedTuple):
+class Problem(NamedTuple):
     """`a` is (*batch, M, K), each of `bs` is (*batch, K, N), and the store's tensors are (*batch, M, N)."""
 
     a: Strided
@@ -22,8 +25,11 @@ class Product(NamedTuple):
     store: Store
     promotes: bool = False  # whether sums of fp8 products are moved to fp32 as they grow
     in_place: bool = False  # whether the result may be one of the arguments
+    tf32: bool = False  # whether fp32 operands are rounded to TF32
+    # Of `a` and of `bs`, where they are interleaved. The stride along that axis is then from one group to the next.
+    layouts: tuple[PackedLayout | None, PackedLayout | None] = (None, None)
 
-    def rows(self, start: int, count: int) -> "Product":
+    def rows(self, start: int, count: int) -> "Problem":
         store = self.store.reshaped(lambda tensor: tensor.narrowed(-2, start, count))
         return self._replace(a=self.a.narrowed(-2, start, count), store=store)
 
@@ -44,7 +50,44 @@ class Product(NamedTuple):
         return math.prod((*self.batch, *self.mnk, len(self.bs)))
 
 
-def make_product(a: Strided, bs: Sequence[Strided], store: Store) -> Product:
+def make_problem(builder: PlanBuilder, job: Job) -> Problem | None:
+    """Allocate the job's results, and describe its product. None if they are empty: the plan is then complete."""
+    spec = GemmSpec.decode(job.settings)
+    (a, a_layout), *others = (_as_matrix(data, spec, index) for index, data in enumerate(job.operands))
+    bs, b_layout = [b for b, _ in others], others[0][1]
+    shape = (*_broadcast(a.shape[:-2], bs[0].shape[:-2]), a.shape[-2], bs[0].shape[-1])
+    store = make_store(builder, job.program, shape, job.arguments, job.out)
+    if 0 in shape:
+        plan_empty(builder, store)
+        return None
+    return _with_merged_axes(a, bs, store)._replace(
+        promotes=a.dtype in FP8_TYPES and not spec.fast_accum,
+        in_place=bool(job.out and store.arguments),
+        tf32=job.tf32 and a.dtype == torch.float32 and job.device.has_tf32,
+        layouts=(a_layout, b_layout),
+    )
+
+
+def _as_matrix(data: Strided, spec: GemmSpec, operand: int) -> tuple[Strided, PackedLayout | None]:
+    """An operand's data as a matrix, and its layout if it is interleaved. With one group it is an ordinary matrix."""
+    layout, shape = spec.described(operand, data.shape)
+    if layout is None:
+        return data, None
+    if (data.shape[1] > 1 and data.strides[1] != layout.interleave) or (layout.interleave > 1 and data.strides[2] != 1):
+        raise ValueError(f"each group of a packed matrix must be contiguous, but its data has strides {data.strides}")
+    has_groups = data.shape[0] > 1
+    across, along = data.strides[0] if has_groups else 1, layout.interleave
+    matrix = data._replace(shape=shape, strides=(along, across) if layout.strided_axis else (across, along))
+    return matrix, layout if has_groups else None
+
+
+def _broadcast(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...]:
+    rank = max(len(first), len(second))
+    first, second = ((1,) * (rank - len(shape)) + tuple(shape) for shape in (first, second))
+    return tuple(other if size == 1 else size for size, other in zip(first, second, strict=True))
+
+
+def _with_merged_axes(a: Strided, bs: Sequence[Strided], store: Store) -> Problem:
     """Fold into M every leading axis that the weights do not vary along, and merge the other batch axes."""
     *batch, m, n = store.shape
     k = a.shape[-1]
@@ -63,7 +106,7 @@ def make_product(a: Strided, bs: Sequence[Strided], store: Store) -> Product:
         for head, tensor in zip(heads, tensors, strict=True)
     )
     bs = [b.select([*range(len(b.shape) - 3), -2, -1]) for b in rest[: len(bs)]]
-    return Product(a, tuple(bs), store.with_tensors(rest[len(bs) :]))
+    return Problem(a, tuple(bs), store.with_tensors(rest[len(bs) :]))
 
 
 def padded(builder: PlanBuilder, shape: Sequence[int], dtype: torch.dtype, pitch_bytes: int = VECTOR_BYTES) -> Strided:
@@ -74,15 +117,15 @@ def padded(builder: PlanBuilder, shape: Sequence[int], dtype: torch.dtype, pitch
 
 
 @contextmanager
-def split_k(builder: PlanBuilder, product: Product, splits: int) -> Iterator[Store]:
+def split_k(builder: PlanBuilder, problem: Problem, splits: int) -> Iterator[Store]:
     """The store for the kernel launched inside. With several splits, it has one more batch axis in front.
 
     The kernel then stores bare sums, and a second one adds them in order and runs the epilogue once.
     """
     if splits == 1:
-        yield product.store
+        yield problem.store
         return
-    dtype, count = product.accumulator, len(product.bs)
-    partials = tuple(padded(builder, (splits, *product.store.shape), dtype) for _ in range(count))
+    dtype, count = problem.accumulator, len(problem.bs)
+    partials = tuple(padded(builder, (splits, *problem.store.shape), dtype) for _ in range(count))
     yield Store(Program((dtype,) * count, (), tuple(Output(index, dtype) for index in range(count))), (), partials)
-    launch_pointwise(builder, product.store, f"sum of {splits} parts of K, then the epilogue", partials)
+    launch_pointwise(builder, problem.store, f"sum of {splits} parts of K, then the epilogue", partials)

@@ -1,0 +1,78 @@
+"""Loaders: iterators that walk an operand along K for one work tile. Each has `tiles`, `load` and `next`.
+
+The portable kernel's are the predicated tile iterator, whose `load` returns the tile. TMA's `load` starts a copy into
+a stage of the pipeline, and the hardware does the masking.
+"""
+
+import triton
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ...language import View, make_tile_iterator
+from ...language.iterator import TileIterator
+from ...language.view import pointers_at
+from ...runtime.frontend import aggregate
+from ...runtime.gluon import tma_load
+from .pipeline import PanelBuffer
+from .schedulers import WorkTile
+from .shared_memory import block_at
+
+
+@triton.jit
+def _strides(operand: View, layout: tl.constexpr) -> tl.tuple | tl.tensor:
+    """Only an interleaved operand has a layout. Its stride along that axis is from one group to the next."""
+    return operand.strides[-2:] if layout is None else operand.strides[layout.strided_axis - 2]
+
+
+@triton.jit
+def masked_a_tiles(a: View, work: WorkTile, m: tl.tensor, tile: tl.constexpr, layout: tl.constexpr) -> TileIterator:
+    start, extent, offset = pointers_at(a, work.operand_batch), (m, work.k_end), (work.row, work.k_start)
+    return make_tile_iterator(start, extent, _strides(a, layout), offset, (tile[0], tile[2]), 1, layout)
+
+
+@triton.jit
+def masked_b_tiles(b: View, work: WorkTile, n: tl.tensor, tile: tl.constexpr, layout: tl.constexpr) -> TileIterator:
+    start, extent, offset = pointers_at(b, work.operand_batch), (work.k_end, n), (work.k_start, work.column)
+    return make_tile_iterator(start, extent, _strides(b, layout), offset, (tile[2], tile[1]), 0, layout)
+
+
+@aggregate
+class TmaTileIterator:
+    """Walks a panel along K from (`start`, `k`). Like the predicated iterator, it never changes."""
+
+    buffer: PanelBuffer
+    batch: gl.tuple
+    start: gl.tensor
+    k: gl.tensor
+    remaining_tiles: gl.tensor
+
+    @gluon.jit
+    def tiles(self) -> gl.tensor:
+        """How many tiles remain."""
+        return self.remaining_tiles
+
+    @gluon.jit
+    def load(self, stage: gl.tensor, full: gl.shared_memory_descriptor) -> None:
+        """Start copying the current tile into a stage, with zeros outside the matrix. Its bytes count at `full`."""
+        count: gl.constexpr = len(self.buffer.panel.descriptors)
+        row, column = (self.start, self.k) if self.buffer.panel.k_major else (self.k, self.start)
+        for index in gl.static_range(count):
+            source = self.buffer.panel.descriptors[index]
+            target = self.buffer.blocks.index(stage * count + index)
+            tma_load(source, block_at(source, self.batch, row, column), full, target)
+
+    @gluon.jit
+    def next(self) -> "TmaTileIterator":
+        depth: gl.constexpr = self.buffer.blocks.shape[-1 if self.buffer.panel.k_major else -2]
+        return TmaTileIterator(self.buffer, self.batch, self.start, self.k + depth, self.remaining_tiles - 1)
+
+
+@gluon.jit
+def tma_a_tiles(a: PanelBuffer, work: WorkTile) -> TmaTileIterator:
+    return TmaTileIterator(a, work.operand_batch, work.row + a.panel.start, work.k_start, work.k_tiles)
+
+
+@gluon.jit
+def tma_b_tiles(b: PanelBuffer, work: WorkTile) -> TmaTileIterator:
+    return TmaTileIterator(b, work.operand_batch, work.column + b.panel.start, work.k_start, work.k_tiles)

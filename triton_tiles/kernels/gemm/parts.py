@@ -1,0 +1,16 @@
+"""The replaceable parts of a GEMM kernel, which its plan chooses."""
+
+from typing import Any, NamedTuple
+
+
+class Parts(NamedTuple):
+    """Jit functions, passed to the kernel at compile time. Triton's cache follows their source.
+
+    `make_scheduler` is from `schedulers`, and the two that make the operands' iterators are from `loaders`. `mma` is
+    from `mma` for the portable kernel, and from `wgmma` for the Hopper kernel.
+    """
+
+    make_scheduler: Any
+    make_a_tiles: Any
+    make_b_tiles: Any
+    mma: Any

@@ -1,0 +1,42 @@
+"""What the Hopper kernel's parts share about shared memory: TMA's blocks, their layouts, and barriers."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+
+@gluon.constexpr_function
+def matrix_layout(layout: gl.NVMMASharedLayout) -> gl.NVMMASharedLayout:
+    """A descriptor's layout without its batch axes, along which a block has size 1."""
+    return gl.NVMMASharedLayout(layout.swizzle_byte_width, layout.element_bitwidth, rank=2)
+
+
+@gluon.constexpr_function
+def bytes_of(buffers: tuple) -> int:
+    return sum(buffer.numel * buffer.dtype.primitive_bitwidth // 8 for buffer in buffers)
+
+
+@gluon.constexpr_function
+def stacked(count: int, shape: list) -> list:
+    return [count, *shape]
+
+
+@gluon.jit
+def make_barriers(count: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Allocate mbarriers whose phase ends with one arrival.
+
+    Make no unused one: the compiler would give its memory to a buffer, where the hardware may still write.
+    """
+    barriers = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(count):
+        mbarrier.init(barriers.index(index), count=1)
+    return barriers
+
+
+@gluon.jit
+def block_at(descriptor: gl.tensor, batch: gl.tuple, row: gl.tensor, column: gl.tensor) -> gl.tuple:
+    """The coordinates of a block. A descriptor has size 1 along the batch axes on which its tensor is broadcast."""
+    coordinates: gl.tuple = ()
+    for axis in gl.static_range(len(batch)):
+        coordinates += (gl.minimum(batch[axis], descriptor.shape[axis] - 1),)
+    return coordinates + (row, column)

@@ -1,0 +1,84 @@
+"""Plans the Hopper kernel's store stage: which tensors TMA moves, and how shared memory is divided.
+
+The store stage's buffers and the pipeline's stages compete for the same memory.
+"""
+
+from typing import NamedTuple
+
+from ...kernels.gemm.store_stage import Staging
+from ...language import StoreStage
+from ..store import Store
+from ..strided import VECTOR_BYTES, Strided
+from .sm90_config import HopperConfig
+
+_BARRIER_BYTES = 512
+_FEWEST_STAGES, _MOST_STAGES = 3, 8
+
+
+class MemoryDivision(NamedTuple):
+    """Which arguments and results TMA moves, and how many pipeline stages that leaves room for."""
+
+    stages: int
+    arguments: list[int]
+    results: list[int]
+    chunk_columns: int
+    slots: int
+
+
+def _is_stageable(tensor: Strided) -> bool:
+    return tensor.suits_tma and tensor.strides[-1] == 1 and tensor.strides[-2] != 0
+
+
+def divide_memory(available: int, store: Store, config: HopperConfig, stage_bytes: int) -> MemoryDivision:
+    """Stage as many tensors as leaves the pipeline enough stages, each of `stage_bytes`."""
+    columns = config.columns // store.accumulators
+    full_size = [index for index, output in enumerate(store.program.outputs) if not output.reduction]
+    arguments = [index for index, argument in enumerate(store.arguments) if _is_stageable(argument)]
+    vectors = sum(x.dtype.itemsize for x in store.arguments if x.strides[-1] and not x.strides[-2])
+    # A TMA store writes on to the next 16 bytes, so rows must end there.
+    results = [
+        index
+        for index in full_size
+        if _is_stageable(result := store.results[index])
+        and result.shape[-1] * result.dtype.itemsize % VECTOR_BYTES == 0
+    ]
+
+    def with_buffers(chunk: int, slots: int) -> MemoryDivision:
+        per_row = columns * sum(store.arguments[index].dtype.itemsize for index in arguments)
+        per_row += slots * chunk * sum(store.results[index].dtype.itemsize for index in results)
+        # The compiler takes scratch memory to change a layout, and to reduce across warps.
+        converted = [store.results[index].dtype.itemsize for index in full_size if index not in results]
+        reduced = [
+            store.program.dtype_of(output.value).itemsize
+            for output, result in zip(store.program.outputs, store.results, strict=True)
+            if output.reduction and result.strides[-2] == 0
+        ]
+        scratch = chunk * max(config.rows * max(converted, default=0), config.consumer_warps * max(reduced, default=0))
+        left = available - _BARRIER_BYTES - config.consumers * (config.rows * per_row + scratch + 256 * vectors)
+        return MemoryDivision(min(left // stage_bytes, _MOST_STAGES), [*arguments], [*results], chunk, slots)
+
+    widest = min(64, config.panel_widths[-1] // store.accumulators)
+    while True:
+        choices = [with_buffers(*buffers) for buffers in ((widest, 2), (min(widest, 32), 2), (min(widest, 32), 1))]
+        best = max(choices, key=lambda memory: min(memory.stages, 4))
+        if best.stages >= _FEWEST_STAGES or not (arguments or results):
+            return best
+        (arguments or results).pop()
+
+
+def staged(store: Store, memory: MemoryDivision, rows: int) -> tuple[Store, Staging]:
+    """Put first the arguments and results that TMA moves, and describe them to it."""
+    store = store.reordered(
+        sorted(range(len(store.arguments)), key=lambda index: index not in memory.arguments),
+        sorted(range(len(store.results)), key=lambda index: index not in memory.results),
+    )
+    arguments = tuple(x.descriptor(rows, memory.chunk_columns) for x in store.arguments[: len(memory.arguments)])
+    results = tuple(x.descriptor(rows, memory.chunk_columns) for x in store.results[: len(memory.results)])
+    return store, Staging(arguments, results, memory.chunk_columns, memory.slots)
+
+
+def unstaged(stage: StoreStage, staging: Staging) -> StoreStage:
+    """The store stage without the tensors that TMA moves."""
+    return stage._replace(
+        arguments=stage.arguments[len(staging.arguments) :], results=stage.results[len(staging.results) :]
+    )
