@@ -1,7 +1,6 @@
 """What the tests share: the device, the tolerance, and operands in awkward places."""
 
 import contextlib
-import inspect
 import math
 import subprocess
 import sys
@@ -114,17 +113,22 @@ def recording():
         yield plans
 
 
+def without_launch_cache():
+    """Every call inside is planned anew, as if it were the first, and leaves nothing behind."""
+    from triton_tiles.ops.common import launch_cache
+
+    return mock.patch.multiple(launch_cache, find=lambda key: None, keep=lambda key, entry: entry)
+
+
 @contextlib.contextmanager
 def planning_for(arch):
     """Calls on CPU tensors are planned for a GPU and launch nothing. Yields their plans; results hold garbage."""
     from triton_tiles.ops.common import op as fused
-    from triton_tiles.ops.common import shortcuts
     from triton_tiles.runtime import device, execution
 
     with (
         mock.patch.object(fused, "describe_device", return_value=device.TARGETS[arch]),
-        mock.patch.object(fused, "_executable", inspect.unwrap(fused._executable)),
-        mock.patch.object(shortcuts, "signature", return_value=(None, None)),
+        without_launch_cache(),
         mock.patch.object(execution, "interpret"),
         recording() as plans,
     ):
@@ -134,8 +138,6 @@ def planning_for(arch):
 @contextlib.contextmanager
 def configured(config):
     """Every product uses this configuration, and finds NaN in its results and workspaces, so a gap shows."""
-    from triton_tiles.ops.common import op as fused
-    from triton_tiles.ops.common import shortcuts
     from triton_tiles.ops.gemm import op as gemm
     from triton_tiles.plans.gemm.backends import plan_gemm
     from triton_tiles.runtime import launcher
@@ -146,8 +148,7 @@ def configured(config):
 
     with (
         mock.patch.object(gemm.gemm, "plan", lambda job: plan_gemm(job, config)),
-        mock.patch.object(fused, "_executable", inspect.unwrap(fused._executable)),
-        mock.patch.object(shortcuts, "signature", return_value=(None, None)),
+        without_launch_cache(),
         mock.patch.object(torch, "empty_strided", partial(poisoned, torch.empty_strided)),
         mock.patch.object(launcher, "_allocate", partial(poisoned, launcher._allocate)),
     ):

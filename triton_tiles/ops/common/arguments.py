@@ -12,7 +12,7 @@ from ...epilogues.program import EpilogueError
 from .checks import check_argument, check_same_dtype
 from .torch_private import constant_under_compile
 
-Argument: TypeAlias = Tensor | float | int | bool
+Argument: TypeAlias = Tensor | float | int | bool | None
 # One tensor, or a tuple where the epilogue returns several.
 Results: TypeAlias = Any
 
@@ -45,7 +45,7 @@ def _number_type(name: str, value: object) -> torch.dtype:
 
 
 @constant_under_compile
-def _traced(key: str, accumulators: int, inputs: tuple[tuple[torch.dtype, tuple[bool, ...]], ...]) -> tuple[str, str]:
+def _traced(key: str, accumulators: int, inputs: tuple[Any, ...]) -> tuple[str, str]:
     """The program, or why there is none. torch.compile would bury an exception from here in one of its own."""
     try:
         return by_key[key]._program(accumulators, inputs), ""
@@ -61,7 +61,11 @@ def lower_epilogue(
     dtype: torch.dtype,
     accumulators: int = 1,
 ) -> tuple[str | None, list[Tensor]]:
-    """The epilogue sees `accumulators` tensors of `shape` and `dtype`, and then the arguments."""
+    """Check and trace a user's epilogue. Returns its program as text, and the arguments as tensors.
+
+    The epilogue sees `accumulators` tensors of `shape` and `dtype`, and then the arguments. An argument that is None
+    reaches it as None, and takes no slot.
+    """
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple, not {type(args).__name__}; write args=(value,)")
     if epilogue is None:
@@ -71,14 +75,19 @@ def lower_epilogue(
     if not isinstance(epilogue, Epilogue):
         raise TypeError(f"epilogue must be a function decorated with @tt.epilogue, not {type(epilogue).__name__}")
 
-    tensors, inputs = [], [(dtype, (True,) * len(shape))] * accumulators
+    tensors = []
+    inputs: list[Any] = [(dtype, (True,) * len(shape))] * accumulators
     for index, value in enumerate(args):
+        if value is None:
+            inputs.append(None)
+            continue
         tensor = as_tensor(f"args[{index}]", value)
         check_argument(f"args[{index}]", tensor, shape, device)
         # A branch, so that a compiler makes constants of symbolic comparisons.
         spans = [False if tensor.shape[i] == 1 and shape[i] != 1 else True for i in range(-tensor.ndim, 0)]  # noqa: SIM211
         tensors.append(tensor)
-        inputs.append((accumulator_type(dtype) if tensor.is_floating_point() else tensor.dtype, tuple(spans)))
+        seen = accumulator_type(dtype) if tensor.is_floating_point() else tensor.dtype
+        inputs.append((seen, tuple(spans), tensor.dtype, not isinstance(value, Tensor)))
     if not torch.compiler.is_dynamo_compiling():
         return epilogue._program(accumulators, tuple(inputs)), tensors
     program, refusal = _traced(epilogue._key, accumulators, tuple(inputs))
@@ -99,8 +108,18 @@ def check_matching_dtype(name: str, tensor: Tensor, other_name: str, other: Tens
 
 def autocast(tensor: Tensor) -> Tensor:
     """Cast as autocast does for a matrix multiply or a convolution."""
-    dtype = autocast_type(tensor)
+    return cast_operand(tensor, autocast_type(tensor))
+
+
+def cast_operand(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """Cast to `dtype`, if there is one and autocast applies to the tensor's own."""
     return tensor.to(dtype) if dtype and tensor.dtype in _AUTOCAST else tensor
+
+
+def operand_dtype(operands: Sequence[Tensor]) -> torch.dtype | None:
+    """The type that autocast casts these operands to, or None if it leaves them as they are."""
+    dtype = autocast_type(operands[0])
+    return dtype if dtype and any(x.dtype != dtype and x.dtype in _AUTOCAST for x in operands) else None
 
 
 def autocast_type(tensor: Tensor) -> torch.dtype | None:

@@ -2,9 +2,8 @@
 
 import abc
 import contextvars
-import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -19,7 +18,9 @@ from ...runtime.execution import Executable
 from ...runtime.plan import Plan
 from ...tuning import tuner
 from ...tuning.keys import bucket
-from . import checks, tape, torch_private
+from . import checks, launch_cache, torch_private
+from .arguments import cast_operand
+from .launch_list import Described
 
 # For each tensor, the type that its gradient is wanted in, if it is. Under autocast that is the type before the cast.
 Needs: TypeAlias = Sequence[torch.dtype | None]
@@ -29,12 +30,16 @@ unchecked = contextvars.ContextVar("unchecked", default=False)
 
 
 class Call(NamedTuple):
-    """The program's inputs are the accumulators and then `args`. What `settings` mean is up to the op."""
+    """One use of an op. The program's inputs are the accumulators and then `args`.
+
+    `settings` are the op's spec, encoded. The op casts its operands to `operand_dtype`, which is autocast's, if any.
+    """
 
     operands: Sequence[Tensor]
     args: Sequence[Tensor]
     program: Program
     settings: tuple[int, ...] = ()
+    operand_dtype: torch.dtype | None = None
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -44,14 +49,27 @@ class Call(NamedTuple):
     def accumulators(self) -> int:
         return len(self.program.inputs) - len(self.args)
 
-    def serialized(self) -> tuple[list[Tensor], list[Tensor], str, list[int]]:
-        return list(self.operands), list(self.args), serialize(self.program), list(self.settings)
+    def cast(self) -> "Call":
+        """With its operands in `operand_dtype`."""
+        if self.operand_dtype is None:
+            return self
+        return self._replace(operands=[cast_operand(x, self.operand_dtype) for x in self.operands], operand_dtype=None)
+
+    def serialized(self) -> tuple[Any, ...]:
+        """The arguments of the op's schema."""
+        given = list(self.operands), list(self.args), serialize(self.program), list(self.settings)
+        return given if self.operand_dtype is None else (*given, self.operand_dtype)
 
     @classmethod
     def parsed(
-        cls, operands: Sequence[Tensor], args: Sequence[Tensor], program: str, settings: Sequence[int]
+        cls,
+        operands: Sequence[Tensor],
+        args: Sequence[Tensor],
+        program: str,
+        settings: Sequence[int],
+        operand_dtype: torch.dtype | None = None,
     ) -> "Call":
-        return cls(operands, args, parse(program), tuple(settings))
+        return cls(operands, args, parse(program), tuple(settings), operand_dtype)
 
 
 class FusedOp(abc.ABC):
@@ -61,7 +79,7 @@ class FusedOp(abc.ABC):
     name: str
     op: Any
     out_op: Any
-    function: Any
+    run_with_autograd: Callable[..., Sequence[Tensor]]
 
     @abc.abstractmethod
     def check(self, call: Call) -> None:
@@ -77,7 +95,7 @@ class FusedOp(abc.ABC):
 
     @abc.abstractmethod
     def operand_gradients(self, call: Call, gradients: Sequence[Tensor], needs: Needs) -> list[Tensor | None]:
-        """From the accumulators' gradients, by differentiable operations."""
+        """The op's backward rule: from the accumulators' gradients, by differentiable operations."""
 
     @abc.abstractmethod
     def batched(self, call: Call, size: int, batched: Sequence[bool]) -> Call:
@@ -103,14 +121,18 @@ class FusedOp(abc.ABC):
         return [*self.operand_gradients(derivative, results[:count], needs), *results[count:]]
 
     def __call__(self, call: Call) -> Sequence[Tensor]:
+        """Run the call, with autograd. It goes through the dispatcher unless its tensors are plain eager ones."""
         tensors = call.tensors
+        if isinstance(first := tensors[0], Described):
+            return first.launches.append(self.executable(call), tensors)
         if unchecked.get() or not torch_private.can_skip_dispatcher(tensors):
             return self.op(*call.serialized())
         if needs_autograd(tensors):
-            return self.function.apply(self, self.run, call, *tensors)
-        return self.run(call)
+            return self.run_with_autograd(call.cast(), tensors, self.run)
+        return self.run(call.cast())
 
     def into(self, call: Call, out: Tensor) -> None:
+        """Run the call, and write its one result into `out`."""
         tensors = [*call.tensors, out]
         if needs_autograd(tensors):
             raise RuntimeError("out= is not differentiable, and an input or out requires grad; use torch.no_grad()")
@@ -121,14 +143,17 @@ class FusedOp(abc.ABC):
             self.run_into(call, out)
 
     def run(self, call: Call, out: Tensor | None = None) -> list[Tensor]:
-        """On real tensors, below autograd."""
-        return tape.execute(self.executable(call, out), call.tensors if out is None else [*call.tensors, out])
+        """Launch the call, unchecked, on real tensors and below autograd."""
+        return self.executable(call, out)(call.tensors if out is None else [*call.tensors, out])
 
     def executable(self, call: Call, out: Tensor | None = None) -> Executable:
+        """The call's plan, ready to run."""
+        device = call.operands[0].device
         inputs = [_describe(operand) for operand in call.operands]
         inputs += [_describe_number(x) if checks.is_number(x) else _describe(x) for x in call.args]
         description = (
-            call.operands[0].device,
+            device,
+            torch_private.sm_carve_out(),
             call.program,
             call.settings,
             len(call.operands),
@@ -138,9 +163,16 @@ class FusedOp(abc.ABC):
         )
         if tuner.open_blocks:
             tuner.tune(self, _job(*description), call.tensors, out)
-        return _executable(self, *description)
+        key = (self, description)
+        return launch_cache.find(key) or launch_cache.keep(key, self._planned(_job(*description), device))
+
+    def _planned(self, job: Job, device: torch.device) -> Executable:
+        config = tuner.tuned_config(self, job, device)
+        plan = self.plan(job) if config is None else self.plan(job, config)
+        return Executable(plan, device, lambda other: self.plan(job._replace(device=other)))
 
     def run_into(self, call: Call, out: Tensor) -> None:
+        """As `run`, after the checks that need `out`'s memory."""
         self._check_out(call, out)
         checks.check_no_self_overlap(out)
         for tensor in call.tensors:
@@ -163,27 +195,9 @@ class FusedOp(abc.ABC):
         checks.check_out(out, self.shape(call), outputs[0].dtype, call.operands[0].device)
 
 
-class Lowered(NamedTuple):
-    """What a public function comes to: one call, and the shapes of the user's results where they are not the op's."""
-
-    op: Any
-    call: Call
-    result_shapes: Sequence[Sequence[int]] = ()
-
-    def run(self) -> list[Tensor]:
-        return in_shapes(self.op(self.call), self.result_shapes)
-
-
-def in_shapes(results: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-    return [result.view(shape) for result, shape in zip(results, shapes, strict=True)] if shapes else list(results)
-
-
-def records_gradients() -> bool:
-    return torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-
-
 def needs_autograd(tensors: Sequence[Tensor]) -> bool:
-    return (records_gradients() and any(x.requires_grad for x in tensors)) or torch_private.has_tangent(tensors)
+    recorded = torch_private.records_gradients() and any(x.requires_grad for x in tensors)
+    return recorded or torch_private.has_tangent(tensors)
 
 
 def with_rank(tensor: Tensor, rank: int) -> Tensor:
@@ -200,11 +214,12 @@ def _describe(tensor: Tensor) -> _Description:
 
 
 def _describe_number(tensor: Tensor) -> _Description:
-    return torch.float64 if tensor.is_floating_point() else torch.int64, (), (), 0
+    return torch.float64 if tensor.dtype.is_floating_point else torch.int64, (), (), 0
 
 
 def _job(
     device: torch.device,
+    carve_out: int | None,
     program: Program,
     settings: tuple[int, ...],
     operands: int,
@@ -217,16 +232,6 @@ def _job(
         for slot, (dtype, shape, strides, alignment) in enumerate((*inputs, out) if out else inputs)
     )
     arguments, target = tensors[operands : len(inputs)], tensors[-1] if out else None
-    machine = INTERPRETER if device.type == "meta" else describe_device(device)  # only `explain` plans meta tensors
+    # Only `explain` plans meta tensors.
+    machine = INTERPRETER if device.type == "meta" else describe_device(device, carve_out or 0)
     return Job(machine, tensors[:operands], arguments, program, settings, target, tf32)
-
-
-@functools.lru_cache(4096)
-def _executable(op: FusedOp, device: torch.device, *description: Any) -> Executable:
-    job = _job(device, *description)
-    config = tuner.tuned_config(op, job, device)
-    plan = op.plan(job) if config is None else op.plan(job, config)
-    return Executable(plan, device, lambda other: op.plan(job._replace(device=other)))
-
-
-tuner.on_new_choice.append(_executable.cache_clear)

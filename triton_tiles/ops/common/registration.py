@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from ...plans.strided import dense_strides
-from . import checks, shortcuts, torch_private
-from .autograd import FusedFunction
+from . import checks, launch_cache, torch_private
+from .arguments import cast_operand
+from .autograd import run_with_autograd
 from .op import Call, FusedOp, needs_autograd, unchecked, with_rank
 from .pointwise import pointwise
 
@@ -19,7 +20,10 @@ CALL_SCHEMA = "Tensor[] operands, Tensor[] args, str program, int[] settings"
 
 
 def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any] | None = None) -> Any:
-    """Without a fake kernel the op is composite: `kernel` calls other ops, and autograd and vmap see those."""
+    """Define an op in `torch.ops.triton_tiles`.
+
+    Without a fake kernel the op is composite: `kernel` calls other ops, and autograd and vmap see those.
+    """
     name = library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
     op = getattr(torch.ops.triton_tiles, name).default
     if fake:
@@ -41,8 +45,9 @@ def _composite(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def register(name: str, op: FusedOp) -> None:
     """Define `name`, and `name_out`, which writes into a given tensor."""
-    op.name, op.function = name, FusedFunction
-    op.op = define(f"{name}({CALL_SCHEMA}) -> Tensor[]", partial(_run, op), partial(_fake, op))
+    op.name, op.run_with_autograd = name, partial(run_with_autograd, op)
+    schema = f"{name}({CALL_SCHEMA}, ScalarType? operand_dtype=None) -> Tensor[]"
+    op.op = define(schema, partial(_run, op), partial(_fake, op))
     op.out_op = define(
         f"{name}_out({CALL_SCHEMA}, Tensor(a!) out) -> ()",
         lambda *call: op.run_into(checked(op, *call[:-1]), call[-1]),
@@ -53,8 +58,8 @@ def register(name: str, op: FusedOp) -> None:
 
 
 def checked(op: FusedOp, *serialized: Any) -> Call:
-    """A call through the dispatcher may come from a stored model, so nothing about it is taken on trust."""
-    call = Call.parsed(*serialized)
+    """The call, with its operands cast. It may come from a stored model, so nothing about it is taken on trust."""
+    call = Call.parsed(*serialized).cast()
     op.check(call)
     shape = op.shape(call)
     for index, argument in enumerate(call.args):
@@ -65,16 +70,25 @@ def checked(op: FusedOp, *serialized: Any) -> Call:
     return call
 
 
-def _key(op: FusedOp, operands: list[Tensor], args: list[Tensor], program: str, settings: list[int]) -> Hashable:
-    return shortcuts.signature((op, program, len(operands), *settings), (*operands, *args))[0]
+def _cast(
+    operands: list[Tensor], args: list[Tensor], program: str, settings: list[int], dtype: torch.dtype | None = None
+) -> tuple[Any, ...]:
+    """As `Call.cast`, without the time that parsing takes."""
+    return [cast_operand(x, dtype) for x in operands] if dtype else operands, args, program, settings
 
 
-def _run(op: FusedOp, operands: list[Tensor], args: list[Tensor], program: str, settings: list[int]) -> list[Tensor]:
-    """A compiled model makes the same calls at every step, and each is checked once."""
-    key, tensors = _key(op, operands, args, program, settings), (*operands, *args)
-    executable = shortcuts.find(key) or shortcuts.keep(
-        key, op.executable(checked(op, operands, args, program, settings))
-    )
+def _signature(
+    op: FusedOp, operands: list[Tensor], args: list[Tensor], program: str, settings: list[int]
+) -> tuple[Hashable, list[Tensor]]:
+    tensors = [*operands, *args]
+    return launch_cache.signature((op, program, len(operands), *settings), tensors)[0], tensors
+
+
+def _run(op: FusedOp, *given: Any) -> list[Tensor]:
+    """The kernel for real tensors. A compiled model makes the same calls at every step, and each is checked once."""
+    serialized = _cast(*given)
+    key, tensors = _signature(op, *serialized)
+    executable = launch_cache.find(key) or launch_cache.keep(key, op.executable(checked(op, *serialized)))
     return executable(tensors)
 
 
@@ -88,18 +102,22 @@ def _fake(op: FusedOp, *serialized: Any) -> list[Tensor]:
     return results
 
 
-def _autograd(op: FusedOp, keyset: Any, *serialized: Any) -> list[Tensor]:
+def _autograd(op: FusedOp, keyset: Any, *given: Any) -> list[Tensor]:
+    """The autograd kernel. It makes autocast's cast itself, so that a compiler sees the cast and can fuse it."""
+
     def run(call: Call) -> list[Tensor]:
         with torch_private.outer_levels_differentiating():
             return torch_private.redispatch_below_autograd(op.op, keyset, *call.serialized())
 
-    if not needs_autograd(tensors := [*serialized[0], *serialized[1]]):
-        if executable := shortcuts.find(_key(op, *serialized)):
+    if not needs_autograd(sources := [*given[0], *given[1]]):
+        serialized = _cast(*given)
+        key, tensors = _signature(op, *serialized)
+        if executable := launch_cache.find(key):
             return executable(tensors)
         return torch_private.redispatch_below_autograd(op.op, keyset, *serialized)
-    call = checked(op, *serialized)
+    call = checked(op, *given)
     with torch_private.single_level():
-        return list(FusedFunction.apply(op, run, call, *call.tensors))
+        return list(run_with_autograd(op, call, sources, run))
 
 
 def _vmap(op: FusedOp, info: Any, axes: Any, *serialized: Any) -> tuple[list[Tensor], list[int]]:

@@ -16,7 +16,12 @@ SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
 single_level = enable_single_level_autograd_function
 transforms_are_active = torch._C._are_functorch_transforms_active
 any_autocast_is_enabled = torch._C._is_any_autocast_enabled
+sm_carve_out = torch._C._get_sm_carveout_experimental  # the SMs that products leave to other streams, or None
 is_zero_tensor = torch.Tensor._is_zerotensor  # some gradients are: they have no memory, yet a slice has an address
+
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_mode = torch._C._is_torch_function_mode_enabled
+_tracing = torch._C._is_tracing
 
 
 def constant_under_compile(function: _F) -> _F:
@@ -29,26 +34,21 @@ def has_tangent(tensors: Iterable[torch.Tensor]) -> bool:
     return forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
 
 
-def _nothing_watches() -> bool:
-    """No compiler, tracer, transform or mode."""
+def is_plain_eager() -> bool:
+    """Whether no compiler, tracer, transform, mode or forward-mode level is active."""
     return not (
-        torch._C._len_torch_dispatch_stack()
-        or transforms_are_active()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._is_tracing()
+        _dispatch_modes() or transforms_are_active() or _function_mode() or _tracing() or forward_ad._current_level >= 0
     )
 
 
-def is_plain_eager() -> bool:
-    return _nothing_watches() and forward_ad._current_level < 0
-
-
-def has_plain_keys(tensor: torch.Tensor) -> bool:
-    return torch._C._dispatch_keys(tensor).raw_repr() in _PLAIN_KEYS
+def records_gradients() -> bool:
+    return torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def can_skip_dispatcher(tensors: Iterable[torch.Tensor]) -> bool:
-    return _nothing_watches() and all(type(tensor) in PLAIN_TYPES and has_plain_keys(tensor) for tensor in tensors)
+    return is_plain_eager() and all(
+        type(x) in PLAIN_TYPES and torch._C._dispatch_keys(x).raw_repr() in _PLAIN_KEYS for x in tensors
+    )
 
 
 def _plain_keys() -> frozenset[int]:

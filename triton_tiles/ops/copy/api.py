@@ -1,6 +1,7 @@
 """`copy`: the pointwise op, for users. Under a compiler it goes through a composite op of the same name."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,12 +10,13 @@ from ...epilogues import composition
 from ...epilogues.decorator import Epilogue
 from ...epilogues.primitives import DTYPES, computed_in
 from ...epilogues.serialization import parse
-from ..common import checks, shortcuts
-from ..common.arguments import Argument, Results, lower_epilogue, unpack
-from ..common.op import Call, Lowered
+from ..common import checks
+from ..common.arguments import Argument, Results, lower_epilogue
+from ..common.call_builder import Viewed, ViewedCall, build_call
+from ..common.distributed import check_not_distributed
+from ..common.entry_point import EntryPoint
 from ..common.pointwise import pointwise
 from ..common.registration import define
-from ..gemm.sharding import check_not_distributed
 
 # Types that no epilogue computes in. They can still be moved, as the integers of their size.
 _MOVED_AS = {
@@ -41,37 +43,40 @@ def copy(
 
     With no epilogue and no cast, every bit is kept. `out=` is not differentiable.
     """
-    compiling, key, inputs = torch.compiler.is_compiling(), None, ()
-    if not compiling and out is None and type(args) is tuple and type(memory_format) is torch.memory_format:
-        key, inputs = shortcuts.signature(memory_format, (x, *args), epilogue, out_dtype)
-        if shortcut := shortcuts.find(key):
-            return shortcut.take(inputs)
+    if out is None and not (isinstance(x, Tensor) and x.dtype in _MOVED_AS):
+        return _COPY.run((x,), memory_format, epilogue, args, out_dtype)
 
     check_copied("x", x)
     if out is not None:
         check_copied("out", out)
         if memory_format != torch.contiguous_format:
             raise ValueError(f"memory_format is {memory_format}, but out has strides of its own; pass only one")
-    if x.dtype in _MOVED_AS:
-        if epilogue is not None or out_dtype not in (None, x.dtype) or (x.requires_grad and torch.is_grad_enabled()):
-            raise TypeError(f"x has dtype {x.dtype}, which is copied only as it is: no epilogue, cast or gradient")
-        if out is None:
-            return copy(x.view(_MOVED_AS[x.dtype]), args=args, memory_format=memory_format).view(x.dtype)
-        checks.check_same_dtype("out", out, "x", x)
-        copy(x.view(_MOVED_AS[x.dtype]), args=args, out=out.view(_MOVED_AS[x.dtype]))
-        return out
+        if x.dtype not in _MOVED_AS:
+            *checked, _ = _check(x, memory_format, epilogue, args, out_dtype)
+            (_copy_out_op if torch.compiler.is_compiling() else _copy_out)(*checked, out)  # type: ignore[call-arg]
+            return out
 
+    if epilogue is not None or out_dtype not in (None, x.dtype) or (x.requires_grad and torch.is_grad_enabled()):
+        raise TypeError(f"x has dtype {x.dtype}, which is copied only as it is: no epilogue, cast or gradient")
+    if out is None:
+        return copy(x.view(_MOVED_AS[x.dtype]), args=args, memory_format=memory_format).view(x.dtype)
+    checks.check_same_dtype("out", out, "x", x)
+    copy(x.view(_MOVED_AS[x.dtype]), args=args, out=out.view(_MOVED_AS[x.dtype]))
+    return out
+
+
+def _check(
+    x: Tensor,
+    memory_format: torch.memory_format,
+    epilogue: Epilogue | None,
+    args: Sequence[Argument],
+    out_dtype: torch.dtype | None,
+) -> tuple[Any, ...]:
+    check_copied("x", x)
     program, tensors = lower_epilogue(epilogue, args, x.shape, x.device, computed_in(x.dtype))
     if out_dtype is not None:
         checks.check_dtype("out_dtype", out_dtype)
-    if out is not None:
-        (_copy_out_op if compiling else _copy_out)(x, program, tensors, out_dtype, out)
-        return out
-    if compiling:
-        return unpack(_copy_op(x, program, tensors, out_dtype, _order(x, memory_format)))
-    return shortcuts.run(
-        Lowered(pointwise, _call(x, program, tensors, out_dtype, _order(x, memory_format))), key, inputs
-    )
+    return x, program, tensors, out_dtype, _order(x, memory_format)
 
 
 def check_copied(name: str, tensor: Tensor) -> None:
@@ -80,7 +85,7 @@ def check_copied(name: str, tensor: Tensor) -> None:
 
 
 def copy_bits(source: Tensor, target: Tensor) -> None:
-    """For tensors of one shape and type. It has none of the checks that torch.compile forbids in a backward pass."""
+    """Copy between tensors of one shape and type, without the checks that torch.compile forbids in a backward pass."""
     if source.dtype in _MOVED_AS:
         source, target = source.view(_MOVED_AS[source.dtype]), target.view(_MOVED_AS[source.dtype])
     (_copy_out_op if torch.compiler.is_compiling() else _copy_out)(source, None, [], None, target)
@@ -100,18 +105,17 @@ def _order(x: Tensor, memory_format: torch.memory_format) -> list[int]:
     return [0, *range(2, rank), 1]
 
 
-def _call(x: Tensor, text: str | None, args: list[Tensor], dtype: torch.dtype | None, order: list[int]) -> Call:
-    if text is None:
-        return Call([x], args, composition.identity(x.dtype, dtype or x.dtype), tuple(order))
-    # The results that have no type yet are floating, as when an epilogue divides an image by 255.
-    default = dtype or (x.dtype if x.is_floating_point() else torch.float32)
-    return Call([x], args, composition.with_default_dtype(parse(text), default), tuple(order))
+def _call(x: Tensor, text: str | None, args: list[Tensor], dtype: torch.dtype | None, order: list[int]) -> ViewedCall:
+    program = composition.identity(x.dtype) if text is None else parse(text)
+    # An epilogue's results that have no type yet are floating, as when it divides an image by 255.
+    default = dtype or (x.dtype if text is None or x.is_floating_point() else torch.float32)
+    return build_call(pointwise, [Viewed.of(x)], order, program, args, default)
 
 
 def _copy_out(x: Tensor, epilogue: str | None, args: list[Tensor], dtype: torch.dtype | None, out: Tensor) -> None:
-    pointwise.into(_call(x, epilogue, args, dtype, []), out)
+    pointwise.into(_call(x, epilogue, args, dtype, []).call, out)
 
 
-_COPY = "Tensor x, str? epilogue, Tensor[] args, ScalarType? out_dtype"
-_copy_op = define(f"copy({_COPY}, int[] order) -> Tensor[]", lambda *given: list(pointwise(_call(*given))))
-_copy_out_op = define(f"copy_out({_COPY}, Tensor(a!) out) -> ()", _copy_out)
+_PARAMETERS = "Tensor x, str? epilogue, Tensor[] args, ScalarType? out_dtype"
+_COPY = EntryPoint(f"copy({_PARAMETERS}, int[] order) -> Tensor[]", _check, _call)
+_copy_out_op = define(f"copy_out({_PARAMETERS}, Tensor(a!) out) -> ()", _copy_out)

@@ -14,20 +14,19 @@ from ...epilogues import composition
 from ...epilogues.decorator import Epilogue
 from ...epilogues.serialization import parse
 from ...plans.depthwise import Settings
-from ..common import checks, shortcuts
+from ..common import checks
 from ..common.arguments import (
     OPERAND_TYPES,
     Argument,
     Results,
     accumulator_type,
-    autocast,
     check_matching_dtype,
     lower_epilogue,
-    unpack,
+    operand_dtype,
 )
-from ..common.op import Call, Lowered
-from ..common.registration import define
-from ..gemm.sharding import check_not_distributed
+from ..common.call_builder import Viewed, ViewedCall, build_call
+from ..common.distributed import check_not_distributed
+from ..common.entry_point import EntryPoint
 from .op import check_settings, forward
 
 PerAxis: TypeAlias = int | Sequence[int]
@@ -51,7 +50,7 @@ def depthwise_conv2d(
     `padding` may also be `((top, bottom), (left, right))`. The epilogue sees logical NCHW, and full-size results
     keep the memory format of `x`.
     """
-    return _depthwise(2, x, weight, bias, stride, padding, dilation, epilogue, args, out_dtype)
+    return _CONVOLUTION.run((x, weight, bias), (2, stride, padding, dilation), epilogue, args, out_dtype)
 
 
 def depthwise_conv1d(
@@ -73,28 +72,19 @@ def depthwise_conv1d(
     """
     if isinstance(padding, tuple | list) and len(padding) == 2:
         padding = (padding,)  # type: ignore[assignment]
-    return _depthwise(1, x, weight, bias, stride, padding, dilation, epilogue, args, out_dtype)
+    return _CONVOLUTION.run((x, weight, bias), (1, stride, padding, dilation), epilogue, args, out_dtype)
 
 
-def _depthwise(
-    axes: int,
+def _check(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    stride: PerAxis,
-    padding: Padding,
-    dilation: PerAxis,
+    geometry: tuple[int, PerAxis, Padding, PerAxis],
     epilogue: Epilogue | None,
     args: Sequence[Argument],
     out_dtype: torch.dtype | None,
-) -> Results:
-    compiling, key, inputs = torch.compiler.is_compiling(), None, ()
-    if not compiling and type(args) is tuple:
-        geometry = repr((axes, stride, padding, dilation))  # a list has no hash, and 1.0 has that of 1
-        key, inputs = shortcuts.signature(geometry, (x, weight, bias, *args), epilogue, out_dtype)
-        if shortcut := shortcuts.find(key):
-            return shortcut.take(inputs)
-
+) -> tuple[Any, ...]:
+    axes, stride, padding, dilation = geometry
     _check_tensors(axes, x, weight, bias)
     strides, dilations = _integers("stride", stride, axes, 1), _integers("dilation", dilation, axes, 1)
     sides = _sides(padding, weight.shape[2:], strides, dilations)
@@ -102,8 +92,7 @@ def _depthwise(
     program, tensors = lower_epilogue(epilogue, args, shape, x.device, accumulator_type(x.dtype))
     if out_dtype is not None:
         checks.check_dtype("out_dtype", out_dtype)
-    checked = (x, weight, bias, strides, sides, dilations, program, tensors, out_dtype)
-    return unpack(_convolve_op(*checked)) if compiling else shortcuts.run(_lowered(*checked), key, inputs)
+    return x, weight, bias, strides, sides, dilations, program, tensors, out_dtype
 
 
 def _check_tensors(axes: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
@@ -127,7 +116,7 @@ def _check_tensors(axes: int, x: Tensor, weight: Tensor, bias: Tensor | None) ->
 
 
 def _integers(name: str, value: object, count: int, least: int) -> list[int]:
-    """As in torch, one number stands for all."""
+    """`count` checked integers. As in torch, one number stands for all."""
     values: list[Any] = list(value) if isinstance(value, tuple | list) else [value]
     if len(values) not in (1, count) or not all(isinstance(x, int | torch.SymInt | numbers.Integral) for x in values):
         raise TypeError(f"{name} must be an integer or a sequence of {count}, not {value!r}")
@@ -162,7 +151,7 @@ def _has_channels_last(x: Tensor, axes: int) -> bool:
 
 
 def _settings(x: Tensor, weight: Tensor, strides: list[int], sides: list[int], dilations: list[int]) -> Settings:
-    """A sequence is an image of one row."""
+    """The op's settings. A sequence is an image of one row."""
     axes = weight.ndim - 2
     ones, taps = [1] * (2 - axes), [int(size) for size in weight.shape[2:]]
     geometry = [*ones, *taps, *ones, *strides, *ones, *dilations, *[0, 0] * (2 - axes), *sides]
@@ -176,7 +165,7 @@ def _result_shape(x: Tensor, weight: Tensor, settings: Settings) -> tuple[int, .
     return shape if weight.ndim == 4 else (*shape[:-2], shape[-1])
 
 
-def _lowered(
+def _call(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -186,27 +175,29 @@ def _lowered(
     epilogue: str | None,
     args: list[Tensor],
     out_dtype: torch.dtype | None,
-) -> Lowered:
-    x, weight = autocast(x), autocast(weight)
-    settings = _settings(x, weight, stride, padding, dilation)
-    theirs = composition.identity(accumulator_type(x.dtype)) if epilogue is None else parse(epilogue)
-    program, images, filters = composition.with_default_dtype(theirs, out_dtype or x.dtype), x, weight
-    if weight.ndim == 3:
-        images, filters, args = x.unsqueeze(-2), weight.unsqueeze(-2), [a.unsqueeze(-2) if a.ndim else a for a in args]
-        program = composition.with_axis_inserted(program, -2)
+) -> ViewedCall:
+    cast_to, axes = operand_dtype([x, weight]), weight.ndim - 2
+    images, filters, new_axes = Viewed.of(x), Viewed.of(weight), []
+    if axes == 1:
+        images, filters, new_axes = images.unsqueezed(-2), filters.unsqueezed(-2), [-2]
     if x.ndim < weight.ndim:
-        images = images.unsqueeze(0)
-    if bias is not None:
-        program, args = composition.preceded_by(program, "add", 1), [bias.view(-1, 1, 1), *args]
-    call = Call([images, filters], args, program, tuple(settings))
-    if x.ndim == weight.ndim == 4:
-        return Lowered(forward, call)
-    shape = _result_shape(x, weight, settings)
-    return Lowered(forward, call, [output.shape(shape) for output in theirs.outputs])
+        images, new_axes = images.unsqueezed(-4), [*new_axes, -4]
+    return build_call(
+        forward,
+        [images, filters],
+        _settings(x, weight, stride, padding, dilation),
+        composition.identity(accumulator_type(x.dtype)) if epilogue is None else parse(epilogue),
+        args,
+        out_dtype or cast_to or x.dtype,
+        before=[("add", [] if bias is None else [Viewed(bias, (bias.numel(), *[1] * axes))])],
+        new_axes=new_axes,
+        operand_dtype=cast_to,
+    )
 
 
-_convolve_op = define(
+_CONVOLUTION = EntryPoint(
     "depthwise_conv(Tensor x, Tensor weight, Tensor? bias, int[] stride, int[] padding, int[] dilation, "
     "str? epilogue, Tensor[] args, ScalarType? out_dtype) -> Tensor[]",
-    lambda *given: _lowered(*given).run(),
+    _check,
+    _call,
 )

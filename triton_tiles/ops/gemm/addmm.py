@@ -7,7 +7,14 @@ from torch import Tensor
 
 from ...epilogues import composition
 from ..common import checks
-from ..common.arguments import OPERAND_TYPES, accumulator_type, as_tensor, autocast, autocast_type, check_matching_dtype
+from ..common.arguments import (
+    OPERAND_TYPES,
+    accumulator_type,
+    as_tensor,
+    autocast_type,
+    check_matching_dtype,
+    operand_dtype,
+)
 from ..common.op import Call
 from ..common.registration import define
 from .op import gemm, product_shape
@@ -49,8 +56,9 @@ def _combination(c: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float, dty
 
 
 def _addmm(c: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
-    a, b = autocast(a), autocast(b)
-    return gemm(_combination(c, a, b, beta, alpha, a.dtype if autocast_type(a) else c.dtype))[0]
+    cast_to = operand_dtype([a, b])
+    call = _combination(c, a, b, beta, alpha, (cast_to or a.dtype) if autocast_type(a) else c.dtype)
+    return gemm(call._replace(operand_dtype=cast_to))[0]
 
 
 def _addmm_out(c: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float, out: Tensor) -> None:

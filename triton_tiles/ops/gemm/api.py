@@ -1,4 +1,4 @@
-"""`matmul` and `linear`: the checks of their arguments, and the way to the op."""
+"""`matmul` and `linear`, and the checks of their arguments. torch.compile traces these."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from ...epilogues.decorator import Epilogue
-from ..common import checks, shortcuts
-from ..common.arguments import OPERAND_TYPES, Argument, Results, as_tensor, check_matching_dtype, lower_epilogue, unpack
+from ..common import checks
+from ..common.arguments import OPERAND_TYPES, Argument, Results, as_tensor, check_matching_dtype, lower_epilogue
+from ..common.entry_point import EntryPoint
+from ..common.registration import define
 from ..copy.packing import Packed
 from .op import EIGHT_BIT_TYPES, are_both_fp8, product_shape
-from .packed import packing_settings, stored
-from .spec import Product, epilogue_input_type, linear_op, matmul_op, matmul_out_op
+from .packed import packing_spec, stored
+from .spec import SCHEMA_TAIL, epilogue_input_type, linear_call, matmul_call, matmul_into
 
 OneOrPair: TypeAlias = Tensor | Sequence[Tensor]
 Scale: TypeAlias = Tensor | float
@@ -35,23 +37,11 @@ def matmul(
     `b` may be a pair, and the epilogue then gets two accumulators. Matrices from `pack` are read as they lie.
     `fast_accum` lets fp8 sums lose precision for speed. `out=` is not differentiable.
     """
-    compiling, key, inputs = torch.compiler.is_compiling(), None, ()
-    if not compiling and out is None and type(args) is tuple:
-        values = (a, b, scale_a, scale_b, *args)
-        key, inputs = shortcuts.signature(("matmul", bool(fast_accum)), values, epilogue, out_dtype)
-        if shortcut := shortcuts.find(key):
-            return shortcut.take(inputs)
-
-    rights = _one_or_pair("b", b)
-    product = Product(stored(a), [stored(right) for right in rights], [], None, [], out_dtype)
-    packing = packing_settings(a, rights)
-    _check_operands("a", product.a, "b", product.b, casts=out is None)
-    shape = product_shape(a.shape, rights[0].shape)
-    product = _completed(product._replace(packing=packing), shape, epilogue, args, scale_a, scale_b, fast_accum)
     if out is None:
-        return unpack(matmul_op(*product)) if compiling else shortcuts.run(product.lowered(), key, inputs)
+        return _MATMUL.run((a, b, scale_a, scale_b), fast_accum, epilogue, args, out_dtype)
+    checked = _check_matmul(a, b, scale_a, scale_b, fast_accum, epilogue, args, out_dtype, casts=False)
     checks.check_tensor("out", out)
-    matmul_out_op(out, *product) if compiling else product.compute_into(out)
+    (_matmul_out_op if torch.compiler.is_compiling() else matmul_into)(out, *checked)
     return out
 
 
@@ -72,13 +62,39 @@ def linear(
     `weight`, and then `bias` and `scale_b`, may be a pair, and the epilogue then gets two accumulators.
     `fast_accum` lets fp8 sums lose precision for speed.
     """
-    compiling, key, inputs = torch.compiler.is_compiling(), None, ()
-    if not compiling and type(args) is tuple:
-        values = (x, weight, scale_a, scale_b, bias, *args)
-        key, inputs = shortcuts.signature(("linear", bool(fast_accum)), values, epilogue, out_dtype)
-        if shortcut := shortcuts.find(key):
-            return shortcut.take(inputs)
+    return _LINEAR.run((x, weight, scale_a, scale_b, bias), fast_accum, epilogue, args, out_dtype)
 
+
+def _check_matmul(
+    a: Any,
+    b: Any,
+    scale_a: Scale | None,
+    scale_b: Any,
+    fast_accum: bool,
+    epilogue: Epilogue | None,
+    args: Sequence[Argument],
+    out_dtype: torch.dtype | None,
+    casts: bool = True,
+) -> tuple[Any, ...]:
+    rights = _one_or_pair("b", b)
+    left, bs, packing = stored(a), [stored(right) for right in rights], packing_spec(a, rights).encode()
+    _check_operands("a", left, "b", bs, casts)
+    shape = product_shape(a.shape, rights[0].shape)
+    store_stage = _check_store_stage(left, bs, shape, epilogue, args, out_dtype, scale_a, scale_b)
+    return left, bs, [], *store_stage, bool(fast_accum), list(packing)
+
+
+def _check_linear(
+    x: Tensor,
+    weight: Any,
+    scale_a: Scale | None,
+    scale_b: Any,
+    bias: Any,
+    fast_accum: bool,
+    epilogue: Epilogue | None,
+    args: Sequence[Argument],
+    out_dtype: torch.dtype | None,
+) -> tuple[Any, ...]:
     weights = _one_or_pair("weight", weight)
     _check_operands("x", x, "weight", weights)
     if weights[0].ndim not in (1, 2) or x.ndim == 0 or x.shape[-1] != weights[0].shape[-1]:
@@ -93,12 +109,8 @@ def linear(
             check_matching_dtype("bias", tensor, "x", x)
         elif scale_a is None and scale_b is None:
             raise ValueError(f"a bias on {x.dtype} operands needs scale_a or scale_b, to put the product in its units")
-    product = _completed(
-        Product(x, weights, biases, None, [], out_dtype), shape, epilogue, args, scale_a, scale_b, fast_accum
-    )
-    if compiling:
-        return unpack(linear_op(*product))
-    return shortcuts.run(product.lowered(transposes=True), key, inputs, transposes=True)
+    store_stage = _check_store_stage(x, weights, shape, epilogue, args, out_dtype, scale_a, scale_b)
+    return x, weights, biases, *store_stage, bool(fast_accum), []
 
 
 def _one_or_pair(name: str, value: Any) -> list[Any]:
@@ -129,7 +141,7 @@ def _check_operands(a_name: str, a: Tensor, b_name: str, bs: Sequence[Tensor], c
 
 
 def _scale(name: str, value: Scale, shape: Sequence[int], device: torch.device, constant_axis: int | None) -> Tensor:
-    """It may not vary along `constant_axis`: where M = N, a scale for the wrong side would otherwise pass."""
+    """A checked scale. It may not vary along `constant_axis`: where M = N, one for the wrong side would pass."""
     scale = as_tensor(name, value)
     checks.check_argument(name, scale, shape, device)
     if constant_axis is not None and scale.ndim >= -constant_axis and scale.shape[constant_axis] != 1:
@@ -138,28 +150,34 @@ def _scale(name: str, value: Scale, shape: Sequence[int], device: torch.device, 
     return scale
 
 
-def _completed(
-    product: Product,
+def _check_store_stage(
+    a: Tensor,
+    bs: Sequence[Tensor],
     shape: Sequence[int],
     epilogue: Epilogue | None,
     args: Sequence[Argument],
+    out_dtype: torch.dtype | None,
     scale_a: Scale | None,
     scale_b: Scale | Sequence[Scale] | None,
-    fast_accum: bool,
-) -> Product:
-    a, weights = product.a, len(product.b)
-    if product.out_dtype is not None:
-        checks.check_dtype("out_dtype", product.out_dtype)
+) -> tuple[Any, ...]:
+    """The last five parameters, checked and as the ops take them."""
+    if out_dtype is not None:
+        checks.check_dtype("out_dtype", out_dtype)
     seen = epilogue_input_type(a.dtype, scaled=scale_a is not None or scale_b is not None)
-    program, tensors = lower_epilogue(epilogue, args, shape, a.device, seen, weights)
+    program, tensors = lower_epilogue(epilogue, args, shape, a.device, seen, len(bs))
     # A vector operand leaves the result without its axis.
-    column_axis = -1 if product.b[0].ndim > 1 else None
+    column_axis = -1 if bs[0].ndim > 1 else None
     row_axis = None if a.ndim == 1 else -2 if column_axis else -1
-    scales_b = _one_for_each("scale_b", scale_b, weights)
-    return product._replace(
-        epilogue=program,
-        args=tensors,
-        scale_a=None if scale_a is None else _scale("scale_a", scale_a, shape, a.device, column_axis),
-        scale_b=[_scale("scale_b", x, shape, a.device, row_axis) for x in scales_b],
-        fast_accum=bool(fast_accum),
+    scales_b = _one_for_each("scale_b", scale_b, len(bs))
+    return (
+        program,
+        tensors,
+        out_dtype,
+        None if scale_a is None else _scale("scale_a", scale_a, shape, a.device, column_axis),
+        [_scale("scale_b", x, shape, a.device, row_axis) for x in scales_b],
     )
+
+
+_MATMUL = EntryPoint(f"matmul(Tensor a, Tensor[] b, {SCHEMA_TAIL}) -> Tensor[]", _check_matmul, matmul_call, bool)
+_LINEAR = EntryPoint(f"linear(Tensor x, Tensor[] weight, {SCHEMA_TAIL}) -> Tensor[]", _check_linear, linear_call, bool)
+_matmul_out_op = define(f"matmul_out(Tensor(a!) out, Tensor a, Tensor[] b, {SCHEMA_TAIL}) -> ()", matmul_into)

@@ -1,7 +1,7 @@
 """The backward pass of a product that stored nothing of full size. It recomputes the accumulators in chunks.
 
 It is an op of its own so that a compiler sees one call, and not a loop whose length depends on the shapes. Its program
-is the epilogue's derivative, and its settings flag the operands that need a gradient.
+is the epilogue's derivative, and its settings flag the operands that need a gradient: 1, or `IN_FP32`.
 """
 
 import math
@@ -12,23 +12,24 @@ from torch import Tensor
 
 from ..common.op import Call
 from ..common.registration import CALL_SCHEMA, checked, define
-from .op import contract, gemm, is_column_major, terms
+from .op import IN_FP32, contract, gemm, is_column_major, terms
 
 CHUNK_BYTES = 2**28  # of the accumulators' gradient. Three times as much is no faster.
 _CHUNK_MULTIPLE = 256  # keeps every chunk as aligned as the whole
 
 
-def _allocate(*serialized: Any) -> list[Tensor]:
+def _allocate(operands: list[Tensor], args: list[Tensor], program: str, flags: list[int]) -> list[Tensor]:
     """The gradients: of the flagged operands, and then of the arguments."""
-    derivative = checked(gemm, *serialized)
+    derivative = checked(gemm, operands, args, program, [])
     shape, a = gemm.shape(derivative), derivative.operands[0]
     outputs, count = derivative.program.outputs, derivative.accumulators
     if [(output.dtype, output.reduction) for output in outputs[:count]] != [(a.dtype, None)] * count:
         raise ValueError("the program's first results must be the gradients of the accumulators")
     gradients = [
-        x.new_empty(x.mT.shape).mT if is_column_major(x) else x.new_empty(x.shape)
-        for x, need in zip(derivative.operands, derivative.settings, strict=True)
-        if need
+        x.new_empty(x.mT.shape, dtype=dtype).mT if is_column_major(x) else x.new_empty(x.shape, dtype=dtype)
+        for x, flag in zip(operands, flags, strict=True)
+        if flag
+        for dtype in [torch.float32 if flag == IN_FP32 else x.dtype]
     ]
     return gradients + [a.new_empty(output.shape(shape), dtype=output.dtype) for output in outputs[count:]]
 
@@ -63,7 +64,8 @@ def _backward(*serialized: Any) -> list[Tensor]:
     def running_total(result: Tensor, contraction: int | None = None) -> Tensor:
         """A gradient that the cut divides is written chunk by chunk. The others add up, and are rounded once."""
         adds_up = len(cut.starts) > 1 and not cut.divides(result, contraction)
-        return torch.empty_like(result, dtype=derivative.program.inputs[0]) if adds_up else result
+        dtype = derivative.program.inputs[0]
+        return torch.empty_like(result, dtype=dtype) if adds_up and result.dtype != dtype else result
 
     of_operands = {index: running_total(x, contractions[index]) for index, x in zip(needed, results, strict=False)}
     of_arguments = [running_total(x) for x in results[len(needed) :]]

@@ -10,6 +10,7 @@ from torch import Tensor
 from ...epilogues.composition import identity, preceded_by
 from ...epilogues.primitives import FP8_TYPES
 from ...plans.gemm.backends import gemm_candidates, plan_gemm
+from ...plans.gemm.spec import GemmSpec
 from ...plans.job import Job
 from ...runtime.plan import Plan
 from ...tuning.keys import bucket
@@ -19,6 +20,7 @@ from ..common.op import Call, FusedOp, Needs, with_rank
 from ..common.registration import register
 
 EIGHT_BIT_TYPES = (*FP8_TYPES, torch.int8)
+IN_FP32 = 2  # among the flags of `gemm_backward`: the operand is a cast of an fp32 tensor, whose gradient is wanted
 
 
 def sum_type(operand: torch.dtype) -> torch.dtype:
@@ -45,7 +47,11 @@ def product_shape(a: Sequence[int], b: Sequence[int], names: tuple[str, str] = (
 
 
 class Gemm(FusedOp):
+    """Its settings are an encoded `GemmSpec`."""
+
     def check(self, call: Call) -> None:
+        if GemmSpec.decode(call.settings).is_packed:
+            raise ValueError(f"the settings {call.settings} are those of a packed product, which packed_gemm computes")
         if len(call.operands) not in (2, 3) or any(operand.ndim < 2 for operand in call.operands):
             raise ValueError("the operands must be two or three matrices, or batches of them")
         a, *bs = call.operands
@@ -96,7 +102,8 @@ class Gemm(FusedOp):
     def recomputed_gradients(self, derivative: Call, needs: Needs) -> list[Tensor | None]:
         if torch.is_grad_enabled() or torch_private.transforms_are_active() or not any(needs):
             return super().recomputed_gradients(derivative, needs)
-        flags = tuple(int(need is not None) for need in needs)
+        dtype = derivative.operands[0].dtype
+        flags = tuple(0 if need is None else IN_FP32 if need == torch.float32 != dtype else 1 for need in needs)
         found = iter(torch.ops.triton_tiles.gemm_backward(*derivative._replace(settings=flags).serialized()))
         return [*(next(found) if need else None for need in needs), *found]
 

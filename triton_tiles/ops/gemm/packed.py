@@ -1,4 +1,4 @@
-"""The gemm op for operands of which some are the `data` of packed matrices. `settings` say which, and how."""
+"""The gemm op for operands of which some are the `data` of packed matrices. Its `GemmSpec` says which, and how."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ...layouts import ChannelInterleaved
-from ...plans.gemm.packed import NOT_PACKED, described, plan_packed_gemm
+from ...plans.gemm.packed import plan_packed_gemm
+from ...plans.gemm.spec import GemmSpec, Packing
 from ...plans.job import Job
 from ...runtime.plan import Plan
 from ..common.op import Call, FusedOp, Needs
@@ -20,39 +21,42 @@ def stored(operand: Tensor | Packed) -> Tensor:
     return operand.data if isinstance(operand, Packed) else operand
 
 
-def packing_settings(a: Tensor | Packed, bs: Sequence[Tensor | Packed]) -> list[int]:
-    """Nothing, if no operand is packed."""
+def packing_spec(a: Tensor | Packed, bs: Sequence[Tensor | Packed]) -> GemmSpec:
+    """How the operands are packed, if any is."""
     if not any(isinstance(operand, Packed) for operand in (a, *bs)):
-        return []
-    if _settings("b", bs[0]) != _settings("b", bs[-1]):
+        return GemmSpec()
+    if _packing("b", bs[0]) != _packing("b", bs[-1]):
         raise ValueError("the two matrices in b must have one shape and one layout")
-    return _settings("a", a) + _settings("b", bs[0])
+    return GemmSpec(a_packing=_packing("a", a), b_packing=_packing("b", bs[0]))
 
 
-def _settings(name: str, operand: Tensor | Packed) -> list[int]:
+def _packing(name: str, operand: Tensor | Packed) -> Packing | None:
     if not isinstance(operand, Packed):
         if isinstance(operand, Tensor) and operand.ndim < 2:
             raise ValueError(f"{name} has shape {tuple(operand.shape)}; beside a packed matrix it needs two axes")
-        return [NOT_PACKED, 0]
+        return None
     if isinstance(operand.layout, ChannelInterleaved):
         raise ValueError(f"{name} is packed as {operand.layout}, which is not a matrix layout")
-    return [operand.layout.strided_axis, torch.sym_int(operand.shape[operand.layout.strided_axis])]
+    return Packing(operand.layout.strided_axis, torch.sym_int(operand.shape[operand.layout.strided_axis]))
+
+
+def _forms(call: Call) -> list[tuple[Any, tuple[int, ...]]]:
+    """Each operand's packed layout, or None, and the shape of the matrix that it holds."""
+    spec = GemmSpec.decode(call.settings)
+    return [spec.described(index, data.shape) for index, data in enumerate(call.operands)]
 
 
 class PackedGemm(FusedOp):
     def check(self, call: Call) -> None:
-        if len(call.settings) != 4 or not {NOT_PACKED, 0, 1}.issuperset(call.settings[::2]):
+        if not GemmSpec.decode(call.settings).is_packed:
             raise ValueError(f"{call.settings} does not say how two operands are packed")
-        if NOT_PACKED == call.settings[0] == call.settings[2]:
-            raise ValueError("no operand is packed")
         gemm.check(call._replace(settings=()))
-        for index, data in enumerate(call.operands):
-            layout, shape = described(data.shape, call.settings, index)
+        for data, (layout, shape) in zip(call.operands, _forms(call), strict=True):
             if layout:
                 Packed(data, layout, shape)  # checks the shape
 
     def shape(self, call: Call) -> tuple[int, ...]:
-        a, b = (described(call.operands[index].shape, call.settings, index)[1] for index in (0, 1))
+        (_, a), (_, b), *_ = _forms(call)
         return product_shape(a, b)
 
     def plan(self, job: Job, config: Any = None) -> Plan:
@@ -63,7 +67,7 @@ class PackedGemm(FusedOp):
 
     def operand_gradients(self, call: Call, gradients: Sequence[Tensor], needs: Needs) -> list[Tensor | None]:
         """The backward products run on unpacked copies, which the faster kernels can read."""
-        forms = [described(data.shape, call.settings, index) for index, data in enumerate(call.operands)]
+        forms = _forms(call)
         operands = [
             data if layout is None else data.new_empty(shape) if data.is_meta else unpack(Packed(data, layout, shape))
             for data, (layout, shape) in zip(call.operands, forms, strict=True)

@@ -5,7 +5,6 @@ not put an all-reduce between the product and its epilogue, and DTensor would ca
 """
 
 import math
-import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,24 +14,10 @@ from torch import Tensor
 from ...epilogues.composition import identity
 from ...epilogues.program import EpilogueError, Output, Program
 from ...plans.strided import dense_strides
+from ..common.distributed import any_distributed, dtensor_module
 from ..common.op import Call
 from ..common.pointwise import pointwise
 from .op import gemm
-
-
-def _dtensors() -> Any:
-    """The module takes a second to import, and until someone else has done so there are no DTensors."""
-    return sys.modules.get("torch.distributed.tensor")
-
-
-def any_distributed(tensors: Sequence[Tensor]) -> bool:
-    kind = getattr(_dtensors(), "DTensor", None)
-    return kind is not None and any(isinstance(x, kind) for x in tensors)
-
-
-def check_not_distributed(name: str, tensor: Tensor, taker: str) -> None:
-    if any_distributed([tensor]):
-        raise TypeError(f"{name} is a DTensor, which {taker} does not take; pass {name}.to_local()")
 
 
 class _Split(NamedTuple):
@@ -51,7 +36,7 @@ def _split(a: Any, b: Any, dimension: int) -> _Split:
 
     def sharded_axis(x: Any) -> int | None:
         placement = x.placements[dimension]
-        return placement.dim - x.ndim if type(placement) is _dtensors().Shard else None
+        return placement.dim - x.ndim if type(placement) is dtensor_module().Shard else None
 
     if (axis := sharded_axis(b)) is not None:
         return _COLUMNS if axis == -1 else _DEPTH
@@ -59,6 +44,8 @@ def _split(a: Any, b: Any, dimension: int) -> _Split:
 
 
 def sharded_gemm(call: Call) -> list[Tensor]:
+    """The gemm op on DTensors. Autocast's cast comes first, so that ranks exchange the narrow type, as in torch."""
+    call = call.cast()
     a, *bs = operands = _checked(call)
     mesh, shape, program = a.device_mesh, gemm.shape(call), call.program
     splits = [_split(a, bs[0], dimension) for dimension in range(mesh.ndim)]
@@ -96,7 +83,7 @@ def _checked(call: Call) -> list[Any]:
 
 def _local(x: Any, axes: Sequence[int | None], divided: Sequence[bool]) -> Tensor:
     """This rank's part. Where the work is `divided` and x is not, each rank finds one term of x's gradient."""
-    dt = _dtensors()
+    dt = dtensor_module()
     placements = [dt.Replicate() if axis is None else dt.Shard(x.ndim + axis) for axis in axes]
     of_gradient = [dt.Partial() if p.is_replicate() and d else p for p, d in zip(placements, divided, strict=True)]
     if tuple(placements) != x.placements:
@@ -132,7 +119,7 @@ def _local_output(program: Program, output: Output, splits: Sequence[_Split]) ->
 def _distributed(
     x: Tensor, mesh: Any, full: Sequence[int], output: Output, splits: Sequence[_Split], pending: _Split | None = None
 ) -> Tensor:
-    dt, shape = _dtensors(), output.shape(full)
+    dt, shape = dtensor_module(), output.shape(full)
     kept = [axis for axis in range(-len(full), 0) if output.keepdim or axis not in output.axes]
 
     def placement(split: _Split) -> Any:

@@ -1,7 +1,8 @@
-"""The composite ops `matmul` and `linear`, which an exported model stores. Each is one call of the gemm op."""
+"""From a product's operands, scales, bias and epilogue to one call of the gemm op."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,18 +10,33 @@ from torch import Tensor
 from ...epilogues import composition
 from ...epilogues.program import Program
 from ...epilogues.serialization import parse
-from ...plans.gemm.backends import FAST_ACCUMULATION
+from ...plans.gemm.spec import GemmSpec, Packing
 from ..common import checks
-from ..common.arguments import accumulator_type, autocast
-from ..common.op import Call, Lowered
-from ..common.registration import define
+from ..common.arguments import accumulator_type, operand_dtype
+from ..common.call_builder import Viewed, ViewedCall, build_call
+from ..common.distributed import any_distributed
 from .op import EIGHT_BIT_TYPES, gemm, product_shape, sum_type
 from .packed import packed_gemm
-from .sharding import any_distributed, sharded_gemm
+from .sharding import sharded_gemm
+
+# What the composite ops `matmul`, `linear` and `matmul_out` take after their operands.
+SCHEMA_TAIL = (
+    "Tensor[] bias, str? epilogue, Tensor[] args, ScalarType? out_dtype, "
+    "Tensor? scale_a, Tensor[] scale_b, bool fast_accum, int[] packing"
+)
+
+
+class Operand(NamedTuple):
+    """One side of a product: a vector, a matrix or a batch of matrices, times its `scale`."""
+
+    data: Tensor
+    scale: Tensor | None = None  # constant along K, so that it can be applied to the accumulators
+    packing: Packing | None = None
+    transposed: bool = False  # as a linear layer's weight is
 
 
 def epilogue_input_type(operand: torch.dtype, scaled: bool) -> torch.dtype:
-    """Unscaled int8 sums stay exact integers."""
+    """The type in which the epilogue sees the accumulators. Unscaled int8 sums stay exact integers."""
     return accumulator_type(operand) if scaled else sum_type(operand)
 
 
@@ -33,76 +49,79 @@ def _check_not_truncated(program: Program) -> None:
             )
 
 
-class Product(NamedTuple):
-    """The arguments of both ops. In order: multiply, scale, add the bias, run the epilogue."""
+def gemm_call(
+    a: Operand,
+    bs: Sequence[Operand],
+    bias: Sequence[Tensor] = (),
+    epilogue: str | None = None,
+    args: Sequence[Tensor] = (),
+    out_dtype: torch.dtype | None = None,
+    fast_accum: bool = False,
+    autocasts: bool = False,
+) -> ViewedCall:
+    """The call that multiplies `a` by each of `bs`, scales, adds the bias, and runs the epilogue."""
+    scales = [[Viewed.of(x.scale) for x in side if x.scale is not None] for side in ([a], bs)]
+    tensors = [x.data for x in (a, *bs)]
+    cast_to = operand_dtype(tensors) if autocasts else None
+    dtype = cast_to or a.data.dtype
+    seen = epilogue_input_type(dtype, scaled=any(scales))
+    default = dtype if dtype not in EIGHT_BIT_TYPES else torch.bfloat16 if seen.is_floating_point else seen
+    program = composition.identity(seen) if epilogue is None else parse(epilogue)
+    if out_dtype is None and not default.is_floating_point:
+        _check_not_truncated(program)
 
-    a: Tensor
-    b: Sequence[Tensor]
-    bias: Sequence[Tensor]
-    epilogue: str | None
-    args: Sequence[Tensor]
-    out_dtype: torch.dtype | None
-    scale_a: Tensor | None = None
-    scale_b: Sequence[Tensor] = ()
-    fast_accum: bool = False
-    packing: Sequence[int] = ()
-
-    @property
-    def has_vector(self) -> bool:
-        return self.a.ndim == 1 or self.b[0].ndim == 1
-
-    def call(self) -> Call:
-        """A vector becomes a matrix of one row or column, and the arguments and the program make room for that axis."""
-        a, bs, args = self.a, self.b, list(self.args)
-        seen = epilogue_input_type(a.dtype, scaled=self.scale_a is not None or bool(self.scale_b))
-        default = a.dtype if a.dtype not in EIGHT_BIT_TYPES else torch.bfloat16 if seen.is_floating_point else seen
-        program = composition.identity(seen) if self.epilogue is None else parse(self.epilogue)
-        if self.out_dtype is None and not default.is_floating_point:
-            _check_not_truncated(program)
-        program = composition.with_default_dtype(program, self.out_dtype or default)
-        for op, tensors in (("add", self.bias), ("mul", self.scale_b), ("mul", [self.scale_a])):
-            if tensors and tensors[0] is not None:
-                program = composition.preceded_by(program, op, len(bs), shared=len(tensors) < len(bs))
-                args[:0] = tensors  # type: ignore[assignment]
-        if seen != sum_type(a.dtype):
-            program = composition.taking_accumulators(program, sum_type(a.dtype), len(bs))
-        if bs[0].ndim == 1:
-            bs, args = [b.unsqueeze(-1) for b in bs], [x.unsqueeze(-1) if x.ndim else x for x in args]
-            program = composition.with_axis_inserted(program, -1)
-        if a.ndim == 1:
-            a, args = a.unsqueeze(0), [x.unsqueeze(-2) if x.ndim else x for x in args]
-            program = composition.with_axis_inserted(program, -2)
-        return Call([a, *bs], args, program, tuple(self.packing) or (FAST_ACCUMULATION if self.fast_accum else ()))
-
-    def lowered(self, transposes: bool = False) -> Lowered:
-        """A weight is cast before it is transposed, as a shortcut will do it: the order can change the strides."""
-        bs = [autocast(b).t() if transposes else autocast(b) for b in self.b]
-        call = self._replace(a=autocast(self.a), b=bs).call()
-        op = packed_gemm if self.packing else sharded_gemm if any_distributed(call.tensors) else gemm
-        if not self.has_vector:
-            return Lowered(op, call)
-        shape = product_shape(self.a.shape, bs[0].shape)
-        shapes = [shape] if self.epilogue is None else [output.shape(shape) for output in parse(self.epilogue).outputs]
-        return Lowered(op, call, shapes)
-
-    def compute_into(self, out: Tensor) -> None:
-        if self.has_vector:
-            checks.check_out(out, product_shape(self.a.shape, self.b[0].shape), out.dtype, self.a.device)
-            out = out.unsqueeze(-1) if self.b[0].ndim == 1 else out
-            out = out.unsqueeze(-2) if self.a.ndim == 1 else out
-        (packed_gemm if self.packing else gemm).into(self.call(), out)
+    # A vector becomes a matrix of one column or row.
+    (left, *rights), new_axes = (Viewed.of(x.data, x.transposed) for x in (a, *bs)), []
+    if bs[0].data.ndim == 1:
+        rights, new_axes = [x.unsqueezed(-1) for x in rights], [-1]
+    if a.data.ndim == 1:
+        left, new_axes = left.unsqueezed(-2), [*new_axes, -2]
+    spec = GemmSpec(fast_accum, a.packing, bs[0].packing)
+    viewed = build_call(
+        packed_gemm if spec.is_packed else gemm,
+        [left, *rights],
+        spec.encode(),
+        program,
+        args,
+        out_dtype or default,
+        before=[("mul", scales[0]), ("mul", scales[1]), ("add", [Viewed.of(x) for x in bias])],
+        new_axes=new_axes,
+        accumulator_dtype=sum_type(dtype) if seen != sum_type(dtype) else None,
+        operand_dtype=cast_to,
+    )
+    is_sharded = not spec.is_packed and any_distributed(viewed.call.tensors)
+    return viewed._replace(op=sharded_gemm) if is_sharded else viewed
 
 
-_REST = (
-    "Tensor[] bias, str? epilogue, Tensor[] args, ScalarType? out_dtype, "
-    "Tensor? scale_a, Tensor[] scale_b, bool fast_accum, int[] packing"
-)
-matmul_op = define(f"matmul(Tensor a, Tensor[] b, {_REST}) -> Tensor[]", lambda *given: Product(*given).lowered().run())
-matmul_out_op = define(
-    f"matmul_out(Tensor(a!) out, Tensor a, Tensor[] b, {_REST}) -> ()",
-    lambda out, *given: Product(*given).compute_into(out),
-)
-linear_op = define(
-    f"linear(Tensor x, Tensor[] weight, {_REST}) -> Tensor[]",
-    lambda *given: Product(*given).lowered(transposes=True).run(),
-)
+def matmul_call(
+    a: Tensor,
+    b: Sequence[Tensor],
+    bias: Sequence[Tensor],
+    epilogue: str | None,
+    args: Sequence[Tensor],
+    out_dtype: torch.dtype | None,
+    scale_a: Tensor | None,
+    scale_b: Sequence[Tensor],
+    fast_accum: bool,
+    packing: Sequence[int],
+    transposed: bool = False,
+    autocasts: bool = True,
+) -> ViewedCall:
+    """`gemm_call`, from the arguments of the composite ops."""
+    spec = GemmSpec.decode(packing)
+    scales = [*scale_b, *[None] * (len(b) - len(scale_b))]
+    bs = [Operand(data, scale, spec.b_packing, transposed) for data, scale in zip(b, scales, strict=True)]
+    return gemm_call(Operand(a, scale_a, spec.a_packing), bs, bias, epilogue, args, out_dtype, fast_accum, autocasts)
+
+
+linear_call = partial(matmul_call, transposed=True)
+
+
+def matmul_into(out: Tensor, a: Tensor, b: Sequence[Tensor], *rest: Any) -> None:
+    """The composite op `matmul_out`. Autocast leaves it alone."""
+    op, call, _, _ = matmul_call(a, b, *rest, autocasts=False)  # type: ignore[misc]
+    if a.ndim == 1 or b[0].ndim == 1:
+        checks.check_out(out, product_shape(a.shape, b[0].shape), out.dtype, a.device)
+        out = out.unsqueeze(-1) if b[0].ndim == 1 else out
+        out = out.unsqueeze(-2) if a.ndim == 1 else out
+    (packed_gemm if op is packed_gemm else gemm).into(call, out)

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import triton_tiles as tt
 from tests.support import assert_matches, quarters
 from triton_tiles.ops.common import autograd, checks, registration
-from triton_tiles.ops.gemm import api as matmul
+from triton_tiles.ops.gemm import api
 
 
 @tt.epilogue
@@ -29,7 +29,7 @@ def test_a_repeated_call_uses_its_own_values_and_is_not_checked_again(grad):
         )
 
     check(1.0)
-    with mock.patch.object(matmul, "lower_epilogue", side_effect=AssertionError):
+    with mock.patch.object(api, "lower_epilogue", side_effect=AssertionError):
         check(2.5)
 
 
@@ -58,7 +58,7 @@ def test_every_difference_is_noticed(device):
     assert tt.linear(x, w).requires_grad
 
 
-def shortcut_only():
+def without_checks():
     return mock.patch.object(checks, "check_tensor", side_effect=AssertionError)
 
 
@@ -83,9 +83,9 @@ CALLS = {
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.parametrize("name", CALLS)
-def test_every_op_has_one(name, grad, autocast, device):
+def test_no_op_checks_a_repeated_call(name, grad, autocast, device):
     ours, torchs, shapes = CALLS[name]
-    for guard in (contextlib.nullcontext(), shortcut_only()):
+    for guard in (contextlib.nullcontext(), without_checks()):
         # Sums of such small integers are exact in fp16.
         inputs = [torch.randint(-2, 3, shape, device=device).float().requires_grad_(grad) for shape in shapes]
         with guard, torch.autocast(device, torch.float16, autocast):
@@ -117,7 +117,7 @@ def test_a_compiled_call_is_checked_once():
             assert_matches(compiled, F.linear, quarters(5, 8, grad=True), quarters(4, 8, grad=True))
 
 
-def replay_only():
+def without_planning():
     return mock.patch.object(autograd.Derivation, "gradients", side_effect=AssertionError)
 
 
@@ -127,28 +127,28 @@ def gated(acc, residual, scale):
 
 
 @pytest.mark.parametrize("name", [*CALLS, "epilogue"])
-def test_a_repeated_backward_pass_is_replayed(name):
+def test_a_repeated_backward_pass_is_not_planned_again(name):
     with_epilogue = (
         lambda x, w, r: tt.linear(x, w, epilogue=gated, args=(r, 0.5)),
         lambda x, w, r: gated(F.linear(x, w), r, 0.5),
         [(2, 3, 8), (4, 8), (2, 3, 4)],
     )
     ours, torchs, shapes = CALLS.get(name, with_epilogue)
-    for guard in (contextlib.nullcontext(), replay_only()):
+    for guard in (contextlib.nullcontext(), without_planning()):
         with guard:
             assert_matches(ours, torchs, *[quarters(*shape, grad=True) for shape in shapes])
 
 
 GRADIENTS = {
     "contiguous": lambda g: g,
-    "transposed": lambda g: g.mT.contiguous().mT,  # the weight's gradient must copy this one, which no tape holds
+    "transposed": lambda g: g.mT.contiguous().mT,  # the weight's gradient must copy this one, which no launch does
     "expanded": lambda g: g[:1, :1].expand_as(g),
     "unaligned": lambda g: torch.cat([g.new_zeros(1), g.flatten()])[1:].view_as(g),
     "negated": torch._neg_view,
 }
 
 
-def test_a_replay_notices_how_the_gradient_lies():
+def test_a_repeated_backward_pass_notices_how_the_gradient_lies():
     for view in [*GRADIENTS.values()] * 2:
         inputs = [quarters(*shape, grad=True) for shape in ((2, 3, 8), (6, 8), (6,))]
         seed = view(quarters(2, 3, 6))
@@ -167,7 +167,7 @@ def test_a_gradient_without_memory_is_not_read(name):
     assert not any(gradient.any() for gradient in gradients)
 
 
-def test_a_replay_does_not_take_inputs_for_one_because_they_once_were():
+def test_two_inputs_are_not_taken_for_one_because_they_once_were():
     x, y = quarters(7, 7, grad=True), quarters(7, 7, grad=True)
     assert_matches(lambda x: tt.matmul(x, x), lambda x: x @ x, x)
     assert_matches(tt.matmul, torch.matmul, x, y)
@@ -208,7 +208,7 @@ def test_a_checkpoint_may_recompute_on_the_other_path(name):
     assert_matches(watched, torchs, *[quarters(*shape, grad=True) for shape in shapes])
 
 
-def test_inference_mode_leaves_no_shortcut_for_training(device):
+def test_inference_mode_leaves_nothing_behind_for_training(device):
     x, w, bias = quarters(3, 8), quarters(9, 8, grad=True), quarters(9, grad=True)
     with torch.autocast(device, torch.bfloat16):
         with torch.inference_mode(), torch.enable_grad():

@@ -1,0 +1,123 @@
+"""The backward rule of every fused op: the epilogue's derivative, and then the op's own rule for its operands.
+
+It is ordinary code on tensors, and differentiable in turn. Where it only calls ops and takes views, `LaunchList` can
+evaluate it on descriptions.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ...epilogues import derivative as derivatives
+from ...epilogues.derivative import Wanted, derive
+from ...epilogues.primitives import computed_in
+from ...epilogues.program import Output, Program
+from .op import Call, FusedOp, Needs
+from .pointwise import pointwise
+
+
+def differentiable_results(program: Program) -> tuple[int, ...]:
+    return tuple(i for i, output in enumerate(program.outputs) if derivatives.is_differentiable(program, output))
+
+
+class Backward(NamedTuple):
+    """The backward pass of one call. Arguments and results that it does not need are None."""
+
+    op: FusedOp
+    call: Call
+    shape: tuple[int, ...]  # of the accumulators
+    order: tuple[int, ...]
+    argument_shapes: Sequence[Sequence[int]]
+    results: Sequence[Any]
+    saved: tuple[int, ...]  # the program's values that were saved in place of the accumulators, if any
+    accumulators: Sequence[Any]  # their tensors
+
+    def gradients(self, incoming: Sequence[Tensor | None], needs: Needs) -> list[Tensor | None]:
+        """Of the operands and then of the arguments. An argument's may have more axes of size 1 than the argument."""
+        call, count = self.call, len(self.call.operands)
+        given = {index: x for index in differentiable_results(call.program) if (x := incoming[index]) is not None}
+        if not given:
+            return [None] * len(needs)
+        leading = call.accumulators if any(needs[:count]) else 0
+        arguments = {index: need for index, need in enumerate(needs[count:]) if need}
+        wanted = [Wanted(index, call.operands[0].dtype) for index in range(leading)]
+        wanted += [Wanted(call.accumulators + i, need, self._broadcast_axes(i)) for i, need in arguments.items()]
+        derivative = derive(call.program, tuple(wanted), tuple(given), self.saved)
+        seeds = [tensor for index, gradient in given.items() for tensor in self._seed(index, gradient)]
+
+        if self._recomputes(derivative):
+            found = self.op.recomputed_gradients(self._with_epilogue(derivative, seeds), needs[:count])
+        else:
+            results = self._pointwise(derivative, seeds)
+            found = [*self.op.operand_gradients(call, results[:leading], needs[:count]), *results[leading:]]
+        of_arguments = dict(zip(arguments, found[count:], strict=True))
+        return [*found[:count], *map(of_arguments.get, range(len(call.args)))]
+
+    def _broadcast_axes(self, argument: int) -> tuple[int, ...]:
+        shape, full = self.argument_shapes[argument], self.shape
+        return tuple(i for i in range(-len(full), 0) if (i < -len(shape) or shape[i] == 1) and full[i] != 1)
+
+    def _seed(self, index: int, gradient: Tensor) -> list[Tensor]:
+        """The derivative's inputs for one result."""
+        program = self.call.program
+        output = program.outputs[index]
+        if not output.reduction:
+            return [gradient]
+        dtype = computed_in(program.dtype_of(output.value))
+        gradient = gradient.reshape(output._replace(keepdim=True).shape(self.shape)).to(dtype)
+        if output.reduction == "mean":
+            return [gradient / math.prod(self.shape[axis] for axis in output.axes)]
+        if not derivatives.needs_result(output):
+            return [gradient]
+        result = self.results[index].reshape(gradient.shape)
+        if output.dtype != dtype:  # the user's cast has rounded it
+            (result,) = self._run(derivatives.restated(program, output, self.saved), [])
+        if output.reduction == "logsumexp":
+            return [gradient, result]
+        (ties,) = self._run(derivatives.count_ties(program, output, self.saved), [result])
+        return [gradient / ties, result]
+
+    def _recomputes(self, program: Program) -> bool:
+        return not self.saved and any(index < self.call.accumulators for index in program.used_inputs)
+
+    def _run(self, program: Program, extra: list[Tensor]) -> Sequence[Tensor]:
+        if self._recomputes(program):
+            return self.op(self._with_epilogue(program, extra))
+        return self._pointwise(program, extra)
+
+    def _with_epilogue(self, program: Program, extra: list[Tensor]) -> Call:
+        leading, args = self.call.accumulators, [*self.call.args, *extra]
+        used = [index for index in program.used_inputs if index >= leading]
+        program = program.taking((*range(leading), *used))
+        return self.call._replace(args=[args[index - leading] for index in used], program=program)
+
+    def _pointwise(self, program: Program, extra: list[Tensor]) -> list[Tensor]:
+        inputs: list[Any] = [*(self.accumulators or [None] * self.call.accumulators), *self.call.args, *extra]
+
+        def passes_through(output: Output) -> bool:
+            source = inputs[output.value] if output.value < len(inputs) else None
+            return source is not None and not output.reduction and source.dtype == output.dtype
+
+        # Equal gradients, as of a sum's two terms, are stored once. Reduced ones are not: they are viewed afterwards,
+        # and autograd would take two views of one tensor as two `.grad`s.
+        names = [index if output.reduction else output for index, output in enumerate(program.outputs)]
+        launched = {name: x for name, x in zip(names, program.outputs, strict=True) if not passes_through(x)}
+        results: dict[int | Output, Tensor] = {}
+        if launched:
+            rest = program.giving(launched.values())
+            # The op takes its shape and device from its operand. Unlike an argument, a gradient is never a number.
+            anchor = len(inputs) - 1 if extra else 0
+            used = [index for index in rest.used_inputs if index != anchor]
+            operand = inputs[anchor].expand(self.shape)
+            call = Call([operand], [inputs[index] for index in used], rest.taking((anchor, *used)), self.order)
+            results = dict(zip(launched, pointwise(call), strict=True))
+        return [
+            _expanded(inputs[output.value], self.shape) if passes_through(output) else results[name]
+            for name, output in zip(names, program.outputs, strict=True)
+        ]
+
+
+def _expanded(gradient: Tensor, shape: Sequence[int]) -> Tensor:
+    return gradient if gradient.shape == shape else gradient.expand(shape)
