@@ -1,4 +1,4 @@
-"""From a user's tensors and traced epilogue to the `Call` of an op. Every public function comes through `build_call`."""
+"""Builds the `Call` of an op from the tensors and the traced epilogue that a public function was given."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
