@@ -15,6 +15,7 @@ from .sm90_config import MOST_BATCH_AXES, HopperConfig
 _SMALL, _MEDIUM = HopperConfig(64, 64), HopperConfig(64, 128)
 _SQUARE, _PING_PONG = HopperConfig(128, 128), HopperConfig(128, 128, consumers=2)
 _TWO_PANELS, _LARGE = HopperConfig(128, 192), HopperConfig(128, 256)
+_LONG_K = 16384  # past which an even split of _TWO_PANELS is worth its compile
 
 # Microseconds, for:
 _LAUNCH = 2.57
@@ -87,7 +88,9 @@ def _with_k_split(device: Device, problem: Problem, config: HopperConfig) -> Ite
         return
     if 2 * tiles > programs and k >= 4096 and config in (_LARGE, _TWO_PANELS):
         yield config._replace(uneven=ceil_div(tiles, programs - tiles))
-    elif (splits := min(programs // tiles, k // 512)) > 1 and config not in (_SMALL, _TWO_PANELS):
+    elif (
+        (splits := min(programs // tiles, k // 512)) > 1 and config != _SMALL and (config != _TWO_PANELS or k > _LONG_K)
+    ):
         yield config._replace(splits=splits)
 
 
