@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from collections import OrderedDict
 from pathlib import Path
 from unittest import mock
 
@@ -176,6 +177,30 @@ def test_a_folder_that_cannot_be_written_only_warns(clock, folder):
         tune(4096)
     assert tuner.tuned_config(gemm, job(4096), GPU).name == "128x192"
     assert folder.parent.read_text() == "a file is in the way"
+
+
+def test_a_failed_rename_leaves_no_file(folder):
+    with mock.patch.object(Path, "replace", side_effect=PermissionError), pytest.warns(UserWarning, match="only for"):
+        cache.write(KEY, "kept", {})
+    assert not list(folder.iterdir())
+    assert cache.read(KEY) == "kept"
+
+
+def test_results_that_cannot_be_saved_are_bounded(folder, monkeypatch):
+    monkeypatch.setattr(cache, "_MOST_UNSAVED", 2)
+    monkeypatch.setattr(cache, "_unsaved", OrderedDict())
+    folder.parent.write_text("a file is in the way")
+    for name in "abc":
+        with pytest.warns(UserWarning, match="only for this process"):
+            cache.write({"card": name}, name, {})
+    assert [cache.read({"card": name}) for name in "abc"] == [None, "b", "c"]
+
+
+def test_a_winner_does_not_serve_another_carve_out(clock):
+    tune(4096)
+    fewer = job(4096)._replace(device=TARGETS["sm_90"]._replace(multiprocessors=100))
+    assert tuner.tuned_config(gemm, job(4096), GPU).name == "128x192"
+    assert tuner.tuned_config(gemm, fewer, GPU) is None
 
 
 def test_concurrent_processes_lose_nothing():

@@ -4,21 +4,23 @@ A file appears whole, by renaming, or not at all. So processes need no lock, a k
 one entry, and folders from several machines merge by copying.
 """
 
+import contextlib
 import hashlib
 import json
 import os
 import uuid
 import warnings
+from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
 from ..runtime.compiler import triton_folder
 
 VERSION = 1
-_MOST_BYTES = 65_536
+_MOST_BYTES, _MOST_UNSAVED = 65_536, 4096
 
 # What this process has tuned, for when the folder cannot be written.
-_unsaved: dict[Path, str] = {}
+_unsaved: OrderedDict[Path, str] = OrderedDict()
 
 
 def folder() -> Path:
@@ -33,8 +35,8 @@ def _path(key: dict[str, str]) -> Path:
 def read(key: dict[str, str]) -> str | None:
     """The name of the winning candidate, or None where there is no sound entry."""
     path = _path(key)
-    if path in _unsaved:
-        return _unsaved[path]
+    if (choice := _unsaved.get(path)) is not None:
+        return choice
     try:
         with path.open("rb") as file:
             entry = json.loads(file.read(_MOST_BYTES))
@@ -45,6 +47,7 @@ def read(key: dict[str, str]) -> str | None:
 
 
 def write(key: dict[str, str], choice: str, microseconds: dict[str, float]) -> None:
+    """Store the winning candidate's name. If the folder cannot be written, it lasts for this process."""
     entry: dict[str, Any] = {"version": VERSION, "key": key, "choice": choice, "microseconds": microseconds}
     path = _path(key)
     unfinished = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
@@ -54,4 +57,9 @@ def write(key: dict[str, str], choice: str, microseconds: dict[str, float]) -> N
         unfinished.replace(path)
     except OSError as error:
         _unsaved[path] = choice
+        if len(_unsaved) > _MOST_UNSAVED:
+            _unsaved.popitem(last=False)
         warnings.warn(f"tuning results last only for this process: {error}", stacklevel=2)
+    finally:
+        with contextlib.suppress(OSError):  # it has been renamed, or was never made
+            unfinished.unlink()

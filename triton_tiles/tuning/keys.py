@@ -12,7 +12,7 @@ from ..epilogues.serialization import serialize
 from ..plans.job import Job
 from ..plans.strided import VECTOR_BYTES, Strided
 
-_ROOMS_THAT_MAKE_KERNELS = ("language", "epilogues", "kernels", "plans")
+_LAYERS_THAT_MAKE_KERNELS = ("language", "epilogues", "kernels", "plans")
 
 
 def bucket(size: int) -> int:
@@ -21,10 +21,11 @@ def bucket(size: int) -> int:
     return power * 3 // 4 if power > 16 and size <= power * 3 // 4 else power
 
 
-@functools.cache
+@functools.lru_cache(1)
 def _kernel_source() -> str:
+    """A hash of the source that kernels and candidates come from. An entry made by other source is never used."""
     package = Path(__file__).parent.parent
-    files = sorted(file for room in _ROOMS_THAT_MAKE_KERNELS for file in (package / room).rglob("*.py"))
+    files = sorted(file for layer in _LAYERS_THAT_MAKE_KERNELS for file in (package / layer).rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
 
 
@@ -36,10 +37,10 @@ def _layout(tensor: Strided) -> str:
 
 
 def tuning_key(op: str, card: str, job: Job, sizes: Sequence[int]) -> dict[str, str]:
-    """`sizes` are the job's, with those that vary from call to call bucketed."""
+    """The key of a job's entry. `sizes` are the job's, with those that vary from call to call bucketed."""
     tensors = (*job.operands, *job.arguments, *([job.out] if job.out else []))
     return {
-        "card": card,
+        "card": f"{card}, {job.device.multiprocessors} SMs",
         "triton": triton.__version__,
         "kernels": _kernel_source(),
         "op": op,

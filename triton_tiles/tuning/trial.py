@@ -21,7 +21,7 @@ _LEAST_CALLS, _MOST_COPIES = 8, 16
 
 
 def _blank_like(tensor: Tensor) -> Tensor:
-    """With the same strides and alignment, so that the same plan fits it."""
+    """An uninitialised tensor with the same strides and alignment, so that the same plan fits it."""
     lead = tensor.data_ptr() % 16 // tensor.element_size()
     return tensor.new_empty(lead + span(tensor.shape, tensor.stride())).as_strided(tensor.shape, tensor.stride(), lead)
 
@@ -33,7 +33,7 @@ def _copy_of(tensor: Tensor) -> Tensor:
 
 
 def _agree(result: Tensor, expected: Tensor) -> bool:
-    """Plans sum in different orders, so they may differ by a few roundings."""
+    """Whether two plans' results agree. They sum in different orders, so they may differ by a few roundings."""
     if not expected.is_floating_point():
         return torch.equal(result, expected)
     tolerance = max(4 * torch.finfo(expected.dtype).eps, 1e-3)
@@ -65,7 +65,7 @@ def _capture(executable: Executable, calls: Sequence[Sequence[Tensor]]) -> torch
 
 
 def _sound(executables: Mapping[str, Executable], inputs: Sequence[Tensor], scratch: list[Tensor]) -> list[str]:
-    """Those that give the first one's results."""
+    """The names of the executables that give the first one's results."""
     expected, names = None, []
     for name, executable in executables.items():
         results = executable([*inputs, *scratch]) + scratch
@@ -78,7 +78,7 @@ def _sound(executables: Mapping[str, Executable], inputs: Sequence[Tensor], scra
 
 
 def _usable(plans: Mapping[str, Plan], device: Device) -> list[str]:
-    """Those that compile and fit. The compiler's errors have no common base class."""
+    """The names of the plans that compile and fit. The compiler's errors have no common base class."""
     try:
         return compile_in_parallel({name: plan.launches for name, plan in plans.items()}, device)
     except Exception as error:

@@ -22,13 +22,14 @@ _MOST_CANDIDATES = 8
 
 # Shared by all threads, because autograd runs a GPU backward pass on a thread of its own.
 open_blocks: list[object] = []
-# Each forgets plans that were made before the cache changed.
+# Functions that forget the plans that were made before the cache changed.
 on_new_choice: list[Callable[[], None]] = []
 _one_at_a_time = threading.Lock()
-_met: set[tuple[str, ...]] = set()  # entries that this process has already planned anew for
 
 
 class Tunable(Protocol):
+    """What the tuner needs of an op."""
+
     name: str
 
     def plan(self, job: Job, config: Any = None) -> Plan: ...
@@ -59,7 +60,10 @@ def _key(op: Tunable, job: Job, device: torch.device) -> dict[str, str]:
 
 
 def tuned_config(op: Tunable, job: Job, device: torch.device) -> Any:
-    """None for the default. An entry only names one of today's candidates, so no file can make a plan of its own."""
+    """The configuration that the cache names for a job, or None for the default.
+
+    An entry only names one of today's candidates, so no file can make a plan of its own.
+    """
     choice = cache.read(_key(op, job, device)) if device.type == "cuda" else None
     return None if choice is None or choice == DEFAULT else op.candidates(job).get(choice)
 
@@ -72,9 +76,7 @@ def tune(op: Tunable, job: Job, inputs: Sequence[Tensor], out: Tensor | None) ->
     with _one_at_a_time:
         key = _key(op, job, device)
         if (found := cache.read(key)) is not None:
-            if (entry := (*key.values(), found)) not in _met:  # another process may have written it since we planned
-                _met.add(entry)
-                forget_plans()
+            _replan_once((*key.values(), found))
             return
         plans = {DEFAULT: op.plan(job)}
         for name, config in op.candidates(job).items():
@@ -96,7 +98,14 @@ def tune(op: Tunable, job: Job, inputs: Sequence[Tensor], out: Tensor | None) ->
         forget_plans()
 
 
+@functools.lru_cache(4096)
+def _replan_once(entry: tuple[str, ...]) -> None:
+    """Forget the plans on first meeting an entry, which another process may have written since they were made."""
+    forget_plans()
+
+
 def forget_plans() -> None:
+    """Have every call planned anew."""
     for forget in on_new_choice:
         forget()
 

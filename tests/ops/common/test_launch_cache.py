@@ -1,6 +1,8 @@
 """A repeated call skips the checks, and must still notice everything that differs from the last one."""
 
 import contextlib
+import gc
+import weakref
 from unittest import mock
 
 import pytest
@@ -10,9 +12,12 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import triton_tiles as tt
-from tests.support import assert_matches, quarters
-from triton_tiles.ops.common import autograd, checks, registration
+from tests.support import HAS_HOPPER, assert_matches, quarters, recording
+from triton_tiles.ops.common import autograd, checks, launch_cache, op, registration
 from triton_tiles.ops.gemm import api
+from triton_tiles.runtime import device as devices
+from triton_tiles.runtime import execution
+from triton_tiles.tuning.tuner import forget_plans
 
 
 @tt.epilogue
@@ -173,13 +178,14 @@ def test_two_inputs_are_not_taken_for_one_because_they_once_were():
     assert_matches(tt.matmul, torch.matmul, x, y)
 
 
-def test_equal_gradients_do_not_share_memory():
+@pytest.mark.parametrize(("shape", "total"), [((4, 4), 4), ((4,), 16)])
+def test_equal_gradients_do_not_share_memory(shape, total):
     both = tt.epilogue(lambda acc, first, second: 2 * (acc + first + second))
     for _ in range(2):
-        x, first, second = (quarters(4, 4, grad=True) for _ in range(3))
+        x, first, second = quarters(4, 4), quarters(*shape, grad=True), quarters(*shape, grad=True)
         for _ in range(2):
             tt.matmul(x.detach(), quarters(4, 4), epilogue=both, args=(first, second)).backward(torch.ones_like(x))
-        assert first.grad.tolist() == second.grad.tolist() == [[4] * 4] * 4
+        assert first.grad.tolist() == second.grad.tolist() == torch.full(shape, total).tolist()
 
 
 def test_under_autocast_gradients_are_not_rounded_and_have_gradients(device):
@@ -221,3 +227,79 @@ def test_a_huge_integer_is_refused_also_after_a_small_one():
     tt.linear(x, x, epilogue=shifted, args=(1,))
     with pytest.raises(ValueError, match="does not fit in 64 bits"):
         tt.linear(x, x, epilogue=shifted, args=(2**63,))
+
+
+def test_a_captured_value_that_changes_is_noticed():
+    scale, x = 2.0, quarters(4, 4, grad=True)
+    scaled = tt.epilogue(lambda acc: acc * scale)
+    for value in (2.0, 3.0, 2.0):
+        scale = value
+        assert_matches(lambda x: tt.matmul(x, x, epilogue=scaled), lambda x: scaled(x @ x), x)
+
+
+def test_no_model_or_tensor_is_kept_alive():
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.scale = torch.nn.Parameter(quarters(4, 4)), 2.0
+            self.epilogue = tt.epilogue(lambda acc: acc * self.scale)
+
+    model, x = Model(), quarters(4, 4)
+    tt.linear(x, model.weight, epilogue=model.epilogue).sum().backward()
+    references = [weakref.ref(each) for each in (model, model.epilogue, model.weight, x)]
+    del model, x
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 4
+
+
+def test_it_is_bounded(monkeypatch):
+    monkeypatch.setattr(launch_cache, "MOST_ENTRIES", 3)
+    forget_plans()
+    for size in range(1, 5):
+        assert_matches(tt.linear, F.linear, quarters(size, 4, grad=True), quarters(4, 4))
+    assert len(launch_cache._entries) == 3
+
+
+@pytest.fixture
+def hopper():
+    """Without such a card, calls are planned and cached as for one, and launch nothing."""
+
+    def described(device, carve_out):
+        whole = devices.TARGETS["sm_90"]
+        return whole._replace(multiprocessors=whole.multiprocessors - carve_out)
+
+    with contextlib.ExitStack() as stack:
+        if not HAS_HOPPER:
+            stack.enter_context(mock.patch.object(op, "describe_device", described))
+            stack.enter_context(mock.patch.object(execution, "interpret"))
+            stack.callback(forget_plans)
+            forget_plans()
+        yield "cuda" if HAS_HOPPER else "cpu"
+
+
+def test_the_sm_carve_out_is_noticed(hopper):
+    def programs(carve_out):
+        torch._C._set_sm_carveout_experimental(carve_out)
+        try:
+            with recording() as plans:
+                tt.linear(x, weight)
+        finally:
+            torch._C._set_sm_carveout_experimental(None)
+        return plans[0].launches[-1].programs
+
+    x, weight = (torch.zeros(rows, 64, dtype=torch.bfloat16, device=hopper) for rows in (4096, 2048))
+    whole = programs(None)
+    assert programs(68) <= 64 < whole == programs(None)
+
+
+def test_torchs_tf32_setting_is_noticed(hopper):
+    x = torch.zeros(64, 64, device=hopper)
+    with recording() as plans:
+        for precision in ("highest", "high", "highest"):
+            torch.set_float32_matmul_precision(precision)
+            try:
+                tt.linear(x, x)
+            finally:
+                torch.set_float32_matmul_precision("highest")
+    kernels = [plan.launches[-1].kernel for plan in plans]
+    assert kernels[0] is kernels[2] is not kernels[1]

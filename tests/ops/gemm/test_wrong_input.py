@@ -5,6 +5,8 @@ import torch
 
 import triton_tiles as tt
 from tests.support import recording
+from triton_tiles.epilogues.composition import identity
+from triton_tiles.epilogues.serialization import serialize
 
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 
@@ -70,3 +72,18 @@ def test_refused_by_name_before_any_launch(message):
 def test_operands_on_different_devices():
     with pytest.raises(ValueError, match="b is on cpu, but the first operand is on cuda"):
         tt.matmul(A.cuda(), B)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("gemm", [-2, 0], "version 2"),
+        ("packed_gemm", [-2, 0], "version 2"),
+        ("gemm", [7], r"\(7,\) does not say"),
+        ("gemm", [-1, 0, 0, 4], "those of a packed product"),
+        ("packed_gemm", [], "does not say how two operands are packed"),
+    ],
+)
+def test_settings_that_the_op_cannot_read(name, settings, message):
+    with pytest.raises(ValueError, match=message):
+        getattr(torch.ops.triton_tiles, name)([A, B], [], serialize(identity(torch.float32, torch.float32)), settings)

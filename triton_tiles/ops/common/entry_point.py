@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from ...epilogues.decorator import Epilogue
 from . import launch_cache, torch_private
@@ -43,7 +44,7 @@ class EntryPoint:
         args: Sequence[Argument],
         out_dtype: torch.dtype | None,
     ) -> Results:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return unpack(self._op(*self._check(*tensors, options, epilogue, args, out_dtype)))
         key = None
         if (
@@ -84,14 +85,18 @@ class PreparedCall:
         ]
 
     def run(self, inputs: Sequence[Any]) -> Results:
-        tensors = [*inputs]
-        for index, step in self._steps:
-            tensors[index] = step(tensors[index])
+        tensors: Any = inputs
+        if self._steps:
+            tensors = [*inputs]
+            for index, step in self._steps:
+                tensors[index] = step(tensors[index])
         if self._derivation:
             results = FusedFunction.apply(self._derivation, self._executable, tensors, *inputs)
         else:
             results = self._executable(tensors)
-        return unpack(in_shapes(results, self._result_shapes) if self._result_shapes else results)
+        if self._result_shapes:
+            results = in_shapes(results, self._result_shapes)
+        return results[0] if len(results) == 1 else tuple(results)  # as `unpack`, without the call
 
 
 def _steps(given: Any, source: Viewed, view: Tensor, cast: Tensor, is_kept: bool) -> list[Callable[[Any], Tensor]]:

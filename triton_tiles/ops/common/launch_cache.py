@@ -8,6 +8,8 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from typing import Any, TypeVar
 
+from torch import float32
+
 from ...tuning import tuner
 from .arguments import autocast_type
 from .torch_private import (
@@ -47,10 +49,11 @@ def signature(purpose: Hashable, values: Sequence[Any]) -> tuple[Hashable, list[
     """
     if tuner.open_blocks or not is_plain_eager():
         return None, []
-    key: list[Any] = [purpose, records_gradients(), tf32_is_allowed(), sm_carve_out()]
+    key: list[Any] = [purpose, records_gradients(), sm_carve_out()]
     inputs: list[Any] = []
     try:
-        _describe(values, key, inputs)
+        if _describe(values, key, inputs):
+            key.append(tf32_is_allowed())  # slow to ask, and it bears on fp32 alone
         if any_autocast_is_enabled():
             key.append(autocast_type(inputs[0]))
     except (RuntimeError, TypeError, AttributeError, IndexError):  # the checks will say what is wrong, if anything is
@@ -58,19 +61,26 @@ def signature(purpose: Hashable, values: Sequence[Any]) -> tuple[Hashable, list[
     return tuple(key), inputs
 
 
-def _describe(values: Sequence[Any], key: list[Any], inputs: list[Any], nested: bool = False) -> None:
-    """Raises unless all are tensors with memory, numbers, None, or sequences of those."""
+def _describe(values: Sequence[Any], key: list[Any], inputs: list[Any], nested: bool = False) -> bool:
+    """Add the values to `key` and `inputs`, and say whether any is an fp32 tensor.
+
+    Raises unless all are tensors with memory, numbers, None, or sequences of those.
+    """
+    has_fp32 = False
     for x in values:
         if x is None:
             key.append(None)
         elif type(x) in PLAIN_TYPES and (address := x.data_ptr()) and not is_zero_tensor(x):
-            key += x.dtype, x.shape, x.stride(), address & 15, x.device, x.requires_grad, x.is_neg()
+            key += (dtype := x.dtype), x.shape, x.stride(), address & 15, x.device, x.requires_grad, x.is_neg()
             inputs.append(x)
+            if dtype is float32:
+                has_fp32 = True
         elif type(x) in _NUMBERS and (type(x) is float or -(2**63) <= x < 2**63):
             key.append(type(x))
             inputs.append(x)
         elif type(x) in (tuple, list) and not nested:
             key.append(len(x))
-            _describe(x, key, inputs, nested=True)
+            has_fp32 |= _describe(x, key, inputs, nested=True)
         else:
             raise TypeError
+    return has_fp32

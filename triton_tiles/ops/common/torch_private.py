@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
+from torch import is_grad_enabled, is_inference_mode_enabled
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
@@ -42,7 +43,7 @@ def is_plain_eager() -> bool:
 
 
 def records_gradients() -> bool:
-    return torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+    return is_grad_enabled() and not is_inference_mode_enabled()
 
 
 def can_skip_dispatcher(tensors: Iterable[torch.Tensor]) -> bool:
