@@ -1,0 +1,103 @@
+"""Compiles many kernels at once. Met one by one, the dozens in a model would take minutes."""
+
+import contextlib
+import gc
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
+from typing import Any
+from unittest import mock
+
+import torch
+from rich.console import Console
+from rich.progress import track
+from triton.compiler import ASTSource
+from triton.experimental.gluon._runtime import GluonASTSource
+
+from .compiler import Variant, language_lock
+from .device import describe_device
+from .execution import Executable, postponed
+from .launcher import GpuLaunch
+
+MOST_PROCESSES = 16
+_LONGEST_COMPILE_SECONDS = 120
+
+_inherited: list[Variant] = []  # kernels cannot be pickled, but a forked process has them already
+
+
+@contextlib.contextmanager
+def compiling_together() -> Iterator[None]:
+    """Inside, this thread's calls that need a new kernel launch nothing, and their results are meaningless.
+
+    On leaving, all those kernels are compiled side by side. Backward passes run on this thread meanwhile.
+    """
+    waiting: list[Executable] = []
+    token = postponed.set(waiting)
+    try:
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        postponed.reset(token)
+    for device in {executable.device for executable in waiting if executable.device.type == "cuda"}:
+        plans = [executable.plan for executable in dict.fromkeys(waiting) if executable.device == device]
+        launches = {Variant.of(launch): launch for plan in plans for launch in plan.launches}
+        compile_in_processes(list(launches), describe_device(device).arch)
+        with ThreadPoolExecutor(MOST_PROCESSES) as threads:  # Triton 3.6 runs a C compiler for each kernel's launcher
+            for launch in launches.values():
+                threads.submit(GpuLaunch, launch, device)  # an error comes again at the real launch
+
+
+def compile_in_processes(variants: Sequence[Variant], arch: str) -> None:
+    """Fill Triton's cache on disk. Threads would spend most of their time waiting for Python's lock.
+
+    A kernel that fails here is left out of the cache, so its error is raised where it is needed.
+    """
+    with language_lock:
+        missing = [variant for variant in variants if not _is_cached(variant, arch)]
+        count = min(len(missing), len(os.sched_getaffinity(0)), MOST_PROCESSES)
+        if count < 2 or multiprocessing.current_process().daemon:  # which may have no children
+            return
+        _inherited[:] = sorted(missing, key=lambda variant: not variant.kernel.is_gluon())  # the slowest first
+        # A child must not collect its parent's garbage, which may hold CUDA objects.
+        with ProcessPoolExecutor(count, multiprocessing.get_context("fork"), initializer=gc.disable) as processes:
+            compiles = [processes.submit(_compile_inherited, index, arch) for index in range(len(missing))]
+            console, title = Console(stderr=True), f"triton_tiles: compiling {len(missing)} kernels"
+            is_watched = console.is_terminal or console.is_jupyter
+            for _ in track(as_completed(compiles), title, len(missing), console=console, disable=not is_watched):
+                pass
+
+
+def _compile_inherited(index: int, arch: str) -> None:
+    # A fork can inherit a lock that another thread held. The alarm then ends the child, and the parent carries on.
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(_LONGEST_COMPILE_SECONDS)
+    try:
+        _inherited[index].compile(arch)
+    finally:
+        signal.alarm(0)
+
+
+class _CacheMissError(Exception):
+    pass
+
+
+def _is_cached(variant: Variant, arch: str) -> bool:
+    """Triton has no way to ask, so a compile is begun, and stopped where it would first do real work."""
+    asker = threading.get_ident()
+
+    def stopping(make_ir: Any) -> Any:
+        def make_ir_elsewhere(*arguments: Any) -> Any:
+            if threading.get_ident() == asker:
+                raise _CacheMissError
+            return make_ir(*arguments)
+
+        return make_ir_elsewhere
+
+    source_type = GluonASTSource if variant.kernel.is_gluon() else ASTSource
+    with mock.patch.object(source_type, "make_ir", stopping(source_type.make_ir)), contextlib.suppress(_CacheMissError):
+        variant.compile(arch)
+        return True
+    return False
