@@ -12,7 +12,7 @@ _TILE_ELEMENTS, _WARPS = 4096, 8
 _USUAL_CHUNKS, _MOST_CHUNKS = 3, 8
 _FEWEST_ROWS = 1024  # with fewer, adding to the weight gradient waits for memory
 _SMALL_CHUNK_BYTES, _LARGE_CHUNK_BYTES = 2**26, 2**30
-_PRODUCT_TILE = (128, 256)
+_TILE_ROWS, _TILE_WIDTHS = 128, (192, 256)  # of a large product
 
 
 def chunk_rows(device: Device, tokens: int, row_bytes: int, features: int) -> int:
@@ -22,19 +22,25 @@ def chunk_rows(device: Device, tokens: int, row_bytes: int, features: int) -> in
     chunks = min(max(chunks, ceil_div(size, _LARGE_CHUNK_BYTES)), _MOST_CHUNKS)
     if chunks <= 1:
         return max(tokens, 1)
-    tile_rows, tile_columns = ceil_div(tokens, _PRODUCT_TILE[0]), ceil_div(features, _PRODUCT_TILE[1])
-
-    def waves(rows: int) -> float:
-        """Of one chunk's input gradient. It has few tiles and a long K, which is split if they fill no wave."""
-        tiles = max(rows * tile_columns, 1)
-        if tiles >= device.multiprocessors:
-            return ceil_div(tiles, device.multiprocessors)
-        return 1 / (device.multiprocessors // tiles)
-
+    # An input gradient has few tiles and a long K, so a chunk grows a little if that fills the last wave.
+    tile_rows = ceil_div(tokens, _TILE_ROWS)
     even = ceil_div(tile_rows, chunks)
-    candidates = range(even, even + even // 4 + 1)
-    best = min(candidates, key=lambda rows: tile_rows // rows * waves(rows) + waves(tile_rows % rows))
-    return best * _PRODUCT_TILE[0]
+
+    def total_time(rows: int) -> float:
+        whole, rest = divmod(tile_rows, rows)
+        return whole * _product_time(device, rows, features) + _product_time(device, rest, features)
+
+    return _TILE_ROWS * min(range(even, even + even // 8 + 1), key=total_time)
+
+
+def _product_time(device: Device, tile_rows: int, columns: int) -> float:
+    """Waves times the tile's width, for the better width. Tiles that fill less than a wave share out their K."""
+
+    def waves(tiles: int) -> float:
+        programs = device.multiprocessors
+        return 1 / (programs // tiles) if 0 < tiles < programs else ceil_div(tiles, programs)
+
+    return min(width * waves(tile_rows * ceil_div(columns, width)) for width in _TILE_WIDTHS)
 
 
 def plan_cross_entropy_gradient(

@@ -15,7 +15,7 @@ from ...plans.strided import CACHE_LINE_BYTES, VECTOR_BYTES, Strided, ceil_div
 from ...runtime.device import INTERPRETER, Device, describe_device
 from ...runtime.execution import Executable
 from ...runtime.plan import Plan
-from ..common import checks
+from ..common import checks, launch_cache
 from ..common.arguments import as_tensor
 from ..copy.api import copy
 from ..gemm.api import matmul
@@ -103,10 +103,10 @@ def _run(planner: Callable[..., Plan], settings: tuple[int, ...], tensors: Seque
         alignment = 0 if checks.is_number(x) else math.gcd(x.data_ptr(), VECTOR_BYTES)
         return Strided(slot, x.dtype, tuple(x.shape), x.stride(), alignment)
 
-    descriptions = (None if x is None else described(slot, x) for slot, x in enumerate(tensors))
-    _executable(planner, tensors[0].device, *settings, *descriptions)(tensors)
-
-
-@functools.lru_cache(1024)
-def _executable(planner: Callable[..., Plan], device: torch.device, *arguments: Any) -> Executable:
-    return Executable(planner(_machine(device), *arguments), device, lambda other: planner(other, *arguments))
+    device = tensors[0].device
+    arguments = (*settings, *(None if x is None else described(slot, x) for slot, x in enumerate(tensors)))
+    key = (planner, device, arguments)
+    executable = launch_cache.find(key) or launch_cache.keep(
+        key, Executable(planner(_machine(device), *arguments), device, lambda other: planner(other, *arguments))
+    )
+    executable(tensors)

@@ -10,9 +10,11 @@ from torch import Tensor
 from ...epilogues.decorator import Epilogue
 from ...kernels.loss import LARGEST_EXPONENT
 from ...plans.strided import VECTOR_BYTES
-from ..common.arguments import Argument
+from ..common.arguments import Argument, lower_epilogue
 from ..copy.api import copy
 from ..gemm.api import linear
+from ..gemm.op import gemm
+from ..gemm.spec import Operand, gemm_call
 from .spec import LossSpec, Statistics, TokenWeights
 
 
@@ -96,8 +98,7 @@ class Scores:
             epilogue, args = exponentials, (self._classes[columns], self._label[rows], self.shift[rows, None])
         else:
             epilogue, args = None if spec.softcap is None else capped, _softcap_arguments(spec)
-        bias = None if spec.linear_bias is None else spec.linear_bias[columns]
-        results = linear(x, spec.linear_weight[columns], bias, epilogue=epilogue, args=tuple(args))
-        scores, *sums = results if isinstance(results, tuple) else (results,)
-        copy(scores, out=out)
-        return sums
+        program, tensors = lower_epilogue(epilogue, args, out.shape, x.device, spec.loss_type)
+        bias = [] if spec.linear_bias is None else [spec.linear_bias[columns]]
+        weight = Operand(spec.linear_weight[columns], transposed=True)
+        return gemm.run(gemm_call(Operand(x), [weight], bias, program, tensors).call, out)
