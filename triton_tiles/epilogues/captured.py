@@ -11,7 +11,9 @@ import functools
 import inspect
 import numbers
 import os
+import random
 import sys
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -29,6 +31,7 @@ _MISSING = object()
 _BY_VALUE = (numbers.Number, str, bytes, range, np.generic, torch.dtype, torch.device, type(None))
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "triton"}
 _CALLED_BY_MODULES = ("forward", "_forward_pre_hooks", "_forward_hooks")
+_MODE_QUERIES = (torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.is_autocast_enabled)
 _DYNAMIC_LOOKUPS = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "__getattr__", "__getattribute__"}
 
 
@@ -38,6 +41,7 @@ class Path(NamedTuple):
     variable: str
     is_global: bool
     steps: tuple[_Step, ...]
+    place: tuple[CodeType, int]  # the code and the offset of its first instruction
 
 
 def _code_objects(code: CodeType) -> Iterator[CodeType]:
@@ -58,9 +62,9 @@ def _paths(code: CodeType) -> tuple[Path, ...]:
             if is_global or load.opname == "LOAD_DEREF" or "LOAD_FAST" in load.opname:
                 # From Python 3.13 on, one instruction may name two variables.
                 *others, last = load.argval if isinstance(load.argval, tuple) else (load.argval,)
-                paths += [Path(name, False, ()) for name in others]
-                paths.append(Path(last, is_global, tuple(_steps(instructions, position + 1))))
-    return tuple(dict.fromkeys(paths))
+                paths += [Path(name, False, (), (inner, load.offset)) for name in others]
+                paths.append(Path(last, is_global, tuple(_steps(instructions, position + 1)), (inner, load.offset)))
+    return tuple(paths)
 
 
 def _steps(instructions: list[dis.Instruction], position: int) -> Iterator[_Step]:
@@ -83,6 +87,15 @@ def _is_library(value: Any) -> bool:
     else:
         name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
     return str(name).partition(".")[0] in _LIBRARIES
+
+
+def _is_unpredictable(function: Any) -> bool:
+    """Whether it draws a random number, reads the clock, or asks about a mode of the calling thread."""
+    if not inspect.isroutine(function):
+        return False
+    owner = getattr(function, "__self__", None)
+    draws = isinstance(owner, random.Random | np.random.RandomState | np.random.Generator)
+    return draws or owner is time or any(function is query for query in _MODE_QUERIES)
 
 
 def _global(function: FunctionType, name: str) -> Any:
@@ -123,8 +136,7 @@ class Guards:
         search = _Search(function)
         self._reads = tuple(search.reads)
         self.is_complete = len(self._reads) < MAX_READS
-        # Python's and torch's functions that it may call, and whose results no guard covers.
-        self.library_calls = search.library_calls
+        self.codes, self.unpredictable = search.codes, search.unpredictable
 
     def hold(self, function: Callable[..., Any]) -> bool:
         values = [function]
@@ -151,7 +163,8 @@ class _Search:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.reads: list[tuple[int, Callable[[Any, Any], Any], Hashable, Callable[[], Any] | None]] = []
-        self.library_calls: set[str] = set()
+        self.codes: set[CodeType] = set()
+        self.unpredictable: dict[tuple[CodeType, int], str] = {}  # the calls that no guard can cover, by their place
         self._values: list[Any] = [function]
         self._indices: dict[tuple[int, _Step], int] = {}
         self._searched: dict[Hashable, int] = {}
@@ -181,7 +194,7 @@ class _Search:
         if index:
             self.reads[index - 1] = (*self.reads[index - 1][:3], _reference(self._values[index]))
 
-    def _follow(self, owner: int, *steps: _Step) -> None:
+    def _follow(self, owner: int, *steps: _Step) -> Any:
         for read, key in steps:
             value = self._values[owner]
             if value is _MISSING or isinstance(value, (*_BY_VALUE, torch.Tensor, np.ndarray)):
@@ -192,6 +205,7 @@ class _Search:
         if owner not in self._searched:
             self._searched[owner] = owner
             self._pending.append(owner)
+        return self._values[owner]
 
     def _search(self, index: int) -> None:
         value = self._values[index]
@@ -226,16 +240,9 @@ class _Search:
         function = self._values[index]
         if function.__self__ is None or isinstance(function.__self__, ModuleType):
             self._pin(index)
-            self._note_call(function)
         else:  # a method, such as a dictionary's `get`
             self._pin(self._read(index, getattr, "__name__"))
             self._follow(index, (getattr, "__self__"))
-            self.library_calls.add(function.__qualname__)
-
-    def _note_call(self, function: Any) -> None:
-        self.library_calls.add(f"{function.__module__}.{function.__name__}")
-        if function is os.getenv:
-            self._follow(self._read(0, _environment, None))
 
     def _search_object(self, index: int) -> None:
         value = self._values[index]
@@ -257,7 +264,6 @@ class _Search:
             self._follow(index, (getattr, "__wrapped__"))
         elif not hasattr(value, "__dict__") and _is_library(type(value)):
             self._pin(index)
-            self.library_calls.add(type(value).__qualname__)
         if isinstance(value, Wrapper):
             self._follow(index, (getattr, "_function"))
         else:
@@ -291,24 +297,29 @@ class _Search:
         code, is_library = function.__code__, _is_library(function)
         if is_library and receiver is None:
             self._pin(index)
-            self._note_call(function)
+            if function is os.getenv:
+                self._follow(self._read(0, _environment, None))
             if hasattr(function, "__wrapped__"):
                 self._follow(index, (getattr, "__wrapped__"))
             return
         if index:
             self._pin(self._read(index, getattr, "__code__"))
         for inner in _code_objects(code):
+            self.codes.add(inner)
             self._names.update(inner.co_names, (text for text in inner.co_consts if isinstance(text, str)))
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name):
                 self._follow(index, (getattr, name))
-        for variable, is_global, steps in _paths(code):
+        for variable, is_global, steps, place in _paths(code):
+            found = None
             if is_global and not is_library:
-                self._follow(index, (_global, variable), *steps)
+                found = self._follow(index, (_global, variable), *steps)
             elif not is_global and variable in code.co_freevars:
-                self._follow(index, (_cell, code.co_freevars.index(variable)), *steps)
+                found = self._follow(index, (_cell, code.co_freevars.index(variable)), *steps)
             elif not is_global and receiver is not None and variable == code.co_varnames[0]:
-                self._follow(receiver, *steps)
+                found = self._follow(receiver, *steps)
+            if _is_unpredictable(found):
+                self.unpredictable[place] = found.__name__
         if receiver is not None and "super" in code.co_names:
             self._follow(receiver)
             self._follow(receiver, (_inherited, code.co_name))

@@ -14,6 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, where
 
+from .refusal import Refusal
+
 Value = Tensor | float
 
 _GELU_SCALE, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
@@ -120,7 +122,7 @@ def _div(x: Tensor, y: Value, rounding_mode: str | None = None) -> Any:
         return (x / y).trunc()
     if rounding_mode != "floor":
         return NotImplemented
-    y = _tensor(y, x)
+    x, y = _tensor(x, y), _tensor(y, x)
     rest = torch.fmod(x, y)
     truncated = where(y == 0, x / y, ((x - rest) / y).round()) if floating else x.div(y, rounding_mode="trunc")
     return where(_truncated_too_high(rest, y), truncated - 1, truncated)
@@ -130,23 +132,29 @@ def _round(x: Tensor, decimals: int = 0) -> Any:
     return (x * 10.0**decimals).round() / 10.0**decimals if decimals else NotImplemented
 
 
-def _logaddexp(x: Tensor, y: Tensor) -> Tensor:
-    peak = torch.maximum(x, y).detach()
-    peak = where(peak.abs() == math.inf, 0, peak)
-    return peak + ((x - peak).exp() + (y - peak).exp()).log()
-
-
-def _hypot(x: Tensor, y: Tensor) -> Tensor:
-    peak = torch.fmax(x.abs(), y.abs()).detach()
-    scale = where((peak > 0) & (peak < math.inf), peak, 1)
-    return where(peak == math.inf, peak, ((x / scale) ** 2 + (y / scale) ** 2).sqrt() * scale)
-
-
 def _times_logarithm(x: Value, y: Value, logarithm: Callable[[Tensor], Tensor]) -> Tensor:
     """0 where x is 0, even if the logarithm is not finite."""
     x, y = _tensor(x, y), _tensor(y, x)
     ignored = (x == 0) & (y == y) & ~logarithm(y).isfinite()
     return where(ignored, 0, x * logarithm(where(ignored, 1, y)))
+
+
+def _ldexp(x: Tensor, exponent: Tensor) -> Tensor:
+    return x * exponent.exp2()
+
+
+def _logit(x: Tensor, eps: Value | None = None) -> Tensor:
+    if eps is not None:
+        x = where(x < eps, eps, where(x > 1 - eps, 1 - eps, x))
+    return (x / (1 - x)).log()
+
+
+def _index_put(x: Tensor, indices: list[Tensor | None], value: Tensor, accumulate: bool = False) -> Tensor:
+    """`x[mask] = number`."""
+    mask = indices[0]
+    if len(indices) > 1 or mask is None or mask.dtype != torch.bool or mask.shape != x.shape or value.ndim:
+        raise Refusal("only `x[mask] = number` is elementwise; use torch.where")
+    return where(mask, x + value if accumulate else value, x)
 
 
 def _sinc(x: Tensor) -> Tensor:
@@ -176,6 +184,9 @@ def _binary_cross_entropy_with_logits(
     return _reduced(loss if weight is None else loss * weight, reduction)
 
 
+# These get their operands as they are. All others get them in the type that the result is computed in.
+WITHOUT_PROMOTION = {"masked_fill", "index_put", "copy"}
+
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "add": lambda x, y, alpha=None: NotImplemented if alpha is None else x + _tensor(y, x) * alpha,
     "sub": lambda x, y, alpha=None: NotImplemented if alpha is None else x - _tensor(y, x) * alpha,
@@ -191,19 +202,13 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "frac": lambda x: x - x.trunc(),
     "sign": _sign,
     "sgn": _sign,
-    "exp2": lambda x: (x * math.log(2)).exp(),
-    "log2": lambda x: x.log() / math.log(2),
-    "log10": lambda x: x.log() / math.log(10),
-    "logaddexp": _logaddexp,
-    "logaddexp2": lambda x, y: _logaddexp(x * math.log(2), y * math.log(2)) / math.log(2),
     "xlogy": lambda x, y: _times_logarithm(x, y, torch.log),
     "special_xlog1py": lambda x, y: _times_logarithm(x, y, torch.log1p),
     "sinc": _sinc,
-    "hypot": _hypot,
     "fmax": functools.partial(_extreme_of_numbers, largest=True),
     "fmin": functools.partial(_extreme_of_numbers, largest=False),
     "isnan": lambda x: x != x,
-    "isinf": lambda x: x.abs() == math.inf,
+    "isinf": lambda x: x.abs() == math.inf if x.is_floating_point() else torch.zeros_like(x),
     "bitwise_not": lambda x: x ^ (True if x.dtype == torch.bool else -1),
     "logical_not": lambda x: ~x.bool(),
     "logical_and": lambda x, y: x.bool() & y.bool(),
@@ -211,6 +216,11 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "logical_xor": lambda x, y: x.bool() ^ y.bool(),
     "masked_fill": lambda x, mask, value: where(mask, value, x),
     "fill": lambda x, value: where(torch.zeros_like(x, dtype=torch.bool), x, value),
+    "copy": lambda x, source, non_blocking=False: source,
+    "index_put": _index_put,
+    "ldexp": _ldexp,
+    "logit": _logit,
+    "special_entr": lambda x: where(x < 0, -math.inf, -torch.xlogy(x, x)),
     "zero": torch.zeros_like,
     "clamp": _clamp,
     "clamp_min": lambda x, min: _clamp(x, min=min),

@@ -5,6 +5,7 @@ import inspect
 import itertools
 import weakref
 from collections.abc import Callable, Hashable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -17,8 +18,32 @@ from .trace_cache import TraceCache
 from .tracing import Input
 
 _serial_numbers = itertools.count()
-# torch.compile can guard on a string, so that is how compiled code names an epilogue.
-by_key: "weakref.WeakValueDictionary[str, Epilogue]" = weakref.WeakValueDictionary()
+_by_name: "weakref.WeakValueDictionary[str, Epilogue]" = weakref.WeakValueDictionary()
+
+
+class _Keys(ModuleType):
+    """Has an attribute for each epilogue: its name and its present state.
+
+    torch.compile does not trace into a module's attribute. It reads the string, and guards on reading the same again.
+    """
+
+    def __getattr__(self, name: str) -> str:
+        if name not in _by_name:
+            raise AttributeError(name)
+        return f"{name} {_by_name[name]._state()}"
+
+    def __getitem__(self, key: str) -> "Epilogue":
+        return _by_name[key.partition(" ")[0]]
+
+
+by_key = _Keys("epilogue_keys")
+
+
+def _described(given: torch.Tensor | float | None) -> Input | None:
+    if given is None:
+        return None
+    tensor = torch.as_tensor(given)
+    return Input(computed_in(tensor.dtype), (True,) * tensor.ndim, tensor.dtype, not isinstance(given, torch.Tensor))
 
 
 class Epilogue(Wrapper):
@@ -30,8 +55,8 @@ class Epilogue(Wrapper):
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._traces = TraceCache()
-        self._key = f"epilogue {next(_serial_numbers)}"
-        by_key[self._key] = self
+        self._name = f"epilogue_{next(_serial_numbers)}"
+        _by_name[self._name] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._function(*args, **kwargs)
@@ -44,22 +69,26 @@ class Epilogue(Wrapper):
         named = getattr(inspect.getmodule(self._function), getattr(self, "__qualname__", ""), None)
         return self.__qualname__ if named is self else (Epilogue, (self._function,))  # type: ignore[attr-defined]
 
-    def source(self, *inputs: torch.Tensor | float) -> str:
+    def source(self, *inputs: torch.Tensor | float | None) -> str:
         """The Triton source for a call on inputs like these. With none, each required parameter is an fp32 matrix."""
         if not inputs:
             parameters = inspect.signature(self._function).parameters.values()
             required = [p for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
             inputs = (torch.empty(2, 2),) * max(len(required), 1)
-        tensors = map(torch.as_tensor, inputs)
-        return triton_source(parse(self._program(1, tuple((computed_in(x.dtype), (True,) * x.ndim) for x in tensors))))
+        return triton_source(parse(self._program(1, tuple(map(_described, inputs)))))
+
+    @property
+    def _key(self) -> str:
+        """How compiled code names the epilogue. It is compiled again when this changes."""
+        return getattr(by_key, self._name)
 
     def _state(self) -> Hashable:
         """Equal for as long as tracing would give the same programs. No other epilogue has the same state."""
         return self._traces.current(self._function).number
 
-    def _program(self, accumulators: int, inputs: tuple[tuple[Any, ...], ...]) -> str:
-        """The serialized program for `inputs`, each of which holds the fields of an `Input`."""
-        return self._traces.program(self._function, accumulators, tuple(Input(*given) for given in inputs))
+    def _program(self, accumulators: int, inputs: tuple[tuple[Any, ...] | None, ...]) -> str:
+        """The serialized program for `inputs`, each of which is None or holds the fields of an `Input`."""
+        return self._traces.program(self._function, accumulators, tuple(given and Input(*given) for given in inputs))
 
 
 def epilogue(function: Callable[..., Any]) -> Epilogue:

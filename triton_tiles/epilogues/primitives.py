@@ -47,6 +47,7 @@ PRIMITIVES = {
     "mul": Primitive(torch.mul, "{} * {}", NUMBERS),
     "div": Primitive(torch.div, "math.divide({}, {})"),
     "quotient": Primitive(lambda x, y: torch.div(x, y, rounding_mode="trunc"), "{} // {}", INTEGERS),
+    "integer_power": Primitive(torch.pow, "math.integer_power({}, {})", INTEGERS),
     "abs": Primitive(torch.abs, "tl.abs({})", NUMBERS),
     "maximum": Primitive(torch.maximum, "math.maximum({}, {})", NUMBERS),
     "minimum": Primitive(torch.minimum, "math.minimum({}, {})", NUMBERS),
@@ -60,7 +61,9 @@ PRIMITIVES = {
     **_calls("math", "exp sqrt sigmoid"),
     **_calls("tl", "log rsqrt floor ceil"),
     **_calls("libdevice", "expm1 log1p erf erfc trunc sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"),
-    **_calls("libdevice", "pow atan2 fmod", "{}, {}"),
+    **_calls("libdevice", "exp2 log2 log10"),
+    **_calls("libdevice", "pow atan2 fmod hypot", "{}, {}"),
+    **_calls("math", "logaddexp logaddexp2", "{}, {}"),
     **{
         name: Primitive(getattr(torch, name), f"{{}} {symbol} {{}}", NUMBERS, compares=True)
         for name, symbol in _COMPARISONS.items()

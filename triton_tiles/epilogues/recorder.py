@@ -4,25 +4,25 @@ Stand-ins are tiny CPU tensors of ones. Each operation really runs on them, so t
 and errors. A stand-in is known by its storage, which views and autograd's saved tensors share.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from .decompositions import DECOMPOSITIONS
-from .primitives import DTYPES, NARROW_FLOATS, PRIMITIVES, REDUCTIONS, computed_in
+from .elementwise import record_elementwise
+from .operations import CONSTANTS, COPIES, ELEMENTWISE, OPERATIONS, VIEWS
+from .primitives import DTYPES, REDUCTIONS, computed_in
 from .program import Builder, Output
+from .refusal import Refusal
 
-_FILLED = {"zeros": 0, "ones": 1, "empty": 0}
-_VIEWS = {"alias", "detach", "expand", "view", "_unsafe_view", "unsqueeze", "squeeze", "view_of"}
-_COPIES = {"clone", "_to_copy", "convert_element_type"}
+_NAMESPACES = ("aten", "prims")
 
 
-class Refusal(Exception):
-    """Why an operation cannot be part of an epilogue. The tracer adds which one it was, and where."""
+def _not_elementwise(name: str) -> Refusal:
+    return Refusal(f"`{name}` is not elementwise, nor one of the reductions {', '.join(REDUCTIONS)}")
 
 
 def _key(tensor: Tensor) -> int:
@@ -70,7 +70,7 @@ class Recorder(TorchDispatchMode):
             raise Refusal("it uses a reduced value, which no single tile has; return it and finish outside")
         return meaning
 
-    def _stand_in(self, like: Tensor, meaning: int | Output) -> Tensor:
+    def stand_in(self, like: Tensor, meaning: int | Output) -> Tensor:
         if like.dtype not in DTYPES:
             raise Refusal(f"epilogues do not compute in {like.dtype}")
         return self.bind(torch.ones(like.shape, dtype=like.dtype), meaning)
@@ -83,91 +83,54 @@ class Recorder(TorchDispatchMode):
                 return func.decompose(*args, **(kwargs or {}))
         args = tuple(map(self._claim, args))
         kwargs = {key: self._claim(value) for key, value in (kwargs or {}).items()}
-        tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+        tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
         if name == "lift_fresh" and args[0].numel() == 1:
             return self.bind(args[0], self.builder.const(args[0].item(), args[0].dtype))
         for tensor in tensors:
-            self.meaning_of(tensor) if name in _COPIES | {"alias"} else self.value_of(tensor)
+            self.meaning_of(tensor) if name in COPIES | {"alias"} else self.value_of(tensor)
         if name.endswith("_") and not name.endswith("__") and torch.Tag.nondeterministic_seeded not in func.tags:
             return self._in_place(name.removesuffix("_"), args, kwargs)
         if name == "_local_scalar_dense":
             return self._mark(args[0])
         if "out" in kwargs or kwargs.get("device") not in (None, torch.device("cpu")):
             raise Refusal("an epilogue cannot choose a device or an `out`")
-        if name in DECOMPOSITIONS:
-            if (result := self._decompose(DECOMPOSITIONS[name], func, args, kwargs)) is not NotImplemented:
-                return result
-        elif torch.Tag.nondeterministic_seeded in func.tags:
+        if name in ELEMENTWISE and func.namespace in _NAMESPACES:
+            return record_elementwise(self, name, func, args, kwargs)
+        if torch.Tag.nondeterministic_seeded in func.tags:
             raise Refusal("it is random; draw the numbers outside and pass them in `args`")
-        return self._record(name, func, args, kwargs)
+        if name in OPERATIONS and func.namespace in _NAMESPACES:
+            return self._record(name, func, args, kwargs)
+        if torch.Tag.pointwise in func.tags or func.namespace != "aten":
+            raise Refusal(f"the store stage has no `{name}`")
+        raise _not_elementwise(name)
 
     def _record(self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A reduction, a copy, a view or a constant."""
         builder = self.builder
-        filler = name.removeprefix("new_").removesuffix("_like")
-        if name in PRIMITIVES.keys() - {"detach"} or name == "where":
-            result = func(*args, **kwargs)
-            return self._stand_in(result, self._primitive(name, args, result.dtype))
         if name in REDUCTIONS or (name in ("max", "min") and len(args) == 1):
             result = func(*args, **kwargs)
-            return self._stand_in(result, self._reduction(name, args, kwargs, result))
-        if name in _COPIES:
+            return self.stand_in(result, self._reduction(name, args, kwargs, result))
+        if name in COPIES:
             result, meaning = func(*args, **kwargs), self.meaning_of(args[0])
             if isinstance(meaning, Output):
                 if meaning.dtype != args[0].dtype or computed_in(args[0].dtype) != args[0].dtype:
                     self.value_of(args[0])
-                return self._stand_in(result, meaning._replace(dtype=result.dtype))
-            return self._stand_in(result, builder.cast(meaning, result.dtype))
-        if name in _VIEWS:
+                return self.stand_in(result, meaning._replace(dtype=result.dtype))
+            return self.stand_in(result, builder.cast(meaning, result.dtype))
+        if name in VIEWS:
             result = func(*args, **kwargs)
             if name == "expand" or (_squeezed(result) == _squeezed(args[0]) and result.dtype == args[0].dtype):
                 return result
-        elif filler in (*_FILLED, "full", "scalar_tensor"):
+        elif name in CONSTANTS:
             result = func(*args, **kwargs)
             if name.endswith("_like") or result.numel() == 1:
-                return self._stand_in(result, builder.const(_FILLED.get(filler, args[-1]), result.dtype))
-        elif torch.Tag.pointwise in func.tags and func in decomposition_table and func.namespace == "aten":
-            return self._decompose(decomposition_table[func], func, args, kwargs)
-        elif torch.Tag.pointwise in func.tags or func.namespace == "prims":
-            raise Refusal(f"the store stage has no `{name}`")
+                value = args[-1] if CONSTANTS[name] is None else CONSTANTS[name]
+                if isinstance(value, Tensor):  # a number that is known only at run time
+                    return self.stand_in(result, builder.cast(self.value_of(value), result.dtype))
+                return self.stand_in(result, builder.const(value, result.dtype))
         if name in ("max", "min"):
             raise Refusal(f"it also returns indices; use a{name}")
-        raise Refusal(f"`{name}` is not elementwise, nor one of the reductions {', '.join(REDUCTIONS)}")
-
-    def _decompose(self, rule: Callable[..., Any], func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Like torch, widen half-precision operands for the whole operation, and round once."""
-        plain = [1 if self._is_marked(value) else value for value in args]
-        expected = func(*plain, **{key: 1 if self._is_marked(value) else value for key, value in kwargs.items()})
-        with self:
-            wide = [x.float() if isinstance(x, Tensor) and x.dtype in NARROW_FLOATS else x for x in args]
-            result = rule(*wide, **kwargs)
-            return result.to(expected.dtype) if isinstance(result, Tensor) else result
-
-    def _primitive(self, name: str, args: tuple[Any, ...], dtype: torch.dtype) -> int:
-        builder = self.builder
-        compares = name in PRIMITIVES and PRIMITIVES[name].compares
-        common = torch.result_type(*args) if compares else dtype
-        working = torch.int32 if common == torch.bool and not name.startswith(("bitwise", "where")) else common
-        working = computed_in(working)
-
-        def operand(x: Any) -> int:
-            if isinstance(x, Tensor):
-                return builder.cast(self.value_of(x), working)
-            return builder.cast(builder.const(x, common if compares else working), working)
-
-        if name == "where":
-            condition = builder.cast(self.value_of(args[0]), torch.bool)
-            return builder.cast(builder.emit(name, working, condition, *map(operand, args[1:])), dtype)
-        operands = [operand(x) for x in args]
-        if name == "mul" and (one := builder.const(1, working)) in operands:
-            operands.remove(one)
-            return builder.cast(operands[0], dtype)
-        if not working.is_floating_point:
-            if name in ("floor", "ceil", "round", "trunc"):
-                return operands[0]
-            name = "quotient" if name == "div" else name
-        if working not in PRIMITIVES[name].domain:
-            raise Refusal(f"the store stage has no `{name}` for {working}")
-        return builder.cast(builder.emit(name, torch.bool if compares else working, *operands), dtype)
+        raise _not_elementwise(name)
 
     def _reduction(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Tensor) -> Output:
         x, *rest = args
@@ -183,6 +146,8 @@ class Recorder(TorchDispatchMode):
         target = args[0]
         if _key(target) in self.read_only:
             raise Refusal("it changes an argument or a detached value in place")
+        if name == "detach":
+            return target  # `Spelling` records it
         if not hasattr(torch.ops.aten, name):
             raise Refusal(f"`{name}_` is not elementwise")
         with self:
@@ -193,15 +158,18 @@ class Recorder(TorchDispatchMode):
 
     def _mark(self, tensor: Tensor) -> float:
         mark = (0.3183098 + 1e-7 * len(self._marks)) if tensor.is_floating_point() else 1_000_003 + len(self._marks)
-        self._marks[mark] = tensor
+        self._marks[mark] = self.stand_in(tensor, self.value_of(tensor))  # a copy, as the tensor may be an operand too
         self.unclaimed_marks.add(mark)
         return mark
 
     def _claim(self, argument: Any) -> Any:
-        if type(argument) in (int, float) and argument in self.unclaimed_marks:
-            self.unclaimed_marks.remove(argument)
+        if type(argument) in (int, float) and argument in self._marks:
+            self.unclaimed_marks.discard(argument)
             return self._marks[argument]
         return argument
 
-    def _is_marked(self, argument: Any) -> bool:
-        return any(argument is tensor for tensor in self._marks.values())
+    def unmarked(self, argument: Any) -> Any:
+        """A number in place of a tensor that torch turned into one, so that the operation can run."""
+        if any(argument is tensor for tensor in self._marks.values()):
+            return 1.0 if argument.is_floating_point() else True if argument.dtype == torch.bool else 1
+        return argument

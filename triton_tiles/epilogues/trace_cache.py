@@ -18,7 +18,7 @@ class State:
 
     def __init__(self, guards: Guards) -> None:
         self.guards, self.number = guards, next(_numbers)
-        self.programs: dict[tuple[int, tuple[Input, ...]], str] = {}
+        self.programs: dict[tuple[int, tuple[Input | None, ...]], str] = {}
 
 
 class TraceCache:
@@ -39,7 +39,7 @@ class TraceCache:
         self._states = (state, *(other for other in states if other is not state))[:MAX_STATES]
         return state
 
-    def program(self, function: Callable[..., Any], accumulators: int, inputs: tuple[Input, ...]) -> str:
+    def program(self, function: Callable[..., Any], accumulators: int, inputs: tuple[Input | None, ...]) -> str:
         state = self.current(function)
         if (program := state.programs.get((accumulators, inputs))) is None:
             program = serialize(trace(function, accumulators, inputs))

@@ -83,6 +83,29 @@ def exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def logaddexp(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    distance = tl.where(x == y, 0, tl.abs(x - y))  # also between equal infinities
+    return maximum(x, y) + libdevice.log1p(libdevice.exp(-distance))
+
+
+@triton.jit
+def logaddexp2(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    distance = tl.where(x == y, 0, tl.abs(x - y))
+    return maximum(x, y) + libdevice.log1p(libdevice.exp2(-distance)) * constant(_LOG2_E, x.dtype)
+
+
+@triton.jit
+def integer_power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    """By squaring. As in torch it wraps, and a negative exponent gives 0 unless the base is 1 or -1."""
+    one = constant(1, base.dtype)
+    power = tl.where((exponent < 0) & (tl.abs(base) != one), one - one, one)
+    for _ in tl.static_range(base.dtype.primitive_bitwidth):
+        power = tl.where((exponent & one) != 0, power * base, power)
+        base, exponent = base * base, exponent >> one
+    return power
+
+
+@triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
     if x.dtype == tl.float32 and compiling_for_nvidia():
         denominator = 1 + _exp2(x * -_LOG2_E)

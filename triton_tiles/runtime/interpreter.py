@@ -28,7 +28,7 @@ _LIBDEVICE = {
     name: getattr(torch, name)
     for names in (
         ("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
-        ("erf", "erfc", "expm1", "log1p", "pow", "fmod", "trunc"),
+        ("erf", "erfc", "expm1", "log1p", "pow", "fmod", "trunc", "exp", "exp2", "log2", "log10", "hypot"),
     )
     for name in names
 }
@@ -69,7 +69,7 @@ def _from_torch(function: Callable[..., torch.Tensor]) -> Callable[..., tl.tenso
     return elementwise
 
 
-@functools.cache
+@functools.lru_cache(1024)
 def _rewritten(function: FunctionType) -> Callable[..., Any]:
     return InterpretedFunction(function).rewrite()
 

@@ -1,0 +1,10 @@
+"""The exception by which any part of the tracer refuses what an epilogue does."""
+
+from collections.abc import Sequence
+from traceback import FrameSummary
+
+
+class Refusal(Exception):
+    """Why an operation cannot be part of an epilogue. The tracer adds which one it was, and where."""
+
+    stack: Sequence[FrameSummary] = ()  # where it happened, if that is not where it is raised
