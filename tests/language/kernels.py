@@ -76,6 +76,12 @@ def misuse(source, mistake: tl.constexpr):
         tiles.make_block_ptr(source, (8, 8), (1,), (0, 0), (8, 8), (1, 0))
     if mistake == "residue must be":
         tiles.make_tile_iterator(source, (8, 8), (8, 1), (0, 0), (8, 8), 0, residue="middle")
+    if mistake == "overhang must be":
+        tiles.make_tile_iterator(source, (8, 8), (8, 1), (0, 0), (8, 8), 0, overhang="end, end, end")
+    if mistake == "more axes than the extent":
+        tiles.make_tile_iterator(source, (8,), (1,), (0,), (8, 8), 0)
+    if mistake == "whose tile is ()":
+        tiles.make_tile_iterator(source, (8, 8), (8, 1), (0, 0), (8, 8), 0).load_halo(1, 1, access_size=2)
     if mistake == "five matrix layouts":
         tiles.make_tile_iterator(source, (8, 8), 8, (0, 0), (8, 8), 0, layout="rows")
 
@@ -119,6 +125,36 @@ def steer_masks(source, masks, rows, columns, stop):
         it = it.clear_mask(step == stop)
         it.store(tl.full((4, 8), 1, tl.int32))
         it = it.next()
+
+
+@triton.jit
+def gather_rows(source, index, target, rows, columns, stride):
+    """Walks along 8 rows that an index chooses, 4 columns at a time."""
+    chosen = tl.load(index + tl.arange(0, 8))[:, None]
+    it = tiles.make_tile_iterator(source, (rows, columns), (stride, 1), (chosen, 0), (1, 4), 1)
+    for step in range(it.tiles()):
+        tl.store(target + step * 32 + numbered((8, 4)), it.load(other=-1))
+        it = it.next()
+
+
+@triton.jit
+def load_neighbour(source, target, extent, stride, offset, distance, axis: tl.constexpr, shift: tl.constexpr):
+    it = tiles.make_tile_iterator(source, extent, (stride, 1), offset, (4, 8), 0, overhang="end").advance(distance)
+    tl.store(target + numbered((4, 8)), it.load_halo(axis, shift, other=-1))
+
+
+@triton.jit
+def load_pairs(source, target, size, shift: tl.constexpr):
+    """Each of 8 lanes has its own even position, and loads two elements near it."""
+    it = tiles.make_tile_iterator(source, (size,), (1,), (2 * tl.arange(0, 8)[:, None],), (), 0, overhang="none")
+    tl.store(target + numbered((8, 2)), it.load_halo(0, shift, other=-1, access_size=2))
+
+
+@triton.jit
+def record_mask(masks, overhang: tl.constexpr):
+    """The tile passes every side of its 2 × 4 extent."""
+    it = tiles.make_tile_iterator(masks, (2, 4), (8, 1), (-1, -2), (4, 8), 0, overhang=overhang)
+    tl.store(masks + numbered((4, 8)), it.get_mask())
 
 
 @triton.jit

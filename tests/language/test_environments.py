@@ -58,6 +58,10 @@ def test_ordinary_launches_compile(compile_launch):
         (kernels.walk, x, x, x, x, (36, 42), 200, (0, 32), 5, (8, 16), 0, interleaved, "first"),
         (kernels.walk, x, x, x, x, (36, 42), 200, (32, 1), 5, (8, 16), 1, layouts.PitchLinear(), "last"),
         (kernels.steer_masks, x, x, 3, 13, 1),
+        (kernels.gather_rows, x, x, x, 5, 10, 1),
+        (kernels.load_neighbour, x, x, (5, 9), 9, (0, 1), 1, 1, -2),
+        (kernels.load_pairs, x, x, 16, 2),
+        (kernels.record_mask, x, "start, none"),
         (kernels.list_tiles, x, 1, 1, 65, 3),
         (kernels.outer_product, y, y, 37, 21, kernels.outer_product_stage(y, y, 0.5, y)),
     ]:
@@ -74,6 +78,9 @@ def test_ordinary_launches_compile(compile_launch):
         "one offset for each axis",
         "the same length",
         "residue must be",
+        "overhang must be",
+        "more axes than the extent",
+        "whose tile is ()",
         "five matrix layouts",
     ],
 )

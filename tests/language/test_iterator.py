@@ -1,10 +1,12 @@
-"""The device iterator against the lane model, which is checked against CUTLASS."""
+"""The device iterator against the lane model, which is checked against CUTLASS, and against torch's indexing."""
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
-from tests.language.kernels import launches, steer_masks, walk
+from tests.language.kernels import gather_rows, launches, load_neighbour, load_pairs, record_mask, steer_masks, walk
+from tests.support import surrounded
 from triton_tiles import lanes, layouts
 
 pytestmark = launches
@@ -69,3 +71,44 @@ def test_mask_control_is_the_models(device):
             model.advance()
         np.testing.assert_array_equal(found, as_tile(model, model.get_mask()))
     assert target.sum() == target[:3, :8].sum() == 24
+
+
+def counting(*shape, device):
+    """1, 2, 3, ... in the middle of memory that holds 999."""
+    return surrounded(torch.arange(1, 1 + np.prod(shape), dtype=torch.int32, device=device).view(shape), fill=999)
+
+
+def test_a_row_index_gathers_and_masks_rows_outside_the_extent(device):
+    source, index = counting(5, 10, device=device), torch.tensor([4, 0, 0, 5, 2, -1, 3, 1], device=device)
+    found = source.new_zeros(3, 8, 4)
+    gather_rows[(1,)](source, index, found, 5, 10, source.stride(0))
+    assert torch.equal(found.transpose(0, 1).flatten(1), F.pad(source, (0, 2, 1, 1), value=-1)[index + 1])
+
+
+@pytest.mark.parametrize(("axis", "shift"), [(0, -3), (0, 2), (1, -2), (1, 0), (1, 3)])
+@pytest.mark.parametrize("distance", [-1, 2])
+def test_a_halo_is_the_padded_tensor_shifted(axis, shift, distance, device):
+    source, corner = counting(6, 9, device=device), [1 + distance, 1]
+    found = source.new_zeros(4, 8)
+    load_neighbour[(1,)](source, found, (6, 9), source.stride(0), (1, 1), distance, axis, shift)
+    corner[axis] += shift
+    assert torch.equal(found, F.pad(source, (8,) * 4, value=-1)[8 + corner[0] :, 8 + corner[1] :][:4, :8])
+
+
+@pytest.mark.parametrize("shift", [-2, 0, 4])
+def test_a_lane_loads_a_vector_of_its_halo(shift, device):
+    source = counting(16, device=device)
+    found = source.new_zeros(16)
+    load_pairs[(1,)](source, found, 16, shift)
+    assert torch.equal(found, F.pad(source, (4, 4), value=-1)[4 + shift :][:16])
+
+
+@pytest.mark.parametrize(
+    ("overhang", "kept"),
+    [("both", np.s_[1:3, 2:6]), ("end", np.s_[:3, :6]), ("none", np.s_[:]), ("start, end", np.s_[1:, :6])],
+)
+def test_only_the_sides_that_overhang_are_checked(overhang, kept, device):
+    found, expected = torch.zeros(2, 4, 8, dtype=torch.int32, device=device)
+    record_mask[(1,)](found, overhang)
+    expected[kept] = 1
+    assert torch.equal(found, expected)

@@ -49,6 +49,12 @@ class BlockPointer:
         return steps
 
     @triton.jit
+    def _indices(self, axis: tl.constexpr) -> tl.tensor:
+        """The coordinates along an axis of the tensor. A block with fewer axes than the tensor spans the last ones."""
+        block_axis: tl.constexpr = axis - len(self.shape) + len(self.block_shape)
+        return self.offsets[axis] if block_axis < 0 else self.offsets[axis] + self._steps(block_axis)
+
+    @triton.jit
     def _pointers(self) -> tl.tensor:
         # Only the corner moves when the block advances, so the compiler hoists the rest out of a loop.
         corner, within = self.base, 0
@@ -63,7 +69,7 @@ class BlockPointer:
         inside = True
         for axis in tl.static_range(len(self.shape)):
             if axes >> axis & 1:
-                index = self.offsets[axis] + self._steps(axis)
+                index = self._indices(axis)
                 inside &= (index >= 0) & (index < self.shape[axis])
         return inside
 
