@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..language import StoreStage, View, make_tile_scheduler, store_tile
+from ..language import StoreStage, View, make_tile_iterator, make_tile_scheduler, store_tile
 from ..language.ordering import await_earlier_kernels
 from ..language.reductions import combine, identity
 from ..language.store_stage import Result, run_epilogue, store_result
@@ -29,11 +29,12 @@ def tile_coordinates(row: tl.tensor, column: tl.tensor, m: tl.tensor, n: tl.tens
 def _sum_partials(
     first: View, splits: tl.tensor, split_stride: tl.tensor, coordinates: tl.tuple, extent: tl.tuple
 ) -> tl.tensor:
-    pointers, inside = pointers_at(first, coordinates), mask_at(coordinates, extent, first.strides)
-    total = tl.load(pointers, inside)
+    parts = make_tile_iterator(pointers_at(first, coordinates), (splits,), (split_stride,), (0,), (), 0, overhang="end")
+    parts = parts.clear_mask(mask_at(coordinates, extent, first.strides) == 0)
+    total = parts.load(whole=True, other=None)
     for start in range(1, splits, _SPLITS_AT_ONCE):
         for split in tl.static_range(_SPLITS_AT_ONCE):
-            total += tl.load(pointers + (start + split) * split_stride, inside & (start + split < splits), 0)
+            total += parts.advance(start + split).load()
     return total
 
 

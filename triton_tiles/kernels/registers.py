@@ -11,7 +11,7 @@ def log2(size: int) -> int:
 
 @triton.jit
 def deinterleave(tile: tl.tensor, count: tl.constexpr) -> tl.tuple:
-    """`tile[:, i::count]` for each `i`. `count` is a power of two."""
+    """Split a tile into `tile[:, i::count]` for each `i`. `count` is a power of two."""
     parts: tl.tuple = (tile,)
     for _ in tl.static_range(log2(count)):
         halves = [part.reshape(part.shape[0], part.shape[1] // 2, 2).split() for part in parts]
@@ -21,7 +21,7 @@ def deinterleave(tile: tl.tensor, count: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def interleave(parts: tl.tuple) -> tl.tensor:
-    """The reverse of `deinterleave`."""
+    """Join the parts column by column: the reverse of `deinterleave`."""
     for _ in tl.static_range(log2(len(parts))):
         pairs: tl.tuple = ()
         for index in tl.static_range(len(parts) // 2):
@@ -32,7 +32,7 @@ def interleave(parts: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def _dropping(words: tl.tuple, count: tl.constexpr, condition: tl.tensor) -> tl.tuple:
-    """All but the first `count` words where the condition holds, and all but the last `count` elsewhere."""
+    """Drop the first `count` words where the condition holds, and the last `count` elsewhere."""
     kept: tl.tuple = ()
     for index in tl.static_range(len(words) - count):
         kept += (tl.where(condition, words[index + count], words[index]),)
@@ -41,7 +41,7 @@ def _dropping(words: tl.tuple, count: tl.constexpr, condition: tl.tensor) -> tl.
 
 @triton.jit
 def shifted(words: tl.tuple, skew: tl.tensor) -> tl.tuple:
-    """The same run of bytes from byte `skew` on, in four 32-bit words fewer. `skew` is under 16."""
+    """Shift a run of 32-bit words down by `skew` bytes, which is under 16. The result is four words shorter."""
     words = _dropping(_dropping(words, 2, (skew & 8) > 0), 1, (skew & 4) > 0)
     moved: tl.tuple = ()
     for index in tl.static_range(len(words) - 1):

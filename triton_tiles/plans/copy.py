@@ -15,6 +15,7 @@ from ..kernels import copy as kernels
 from ..runtime.plan import Int, Plan
 from .builder import PlanBuilder
 from .job import Job
+from .names import kernel_name
 from .pointwise import launch_pointwise, pointwise_tiling
 from .store import Store, make_store, plan_empty, store_stage
 from .strided import CACHE_LINE_BYTES, VECTOR_BYTES, Strided, ceil_div, extent, merge_axes, power_of_two, span
@@ -26,7 +27,7 @@ _MOST_CHANNELS = 8
 
 
 class CopyConfig(NamedTuple):
-    """`kernel` is a key of `_LAUNCHERS`. `group` is the tile scheduler's, and `fold` is the transpose kernel's."""
+    """A kernel, by its key in `_LAUNCHERS`, and its tile. `group` is the tile scheduler's; `fold` is `transpose`'s."""
 
     kernel: str
     tile: tuple[int, ...]
@@ -36,7 +37,7 @@ class CopyConfig(NamedTuple):
 
 
 def plan_copy(job: Job, config: CopyConfig | None = None) -> Plan:
-    """The operand is loaded like any argument. The settings are the results' order in memory."""
+    """Plan a copy. The operand is the epilogue's first argument, and the settings are the results' order in memory."""
     builder = PlanBuilder(job.device, job.slots)
     store = make_store(builder, job.program, job.operands[0].shape, job.operands + job.arguments, job.out, job.settings)
     if 0 in store.shape:
@@ -47,7 +48,7 @@ def plan_copy(job: Job, config: CopyConfig | None = None) -> Plan:
 
 
 def copy_candidates(job: Job) -> dict[str, CopyConfig]:
-    """The rules' kernel with other numbers of warps and, where it takes any tile, with larger ones."""
+    """What the autotuner times: the chosen kernel with other warp counts and, if it takes any tile, larger tiles."""
     builder, shape = PlanBuilder(job.device, job.slots), job.operands[0].shape
     if 0 in shape:
         return {}
@@ -64,7 +65,7 @@ def copy_candidates(job: Job) -> dict[str, CopyConfig]:
 def launch_copy(
     builder: PlanBuilder, source: Strided, target: Strided, why: str, config: CopyConfig | None = None
 ) -> None:
-    """`target` is a workspace. If it has a pitch of a multiple of 16 bytes, every row has padding to overwrite."""
+    """Add a copy into a workspace. If its pitch is a multiple of 16 bytes, the rows' padding may be overwritten."""
     store = Store(identity(source.dtype, target.dtype), (source,), (target,))
     store = store.reshaped(lambda tensor: tensor.broadcast_to(source.shape))
     if math.prod(source.shape[:-1]) > 1 and _is_misaligned(store):
@@ -90,7 +91,7 @@ def _moves_bits(store: Store) -> bool:
 
 
 def _simplified(store: Store) -> Store:
-    """In as few axes as possible. Last comes the results' contiguous one, after the arguments' if that differs."""
+    """Merge axes where possible, and put the results' contiguous axis last, after the arguments' if that differs."""
     leader = max(store.results + store.arguments, key=lambda tensor: sum(map(bool, tensor.strides)))
     order = sorted(range(len(store.shape)), key=lambda axis: -leader.strides[axis])
     store = store.with_tensors(merge_axes([tensor.select(order) for tensor in store.tensors]))
@@ -130,7 +131,7 @@ def _retyped(tensor: Strided, size: int) -> Strided:
 
 
 def _in_words(store: Store) -> Store:
-    """A plain copy moves integers: every bit survives, and types share kernels. A short run becomes one element."""
+    """Retype a plain copy as integers, so that every bit survives and types share kernels. Short runs become words."""
     size = store.results[0].dtype.itemsize
     if store.shape and all(tensor.strides[-1] == 1 for tensor in store.tensors):
         run = store.shape[-1] * size
@@ -141,7 +142,9 @@ def _in_words(store: Store) -> Store:
 
 def choose_copy(store: Store) -> CopyConfig:
     config = None
-    if store.arguments and not any(output.reduction for output in store.program.outputs):
+    # These kernels load the first argument through an iterator, so it must be in memory.
+    in_memory = store.arguments and store.arguments[0].alignment
+    if in_memory and not any(output.reduction for output in store.program.outputs):
         config = _channels_tiling(store) or _odd_rows_tiling(store) or _transpose_tiling(store) or _runs_tiling(store)
         if not config and _is_misaligned(store) and store.shape[-1] * store.results[0].dtype.itemsize % 16 == 0:
             config = _realign_tiling(store)
@@ -173,7 +176,7 @@ def _channels_tiling(store: Store) -> CopyConfig | None:
 
 
 def _odd_rows_tiling(store: Store) -> CopyConfig | None:
-    """The matrix must hold a tile and one vector more."""
+    """For narrow types in unaligned rows. The matrix must hold a tile and one vector more."""
     (m, n), target = store.shape[-2:], store.results[0]
     rows, columns = (64, 128) if n >= 1024 else (128, 64)
     if not (_moves_bits(store) and _crosses(store)) or target.dtype.itemsize > 2 or m < rows or n < 2 * columns:
@@ -184,7 +187,7 @@ def _odd_rows_tiling(store: Store) -> CopyConfig | None:
 
 
 def _transpose_tiling(store: Store) -> CopyConfig | None:
-    """Whole cache lines on both sides. What one axis cannot use goes to the other."""
+    """A tile of whole cache lines on both sides. If one axis is too short, the other grows."""
     if not _crosses(store):
         return None
     source, (m, n), itemsize = store.arguments[0], store.shape[-2:], _widest(store)
@@ -203,7 +206,7 @@ def _layer_axis(store: Store) -> int:
 
 
 def _runs_tiling(store: Store) -> CopyConfig | None:
-    """Enough rows to fill a line of the result, and for the rest, layers that follow each other in the source."""
+    """A tile with enough rows to fill a cache line of the result, and then layers that are adjacent in the source."""
     run, layer = power_of_two(store.shape[-1], 1, 2**62), _layer_axis(store)
     run_bytes = run * _widest(store)
     if store.arguments[0].strides[-1] != 1 or run_bytes > _LONGEST_RUN_BYTES or layer == len(store.shape) - 2:
@@ -229,19 +232,16 @@ def _realign_tiling(store: Store) -> CopyConfig:
 
 
 def _start(
-    builder: PlanBuilder,
-    kernel: Any,
-    tiles: Sequence[int],
-    arguments: Sequence[Any],
-    config: CopyConfig,
-    why: str,
-    **more: Any,
+    builder: PlanBuilder, store: Store, config: CopyConfig, tiles: Sequence[int], arguments: Sequence[Any], why: str
 ) -> None:
-    builder.launch(kernel, math.prod(tiles), arguments, why, num_warps=config.warps, **more)
+    """Launch the config's kernel with one program for each tile."""
+    kernel = getattr(kernels, config.kernel)
+    name = kernel_name(f"copy_{config.kernel}", config.tile, program=store.program)
+    builder.launch(kernel, math.prod(tiles), arguments, why, name=name, num_warps=config.warps, **store.options)
 
 
 def _apart_from_source(store: Store) -> tuple[Strided, Store]:
-    """The kernel loads the first argument itself, and hands it to the store stage as an accumulator."""
+    """Split off the first argument, which the kernel loads itself and hands to the store stage as an accumulator."""
     return store.arguments[0], store._replace(arguments=store.arguments[1:])
 
 
@@ -249,9 +249,10 @@ def _launch_transpose(builder: PlanBuilder, store: Store, config: CopyConfig, wh
     (source, rest), (*batch, m, n), (rows, columns) = _apart_from_source(store), store.shape, config.tile
     extents = (extent(store.shape[axis], [(tensor, axis) for tensor in store.tensors]) for axis in (-2, -1))
     with store_stage(builder, rest, (rows, columns)) as stage:
-        arguments = (source.view(), tuple(map(Int, batch)), *extents, stage, config.tile, config.fold, config.group)
+        sizes = (tuple(map(Int, batch)), *extents)
+        arguments = (source.view(spanning=(-2, -1)), *sizes, stage, config.tile, config.fold, config.group)
         tiles = (*batch, ceil_div(m, rows), ceil_div(n, columns))
-        _start(builder, kernels.transpose, tiles, arguments, config, f"{why}, transposed", **store.options)
+        _start(builder, store, config, tiles, arguments, f"{why}, transposed")
 
 
 def _launch_odd_rows(builder: PlanBuilder, store: Store, config: CopyConfig, why: str) -> None:
@@ -259,30 +260,33 @@ def _launch_odd_rows(builder: PlanBuilder, store: Store, config: CopyConfig, why
     views = (tensor.view() for tensor in store.tensors)
     arguments = (*views, tuple(map(Int, batch)), Int(m), Int(n), config.tile, config.group)
     tiles = (*batch, ceil_div(m, rows), ceil_div(n - VECTOR_BYTES // store.results[0].dtype.itemsize, columns))
-    _start(builder, kernels.transpose_to_odd_rows, tiles, arguments, config, f"{why}, transposed to unaligned rows")
+    _start(builder, store, config, tiles, arguments, f"{why}, transposed to unaligned rows")
 
 
 def _launch_runs(builder: PlanBuilder, store: Store, config: CopyConfig, why: str) -> None:
     store = _with_axis_at(store, _layer_axis(store), -3)
     (*batch, layers, m, _), (depth, rows, run) = store.shape, config.tile
-    with store_stage(builder, store, (rows, run)) as stage:
-        stage = stage._replace(extent=(*stage.extent[:-5], Int(layers), *stage.extent[-4:]))
-        arguments = (tuple(map(Int, batch)), Int(layers), Int(m), stage, config.tile, config.group)
+    source, rest = _apart_from_source(store)
+    with store_stage(builder, rest, (rows, run)) as stage:
+        length = extent(store.shape[-1], [(tensor, -1) for tensor in store.tensors])
+        stage = stage._replace(extent=(*stage.extent[:-5], Int(layers), *stage.extent[-4:-1], length))
+        sizes = (tuple(map(Int, batch)), Int(layers), Int(m))
+        arguments = (source.view(spanning=(-3, -2, -1)), *sizes, stage, config.tile, config.group)
         tiles = (*batch, ceil_div(layers, depth), ceil_div(m, rows))
-        _start(builder, kernels.move_runs, tiles, arguments, config, f"{why}, in short runs", **store.options)
+        _start(builder, store, config, tiles, arguments, f"{why}, in short runs")
 
 
 def _launch_channels(builder: PlanBuilder, store: Store, config: CopyConfig, why: str) -> None:
     (source, store), (*batch, m, n), (lanes, vector) = _apart_from_source(store), store.shape, config.tile
     channels, pixels = min(m, n), max(m, n)
     if config.kernel == "merge_channels":
-        row = (*batch, 1, m * n)
+        source, row = source.transposed(), (*batch, 1, m * n)
         store = store.reshaped(lambda x: x._replace(shape=row, strides=(*x.strides[:-2], 0, x.strides[-1])))
     count = Int(pixels, vector, wide=(pixels + lanes * vector) * channels >= 2**31)
     with store_stage(builder, store, (1, lanes * vector)) as stage:
         arguments = (source.view(), tuple(map(Int, batch)), count, stage, channels, lanes, vector)
         tiles, why = (*batch, ceil_div(pixels, lanes * vector)), f"{why}, {channels} channels sorted in registers"
-        _start(builder, getattr(kernels, config.kernel), tiles, arguments, config, why, **store.options)
+        _start(builder, store, config, tiles, arguments, why)
 
 
 def _launch_realign(builder: PlanBuilder, store: Store, config: CopyConfig, why: str) -> None:
@@ -293,7 +297,7 @@ def _launch_realign(builder: PlanBuilder, store: Store, config: CopyConfig, why:
     source_bytes = Int(span(source.shape, source.strides))
     tiles = (*batch, ceil_div(m, rows), ceil_div(row_bytes, vectors * VECTOR_BYTES))
     arguments = (source_view, source_bytes, target_view, tuple(map(Int, batch)), Int(m), length, config.tile)
-    _start(builder, kernels.realign, tiles, arguments, config, f"{why}, shifted to 16-byte boundaries")
+    _start(builder, store, config, tiles, arguments, f"{why}, shifted to 16-byte boundaries")
 
 
 def _launch_pointwise(builder: PlanBuilder, store: Store, config: CopyConfig, why: str) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from ..kernels.pointwise import pointwise
 from ..runtime.plan import Int
 from .builder import PlanBuilder
+from .names import kernel_name
 from .store import Store, by_tile, store_stage
 from .strided import Strided, ceil_div, power_of_two
 
@@ -43,4 +44,5 @@ def launch_pointwise(
         options = {"num_warps": warps, **store.options, **builder.overlap}
         if partials and builder.device.arch.startswith("sm_"):
             options["maxnreg"] = 128  # with no limit given, the assembler aims at 32 and loads one part at a time
-        builder.launch(pointwise, programs, arguments, why, **options)
+        name = kernel_name("split_k_reduction" if partials else "pointwise", tile, program=store.program)
+        builder.launch(pointwise, programs, arguments, why, name=name, **options)

@@ -15,6 +15,7 @@ from ..language import Result, StoreStage
 from ..runtime.plan import Int
 from .builder import PlanBuilder
 from .grouping import as_columns, distinct_elements
+from .names import kernel_name
 from .strided import COUNTING, Strided, ceil_div, dense_strides, extent, power_of_two
 
 
@@ -198,4 +199,5 @@ def finish_partials(builder: PlanBuilder, output: Output, partials: Strided, res
         tile,
     )
     why = f"{output.reduction} of {parts} partial results each, in a fixed order"
-    builder.launch(finish_reduction, ceil_div(size, columns), arguments, why, num_warps=4, **builder.overlap)
+    name = kernel_name(f"finish_{_partial(output)}", tile)
+    builder.launch(finish_reduction, ceil_div(size, columns), arguments, why, name=name, num_warps=4, **builder.overlap)
