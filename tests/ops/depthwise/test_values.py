@@ -87,8 +87,8 @@ def test_tensor_cores_with_a_multiplier_and_a_row_stride():
 @pytest.mark.parametrize(
     ("convolution", "gradient", "name"),
     [
-        (TiledConfig(3, 5, 2), TiledGradientConfig(2, 3, filter_rows=2, vector=2, teams=4, load=8), "nhwc"),
-        (TiledConfig(2, 12, unrolled=True), TiledGradientConfig(1, 12, filter_rows=1, warps=1, load=8), "nchw"),
+        (TiledConfig(3, 5, 2), TiledGradientConfig(2, 3, filter_rows=2, vector=2, lane_groups=4, occupancy=8), "nhwc"),
+        (TiledConfig(2, 12, unrolled=True), TiledGradientConfig(1, 12, filter_rows=1, warps=1, occupancy=8), "nchw"),
         (DirectConfig(), None, "nhwc"),
     ],
 )

@@ -4,18 +4,19 @@ import triton
 import triton.language as tl
 
 from ...language import View
-from ...language.view import pointers_at
-from .registers import Images, widen
+from ...language.iterator import view_iterator
+from .registers import Images, filter_taps, widen
 
 
 @triton.jit
 def first_filter(channel: tl.tensor, window: tl.constexpr) -> tl.tensor:
-    """An input gradient's channel sums this filter and the next `window.summed_channels - 1`."""
+    """The first of the `window.summed_channels` filters that contribute to a channel of the result."""
     return channel * window.summed_channels
 
 
 @triton.jit
 def source_channel(channel: tl.tensor, member: tl.tensor, window: tl.constexpr) -> tl.tensor:
+    """The source channel that the `member`th of those filters slides over."""
     if window.multiplier == 1:
         return channel
     elif window.transposed:
@@ -50,17 +51,17 @@ def direct_sum(
     total: tl.tensor,
     window: tl.constexpr,
 ) -> tl.tensor:
+    """Add the convolution at `rows` and `columns` to `total`."""
     for member in range(window.summed_channels):
-        plane = pointers_at(source.planes, batch + (source_channel(channel, member, window),))
-        taps = pointers_at(weight, batch + (first_filter(channel, window) + member,))
+        plane = batch + (source_channel(channel, member, window),)
+        place = batch + (first_filter(channel, window) + member,)
         for i in range(window.terms[0]):
             r, y, has_row = _term(rows, i, window, across=False)
-            row_inside = (y >= 0) & (y < source.height) & has_row
             for j in range(window.terms[1]):
                 s, x, has_column = _term(columns, j, window, across=True)
-                inside = row_inside & ((x >= 0) & (x < source.width) & has_column)
-                pixel = tl.load(plane + y * source.row_stride + x * source.column_stride, inside, 0.0)
-                in_filter = (r < window.rows.taps) & (s < window.columns.taps)
-                tap = tl.load(taps + r * weight.strides[-2] + s * weight.strides[-1], in_filter, 0.0)
-                total = tl.where(has_row & has_column, total + widen(pixel) * widen(tap), total)
+                exists = has_row & has_column
+                pixels = view_iterator(source.view, plane, (source.height, source.width), (y, x), (), 1, "both")
+                taps = filter_taps(weight, place, (r, s), window, "end")
+                pixel, tap = pixels.clear_mask(exists == 0).load(), taps.load()
+                total = tl.where(exists, total + widen(pixel) * widen(tap), total)
     return total

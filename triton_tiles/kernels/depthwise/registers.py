@@ -1,6 +1,6 @@
 """A lane's registers as tuples of blocks, so that a filter can slide over them at compile time.
 
-A block has a row for each lane, which is what that lane moves with one load.
+A block has one row for each lane, and the lane moves that row with one load.
 """
 
 from typing import Any, NamedTuple
@@ -9,16 +9,15 @@ import triton
 import triton.language as tl
 
 from ...language import View
+from ...language.iterator import TileIterator, view_iterator
 from ...runtime.frontend import compiling_for_nvidia
 from ..registers import deinterleave, log2
 
 
 class Images(NamedTuple):
-    """The two strides of an image come apart from the view, which reaches as far as the channel."""
+    """A batch of images: a view whose last axes are the channel, the row and the column, and one image's size."""
 
-    planes: View
-    row_stride: Any
-    column_stride: Any
+    view: View
     height: Any
     width: Any
 
@@ -53,7 +52,7 @@ def filled(value: tl.tensor, rows: tl.constexpr, columns: tl.constexpr) -> tl.tu
 
 @triton.jit
 def stack(blocks: tl.tuple) -> tl.tensor:
-    """A power of two of blocks as one, along new axes of size 2 at the end. No value leaves its lane."""
+    """Stack a power of two of blocks along new trailing axes of size 2. No value leaves its lane."""
     for _ in tl.static_range(log2(len(blocks))):
         joined: tl.tuple = ()
         for index in tl.static_range(len(blocks) // 2):
@@ -64,6 +63,7 @@ def stack(blocks: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def widen(values: tl.tensor) -> tl.tensor:
+    """Convert to the accumulator's type: fp32, or fp64 for fp64."""
     if compiling_for_nvidia() and values.dtype == tl.bfloat16 and values.numel > 1 and values.shape[-1] > 1:
         # Triton's own conversion takes three instructions for a pair.
         pair: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
@@ -73,26 +73,27 @@ def widen(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_strip(images: Images, origin: tl.tensor, row: tl.tensor, column: tl.tensor, strip: tl.constexpr) -> tl.tuple:
-    """What `strip.reads` lists of one row, a block per pixel, with 0 outside the image.
+def image_rows(images: Images, plane: tl.tuple, row: tl.tensor, column: tl.tensor) -> TileIterator:
+    """An iterator that takes each lane down its image from its own pixel. Only the row may lie outside."""
+    return view_iterator(images.view, plane, (images.height, images.width), (row, column), (), 0, "both, none")
 
-    `origin` points to `column` in row 0. Where the column stride is a constant, each address is an immediate offset.
-    """
-    pointers = origin + row * images.row_stride
-    row_inside = (row >= 0) & (row < images.height)
-    pixels: tl.tuple = ()
+
+@triton.jit
+def filter_taps(
+    weight: View, place: tl.tuple, offset: tl.tuple, window: tl.constexpr, overhang: tl.constexpr
+) -> TileIterator:
+    """An iterator down the rows of the filter at `place`, from the tap at `offset`."""
+    extent = (tl.constexpr(window.rows.taps), tl.constexpr(window.columns.taps))
+    return view_iterator(weight, place, extent, offset, (), 0, overhang)
+
+
+@triton.jit
+def load_strip(row: TileIterator, strip: tl.constexpr) -> tl.tuple:
+    """Load the pixels that `strip.reads` lists around each lane's own: a block for each, with 0 outside the image."""
+    pixels = []
     for index in tl.static_range(len(strip.reads)):
-        inside = row_inside
-        if strip.reads[index].offset < 0:
-            inside &= column >= -strip.reads[index].offset
-        if strip.reads[index].may_overhang:
-            inside &= column < images.width - strip.reads[index].offset
-        first = pointers + strip.reads[index].offset * images.column_stride
-        if strip.reads[index].width == 1:
-            pixels += (widen(tl.load(first, inside, 0.0)),)
-        else:
-            run = widen(tl.load(first + tl.arange(0, strip.reads[index].width), inside, 0.0))
-            apart = deinterleave(run, run.shape[1])
-            for pixel in tl.static_range(len(apart)):
-                pixels += (apart[pixel],)
+        run = row.load_halo(
+            1, strip.reads[index].offset, not strip.reads[index].may_overhang, access_size=strip.reads[index].width
+        )
+        pixels += [widen(run)] if strip.reads[index].width == 1 else deinterleave(widen(run), run.shape[1])
     return pixels

@@ -6,15 +6,15 @@ import triton
 import triton.language as tl
 
 from ...language import StoreStage, View, store_tile
+from ...language.iterator import TileIterator
 from ...language.ordering import await_earlier_kernels
-from ...language.view import pointers_at
 from ...runtime.frontend import DEALS_FIRST_AXIS_FIRST
 from .direct import direct_sum, first_filter, source_channel
-from .registers import Images, filled, load_strip, stack, unravel, widen
+from .registers import Images, filled, filter_taps, image_rows, load_strip, stack, unravel, widen
 
 
 class Lanes(NamedTuple):
-    """There is a lane for each tile of each `vector` channels of each image, with no gap between images."""
+    """How lanes divide the work: one for each tile of each `vector` channels, numbered through all the images."""
 
     count: Any
     batch: tuple[Any, ...]  # without the outermost size
@@ -28,7 +28,10 @@ class Lanes(NamedTuple):
 
 @triton.jit
 def _place(lanes: Lanes) -> tl.tuple:
-    """Neighbouring lanes are neighbours in memory. Those left over get a row of tiles below the last image."""
+    """Each lane's batch coordinates, channels, tile row and tile column.
+
+    Neighbouring lanes are neighbours in memory. Spare lanes get a row of tiles below the last image.
+    """
     lane = tl.program_id(0).to(lanes.count.dtype) * lanes.per_program + tl.arange(0, lanes.per_program)[:, None]
     index = tl.minimum(lane, lanes.count - 1)
     if lanes.channels_last:
@@ -40,10 +43,10 @@ def _place(lanes: Lanes) -> tl.tuple:
 
 
 @triton.jit
-def _slide(sums: tl.tuple, pixels: tl.tuple, taps: tl.tensor, tap_stride: tl.tensor, strip: tl.constexpr) -> tl.tuple:
+def _slide(sums: tl.tuple, pixels: tl.tuple, taps: TileIterator, strip: tl.constexpr) -> tl.tuple:
     """Add one filter row's share to one row of the tile."""
     for tap in tl.static_range(len(strip.pixel_of)):
-        weight = widen(tl.load(taps + tap * tap_stride))
+        weight = widen(taps.load_halo(1, tap, whole=True))
         updated: tl.tuple = ()
         for output in tl.static_range(len(strip.pixel_of[0])):
             if strip.pixel_of[tap][output] < 0:
@@ -58,35 +61,32 @@ def _slide(sums: tl.tuple, pixels: tl.tuple, taps: tl.tensor, tap_stride: tl.ten
 def _add_filter_row(
     sums: tl.tuple,
     pixels: tl.tuple,
-    taps: tl.tensor,
-    weight: View,
+    taps: TileIterator,
     reach: tl.tensor,
     window: tl.constexpr,
     strip: tl.constexpr,
 ) -> tl.tuple:
-    """If there is one that lies `reach` rows into the dilated filter."""
+    """Add the filter row that lies `reach` rows into the dilated filter, if there is one."""
     if (reach >= 0) & (reach < window.rows.span) & (reach % window.rows.dilation == 0):
-        taps += reach // window.rows.dilation * weight.strides[-2]
-        sums = _slide(sums, pixels, taps, weight.strides[-1], strip)
+        sums = _slide(sums, pixels, taps.advance(reach // window.rows.dilation), strip)
     return sums
 
 
 @triton.jit
 def _add_source_row(
     sums: tl.tuple,
-    pixels: tl.tuple,
-    taps: tl.tensor,
-    weight: View,
+    rows: TileIterator,
+    taps: TileIterator,
     index: tl.tensor,
     window: tl.constexpr,
     sweep: tl.constexpr,
     strip: tl.constexpr,
 ) -> tl.tuple:
+    """Load source row `index` of the sweep, and add it to each row of the tile whose filter covers it."""
+    pixels = load_strip(rows.advance(index * sweep.pitch), strip)
     updated: tl.tuple = ()
     for row in tl.static_range(len(sums)):
-        line = _add_filter_row(
-            sums[row], pixels, taps, weight, sweep.reach[row] + index * sweep.reach_step, window, strip
-        )
+        line = _add_filter_row(sums[row], pixels, taps, sweep.reach[row] + index * sweep.reach_step, window, strip)
         updated += (line,)
     return updated
 
@@ -105,9 +105,10 @@ def _per_pixel(block: tl.tensor) -> tl.tensor:
 def _store(
     stage: StoreStage, plane: tl.tuple, row: tl.tensor, column: tl.tensor, sums: tl.tuple, width: tl.constexpr
 ) -> None:
-    """As one block, so that the epilogue and its loads appear once. The lanes take the axis that gets the threads.
+    """Pass the lanes' tiles to the store stage as one block, so that the epilogue and its loads appear once.
 
-    The other axes are the tile's rows, its runs of `width` columns, and a lane's vector of channels or columns.
+    The lanes lie along the axis that Triton spreads over threads. The other axes are the tile's rows, its runs of
+    `width` columns, and a lane's vector of channels or columns.
     """
     tile: tl.constexpr = (len(sums), len(sums[0]))
     height: tl.constexpr = triton.next_power_of_2(tile[0])
@@ -144,24 +145,21 @@ def tiled_convolution(
     store_width: tl.constexpr,
     accumulator: tl.constexpr,
 ) -> None:
-    """Each source row under a tile is loaded once, and added to every row of the tile that a filter row ties it to."""
+    """Convolve one tile in each lane. Each source row is loaded once, and added to every tile row that needs it."""
     batch, channel, tile_row, tile_column = _place(lanes)
     top, left = tile_row * sweep.step + sweep.first, tile_column * strip.step
 
     await_earlier_kernels()
     sums = filled(tl.zeros(channel.shape, accumulator), sweep.outputs, strip.outputs)
     for member in range(window.summed_channels):
-        origin = pointers_at(source.planes, batch + (source_channel(channel, member, window),))
-        origin += left * source.column_stride
-        taps = pointers_at(weight, batch + (first_filter(channel, window) + member,))
+        rows = image_rows(source, batch + (source_channel(channel, member, window),), top, left)
+        taps = filter_taps(weight, batch + (first_filter(channel, window) + member,), (0, 0), window, "none")
         if sweep.unrolled:  # on Triton 3.6, `loop_unroll_factor` leaves dead branches that crash the compiler
             for index in tl.static_range(tl.constexpr(sweep.count)):
-                pixels = load_strip(source, origin, top + index * sweep.pitch, left, strip)
-                sums = _add_source_row(sums, pixels, taps, weight, index, window, sweep, strip)
+                sums = _add_source_row(sums, rows, taps, index, window, sweep, strip)
         else:
             for index in range(sweep.count):
-                pixels = load_strip(source, origin, top + index * sweep.pitch, left, strip)
-                sums = _add_source_row(sums, pixels, taps, weight, index, window, sweep, strip)
+                sums = _add_source_row(sums, rows, taps, index, window, sweep, strip)
 
     _store(stage, batch + (channel,), tile_row, tile_column, sums, store_width)
 
@@ -170,7 +168,7 @@ def tiled_convolution(
 def direct_convolution(
     source: Images, weight: View, stage: StoreStage, lanes: Lanes, window: tl.constexpr, accumulator: tl.constexpr
 ) -> None:
-    """One output per lane, for an input gradient whose stride is too long for a tile to hold every phase of it."""
+    """Compute one output in each lane, for an input gradient whose stride is too long for a tile to span."""
     batch, channel, row, column = _place(lanes)
     total = direct_sum(source, weight, batch, channel, row, column, tl.zeros(channel.shape, accumulator), window)
     store_tile(stage, batch + (channel, row, column, row, column), (total,))

@@ -7,13 +7,16 @@ import triton.language as tl
 
 from ...language import View
 from ...language.view import pointers_at
-from .registers import Images, filled, load_strip, repeated, stack, unravel
+from .registers import Images, filled, image_rows, load_strip, repeated, stack, unravel
 
-_NO_ROW = tl.constexpr(-(2**30))
+_NO_ROW = tl.constexpr(-(2**30))  # far above any image, so that an idle lane loads only zeros
 
 
-class Teams(NamedTuple):
-    """A team is `size` lanes that share `vector` channels. `parts` teams take turns at those channels' tiles."""
+class LaneGroups(NamedTuple):
+    """How lanes divide the work. A lane group is `size` lanes that reduce together, for `vector` channels.
+
+    The tiles of those channels are split among `parts` lane groups, each of which writes one partial sum.
+    """
 
     count: Any
     parts: Any
@@ -42,20 +45,20 @@ def _correlate(
 
 
 @triton.jit
-def _store_row(pointers: tl.tensor, sums: tl.tuple, wanted: tl.tensor, teams: Teams) -> None:
-    """Sum over each team's lanes. A filter row at a time, since each sum across warps costs barriers."""
+def _store_row(pointers: tl.tensor, sums: tl.tuple, wanted: tl.tensor, groups: LaneGroups) -> None:
+    """Reduce one filter row over each lane group and store it. A whole row, since each reduction costs barriers."""
     padded: tl.constexpr = triton.next_power_of_2(len(sums))
     block = stack(sums + repeated(sums[0], padded - len(sums)))
-    total = tl.sum(block.reshape(teams.size, teams.per_program, teams.vector, padded), 0)
+    total = tl.sum(block.reshape(groups.size, groups.per_program, groups.vector, padded), 0)
     taps = tl.arange(0, padded)
     tl.store(pointers[:, :, None] + taps, total, wanted[:, :, None] & (taps < len(sums)))
 
 
 @triton.jit
-def _place(team: tl.tensor, teams: Teams) -> tl.tuple:
-    """The part, the outer batch coordinates and the channels. Teams past the last repeat its work."""
-    place = unravel(tl.minimum(team, teams.count - 1), teams.outer + (teams.channel_groups,))
-    return place[0], place[1:-1], place[-1] * teams.vector + tl.arange(0, teams.vector)[None, :]
+def _place(group: tl.tensor, groups: LaneGroups) -> tl.tuple:
+    """A lane group's part, outer batch coordinates and channels. Spare groups repeat the last one's work."""
+    place = unravel(tl.minimum(group, groups.count - 1), groups.outer + (groups.channel_groups,))
+    return place[0], place[1:-1], place[-1] * groups.vector + tl.arange(0, groups.vector)[None, :]
 
 
 @triton.jit
@@ -63,7 +66,7 @@ def tiled_weight_gradient(
     source: Images,
     gradient: Images,
     partials: View,
-    teams: Teams,
+    groups: LaneGroups,
     window: tl.constexpr,
     sweep: tl.constexpr,
     strip: tl.constexpr,
@@ -71,34 +74,36 @@ def tiled_weight_gradient(
     filter_rows: tl.constexpr,
     ragged: tl.constexpr,
 ) -> None:
-    """Neighbouring lanes are in different teams. `ragged` tiles overhang the right edge; none overhangs the bottom."""
+    """Write partial sums of the weight gradient, `filter_rows` filter rows for each program.
+
+    Neighbouring lanes are in different lane groups. `ragged` tiles overhang the right edge; none overhangs the bottom.
+    """
     row_groups: tl.constexpr = (window.rows.taps + filter_rows - 1) // filter_rows
-    program = tl.program_id(0).to(teams.tiles.dtype)
+    program = tl.program_id(0).to(groups.tiles.dtype)
     first_tap = program % row_groups * filter_rows
-    first_team = program // row_groups * teams.per_program
-    lane = tl.arange(0, teams.size * teams.per_program)[:, None]
-    part, outer, channel = _place(first_team + lane % teams.per_program, teams)
+    first_group = program // row_groups * groups.per_program
+    lane = tl.arange(0, groups.size * groups.per_program)[:, None]
+    part, outer, channel = _place(first_group + lane % groups.per_program, groups)
     source_channel = channel if window.multiplier == 1 else channel // window.multiplier
-    worker = part * teams.size + lane // teams.per_program
+    worker = part * groups.size + lane // groups.per_program
 
     sums = filled(tl.zeros(channel.shape, partials.pointer.dtype.element_ty), filter_rows, window.columns.taps)
-    for first in range(0, teams.tiles, teams.parts * teams.size):
-        image, tile_row, tile_column = unravel(first + worker, (teams.tile_rows, teams.tile_columns))
-        idle = first + worker >= teams.tiles
+    for first in range(0, groups.tiles, groups.parts * groups.size):
+        image, tile_row, tile_column = unravel(first + worker, (groups.tile_rows, groups.tile_columns))
+        idle = first + worker >= groups.tiles
         row, column = tl.where(idle, _NO_ROW, tile_row * sweep.outputs), tile_column * strip.outputs
-        origin = pointers_at(gradient.planes, outer + (image, channel)) + column * gradient.column_stride
+        gradient_rows = image_rows(gradient, outer + (image, channel), row, column)
         gradients: tl.tuple = ()
         exists: tl.tuple = ()
         for output in tl.static_range(len(sweep.reach)):
-            gradients += (load_strip(gradient, origin, row + output, column, gradient_strip),)
+            gradients += (load_strip(gradient_rows.advance(output), gradient_strip),)
         for output in tl.static_range(len(gradients[0]) if ragged else 0):
             exists += (column < gradient.width - output,)
 
         top = tl.where(idle, _NO_ROW, tile_row * sweep.step + sweep.first + first_tap * window.rows.dilation)
-        left = tile_column * strip.step
-        origin = pointers_at(source.planes, outer + (image, source_channel)) + left * source.column_stride
+        source_rows = image_rows(source, outer + (image, source_channel), top, tile_column * strip.step)
         for index in tl.static_range(tl.constexpr(sweep.count)):
-            pixels = load_strip(source, origin, top + index * sweep.pitch, left, strip)
+            pixels = load_strip(source_rows.advance(index * sweep.pitch), strip)
             updated: tl.tuple = ()
             for tap in tl.static_range(filter_rows):
                 line = sums[tap]
@@ -108,8 +113,8 @@ def tiled_weight_gradient(
                 updated += (line,)
             sums = updated
 
-    team = first_team + tl.arange(0, teams.per_program)[:, None]
-    part, outer, channel = _place(team, teams)
+    group = first_group + tl.arange(0, groups.per_program)[:, None]
+    part, outer, channel = _place(group, groups)
     for tap in tl.static_range(filter_rows):
         pointers = pointers_at(partials, (part,) + outer + (channel, first_tap + tap))
-        _store_row(pointers, sums[tap], (team < teams.count) & (first_tap + tap < window.rows.taps), teams)
+        _store_row(pointers, sums[tap], (group < groups.count) & (first_tap + tap < window.rows.taps), groups)

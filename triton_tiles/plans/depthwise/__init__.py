@@ -23,7 +23,7 @@ from .window import Axis, Window
 
 
 class Settings(NamedTuple):
-    """What the three passes share. No image size is among them, so torch.compile may leave those dynamic."""
+    """The settings that the three passes share. They hold no image size, so torch.compile may keep it dynamic."""
 
     filter_height: int
     filter_width: int
@@ -58,7 +58,7 @@ class Settings(NamedTuple):
         return (*shape[:-3], shape[-3] * self.multiplier, down // self.row_stride + 1, across // self.column_stride + 1)
 
     def trimmed(self, shape: Sequence[int]) -> "Settings":
-        """Without what the last stride leaves over, so that `input_shape` is exact. A padding may turn negative."""
+        """Drop what the last stride leaves over, so that `input_shape` is exact. A padding may turn negative."""
         down, across = self._slack(shape)
         return self._replace(
             bottom=self.bottom - int(down % self.row_stride), right=self.right - int(across % self.column_stride)
@@ -77,17 +77,17 @@ class Settings(NamedTuple):
 
 
 def plan_forward(job: Job, config: ConvolutionConfig | None = None) -> Plan:
-    """The operands are the input and the weight. A `config` overrides the rules."""
+    """Plan the forward pass from the input and the weight. A `config` overrides the rules."""
     return _plan_convolution(job, _convolution(job, transposed=False), config)
 
 
 def plan_input_gradient(job: Job, config: ConvolutionConfig | None = None) -> Plan:
-    """The operands are the output's gradient and the weight."""
+    """Plan the input's gradient from the output's gradient and the weight."""
     return _plan_convolution(job, _convolution(job, transposed=True), config)
 
 
 def plan_weight_gradient(job: Job, config: GradientConfig | None = None) -> Plan:
-    """The operands are the input and the output's gradient. The program only casts."""
+    """Plan the weight's gradient from the input and the output's gradient. The program only casts."""
     if job.out:
         raise ValueError("a depthwise weight gradient cannot be written into out")
     builder, problem, (output,) = PlanBuilder(job.device, job.slots), _correlation(job), job.program.outputs
@@ -139,7 +139,7 @@ def _correlation(job: Job) -> Problem:
 
 
 def _problem(window: Window, source: Strided, target: Strided, settings: Settings) -> Problem:
-    """Lanes follow the source, which a gradient may give in another format than the results'."""
+    """The problem in the source's memory format, which for a gradient may differ from the results'."""
     source, target = source.broadcast_to(source.shape), target.broadcast_to(target.shape)
     channels_last = source.strides[-1] != 1 and (source.strides[-3] == 1 or bool(settings.channels_last))
     return Problem(window, source, target, channels_last)

@@ -1,11 +1,12 @@
 """Launches the kernels that run large filters on tensor cores."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...kernels.depthwise.banded import SHIFTS, Planes, banded_convolution, banded_weight_gradient, shift_filters
 from ...runtime.plan import Int
 from ..builder import PlanBuilder
+from ..names import kernel_name
 from ..store import Store, store_stage
 from ..strided import Strided, ceil_div, power_of_two
 from .problem import Problem, spanning_view
@@ -15,6 +16,8 @@ _VECTOR = SHIFTS.value
 
 
 class BandedConfig(NamedTuple):
+    """A program computes `rows` by `columns` outputs of one channel."""
+
     rows: int = 128
     columns: int = 64
     warps: int = 8
@@ -22,18 +25,21 @@ class BandedConfig(NamedTuple):
 
 
 class BandedGradientConfig(NamedTuple):
-    """A program sums `filter_rows` rows of taps, `rows` image rows at a time. A multiprocessor gets `load` of them."""
+    """A program sums `filter_rows` rows of taps, `rows` image rows at a time.
+
+    `occupancy` is the number of programs for each multiprocessor.
+    """
 
     rows: int = 64
     columns: int = 64
     filter_rows: int = 2
-    load: int = 4
+    occupancy: int = 4
     warps: int = 4
     stages: int = 3
 
 
 def make_band(problem: Problem, config: BandedConfig | BandedGradientConfig) -> Band:
-    """An image that fits in one tile needs no room for its padding."""
+    """The band for a config's tile. An image that fits in one tile needs no source columns for its padding."""
     axis, width, outputs = problem.window.columns, problem.source.shape[-1], problem.target.shape[-1]
     if max(width, outputs) <= config.columns:
         return Band(config.rows, power_of_two(outputs, 16, config.columns), 0, power_of_two(width, 16, 256), 1)
@@ -61,7 +67,8 @@ def launch_banded(builder: PlanBuilder, problem: Problem, weight: Strided, store
     shifts = builder.workspace(shifts_shape(problem, band), weight.dtype)
     filters = weight.select([*range(len(outer)), -3, -2, -1])
     arguments = (spanning_view(filters), tuple(map(Int, (*outer, channels)[1:])), shifts.pointer(), window, band)
-    builder.launch(shift_filters, shifts.shape[0], arguments, "the filter rows, padded and shifted", num_warps=4)
+    why, name = "the filter rows, padded and shifted", kernel_name("depthwise_shift_filters", (), *problem.traits)
+    builder.launch(shift_filters, shifts.shape[0], arguments, why, name=name, num_warps=4)
 
     planes = _planes(problem, ceil_div(images * height, band.rows), band)
     with store_stage(builder, store, (1, band.columns)) as stage:
@@ -74,24 +81,28 @@ def launch_banded(builder: PlanBuilder, problem: Problem, weight: Strided, store
             programs,
             (*operands, problem.aligned_as(problem.target, stage), planes, window, band),
             why,
+            name=kernel_name(
+                problem.family, (band.rows, band.columns), "banded", *problem.traits, program=store.program
+            ),
             **options,
         )
 
 
 def launch_banded_gradient(builder: PlanBuilder, problem: Problem, config: BandedGradientConfig) -> Strided:
-    """Returns partial sums: (parts, batch axes but the last, filters, rows, columns)."""
+    """Launch the kernel and return its partial sums: (parts, batch axes but the last, filters, rows, columns)."""
     *outer, images, channels, height, width = problem.target.shape
     window, band = problem.window, make_band(problem, config)
     column_tiles = ceil_div(width, band.columns)
     per_part = math.prod(outer) * channels * column_tiles * ceil_div(window.rows.taps, config.filter_rows)
-    room = ceil_div(builder.device.multiprocessors * config.load, per_part)
-    rows_per_part = ceil_div(images * height, room * band.rows) * band.rows
+    most_parts = ceil_div(builder.device.multiprocessors * config.occupancy, per_part)
+    rows_per_part = ceil_div(images * height, most_parts * band.rows) * band.rows
     parts = ceil_div(images * height, rows_per_part)
     shape = (parts * column_tiles, *outer, channels, window.rows.taps, window.columns.taps)
     partials = builder.workspace(shape, problem.accumulator)
     operands = (problem.images(problem.source), problem.images(problem.target), spanning_view(partials))
     arguments = (*operands, _planes(problem, parts, band), Int(rows_per_part), window, band, config.filter_rows)
     why = "tensor cores: a filter row's gradient is the diagonals of a product"
-    programs = parts * per_part
-    builder.launch(banded_weight_gradient, programs, arguments, why, num_warps=config.warps, num_stages=config.stages)
+    name = kernel_name("depthwise_wgrad", (band.rows, band.columns), "banded", *problem.traits)
+    options: dict[str, Any] = {"num_warps": config.warps, "num_stages": config.stages}
+    builder.launch(banded_weight_gradient, parts * per_part, arguments, why, name=name, **options)
     return partials

@@ -30,8 +30,15 @@ def convolution_candidates(device: Device, problem: Problem) -> list[Any]:
 def gradient_candidates(device: Device, problem: Problem) -> list[Any]:
     chosen, tiled = choose_gradient(device, problem), choose_tiled_gradient(device, problem)
     if isinstance(chosen, BandedGradientConfig):
-        return [tiled, chosen._replace(filter_rows=2 * chosen.filter_rows, stages=2), chosen._replace(load=8)]
-    configs = [tiled.loaded(tiled.load + 1), tiled.loaded(tiled.load - 1), tiled._replace(rows=2 * tiled.rows)]
-    configs += [tiled._replace(rows=1).loaded(tiled.load + 1), tiled._replace(vector=1).loaded(tiled.load + 1)]
-    configs += [tiled._replace(teams=2 * tiled.teams)] * problem.channels_last
+        return [tiled, chosen._replace(filter_rows=2 * chosen.filter_rows, stages=2), chosen._replace(occupancy=8)]
+    configs = [
+        tiled.with_occupancy(tiled.occupancy + 1),
+        tiled.with_occupancy(tiled.occupancy - 1),
+        tiled._replace(rows=2 * tiled.rows),
+    ]
+    configs += [
+        tiled._replace(rows=1).with_occupancy(tiled.occupancy + 1),
+        tiled._replace(vector=1).with_occupancy(tiled.occupancy + 1),
+    ]
+    configs += [tiled._replace(lane_groups=2 * tiled.lane_groups)] * problem.channels_last
     return [config for config in configs if compiles_quickly(problem, config)]

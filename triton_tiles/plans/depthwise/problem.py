@@ -1,4 +1,4 @@
-"""What a depthwise kernel is chosen and launched for."""
+"""The description of one depthwise pass, from which a kernel is chosen and its arguments are made."""
 
 import math
 from dataclasses import replace
@@ -16,7 +16,7 @@ _T = TypeVar("_T")
 
 
 class Problem(NamedTuple):
-    """The filter slides over `source`. `target` has a pixel for each stop: the result, or the output's gradient."""
+    """One pass of a convolution. The filter slides over `source`; `target` is the result, or the output's gradient."""
 
     window: Window
     source: Strided
@@ -28,13 +28,25 @@ class Problem(NamedTuple):
         return torch.promote_types(self.source.dtype, torch.float32)
 
     @property
+    def family(self) -> str:
+        """How a convolution kernel's name begins in a profile, in cuDNN's words for the passes."""
+        return "depthwise_dgrad" if self.window.transposed else "depthwise_fprop"
+
+    @property
+    def traits(self) -> tuple[str, str]:
+        """The filter's size and any stride, for a kernel's name."""
+        rows, columns = self.window.rows, self.window.columns
+        strided = max(rows.stride, columns.stride) > 1
+        return f"filter{rows.taps}x{columns.taps}", f"stride{rows.stride}x{columns.stride}" if strided else ""
+
+    @property
     def channel_vector(self) -> int:
         """How many channels one lane can load at once."""
         return vector_along(self.source, -3) if self.channels_last and self.window.multiplier == 1 else 1
 
     @property
     def wide(self) -> bool:
-        """Whether counts of pixels need 64 bits, with room for the tiles that overhang."""
+        """Whether counts of pixels need 64 bits, allowing for the tiles that overhang."""
         return max(math.prod(self.source.shape), math.prod(self.target.shape)) >= 2**30
 
     def column_vector(self, tensor: Strided) -> int:
@@ -45,11 +57,11 @@ class Problem(NamedTuple):
         # Channels-last, the column stride is a layer's channel count: worth a compile, for it makes addresses free.
         packed = self.channels_last and tensor.strides[-1] == tensor.shape[-3] and not tensor.needs_64_bits
         column_stride = tensor.strides[-1] if packed else view.strides[-1]
-        planes = View(view.pointer, view.strides[:-2])
-        return Images(planes, view.strides[-2], column_stride, Int(height), Int(width, self.column_vector(tensor)))
+        view = View(view.pointer, (*view.strides[:-1], column_stride))
+        return Images(view, Int(height), Int(width, self.column_vector(tensor)))
 
     def aligned_as(self, tensor: Strided, arguments: _T) -> _T:
-        """Strides claim no more alignment than the tensor's rows have. More would only cause compiles."""
+        """The arguments, claiming no more alignment than the tensor's rows have. More would only cause compiles."""
         vector = VECTOR_BYTES if self.channels_last else self.column_vector(tensor)
         return map_leaves(
             lambda x: replace(x, multiple_of=math.gcd(x.multiple_of, vector)) if isinstance(x, Int) else x, arguments

@@ -77,19 +77,19 @@ def choose_tiled_gradient(device: Device, problem: Problem) -> TiledGradientConf
     most_rows = min(max(_MOST_TAP_REGISTERS // row_registers, 1), 8)
     filter_rows = ceil_div(window.rows.taps, ceil_div(window.rows.taps, most_rows))
     if device.interpreted:
-        teams = power_of_two(channels // vector, 1, 32)
-        return TiledGradientConfig(1, 1, window.rows.taps, vector, teams, load=2, warps=16 * teams)
-    # Teams side by side in a warp: enough for whole cache lines, and few enough to leave a team lanes to sum over.
-    teams = power_of_two(channels // vector, 1, 16) if problem.channels_last else 1
+        lane_groups = power_of_two(channels // vector, 1, 32)
+        return TiledGradientConfig(1, 1, window.rows.taps, vector, lane_groups, occupancy=2, warps=16 * lane_groups)
+    # Lane groups side by side in a warp: enough for whole cache lines, and few enough that each has lanes to sum over.
+    lane_groups = power_of_two(channels // vector, 1, 16) if problem.channels_last else 1
     rows = _rows(window.rows, height, 4 if row_registers <= 5 or vector == 4 else 2)
     for tile in _shrinking(rows, _columns(problem, vector)):
-        config = TiledGradientConfig(*tile, filter_rows, vector, teams)
+        config = TiledGradientConfig(*tile, filter_rows, vector, lane_groups)
         if compiles_quickly(problem, config):
             break
     tile_registers = math.prod(tile) * row_registers // window.columns.taps
     live = (filter_rows + 2) * row_registers + tile_registers * (2 if problem.channels_last else 1)
-    load = 7 if live <= 48 else 4 if live <= 100 else 3 if live <= 160 else 2
-    return config.loaded(load)
+    occupancy = 7 if live <= 48 else 4 if live <= 100 else 3 if live <= 160 else 2
+    return config.with_occupancy(occupancy)
 
 
 def _stages(device: Device) -> int:
@@ -110,7 +110,7 @@ def _suits_tensor_cores(problem: Problem) -> bool:
 
 
 def _channel_vector(problem: Problem) -> int:
-    """At most 8 bytes of channels for a small filter, which memory limits, and 4 for the rest, which registers do."""
+    """Channels for each lane: up to 8 bytes for a small, memory-bound filter, and 4 where registers are the limit."""
     wanted = 8 if math.prod(problem.window.terms) <= 9 else 4
     return min(problem.channel_vector, max(wanted // problem.source.dtype.itemsize, 1))
 
@@ -134,7 +134,7 @@ def _columns(problem: Problem, vector: int) -> int:
 
 
 def _rows(axis: Axis, height: int, most: int) -> int:
-    """Rows of a tile share source rows only if neither a dilation nor the stride keeps them apart."""
+    """A tile's height. Several rows pay only if they share source rows, which a dilation or long stride prevents."""
     if axis.dilation > 1 or axis.stride > axis.taps:
         return 1
     rows = power_of_two(height, 1, 1 << max(most, 1).bit_length() - 1)
@@ -153,7 +153,7 @@ def compiles_quickly(problem: Problem, config: TiledConfig | TiledGradientConfig
 
 
 def _compile_cost(problem: Problem, config: TiledConfig | TiledGradientConfig) -> int:
-    """Loads times products, in the kernel's text."""
+    """An estimate of compile time: the loads times the products in the unrolled kernel."""
     window, taps = problem.window, problem.window.columns.taps
     strip = make_strip(window.columns, window.transposed, config.columns, problem.column_vector(problem.source), 1, 0)
     products = config.rows * sum(pixel >= 0 for row in strip.pixel_of for pixel in row)

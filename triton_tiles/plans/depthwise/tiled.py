@@ -5,12 +5,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ...kernels.depthwise.tiled import Lanes, direct_convolution, tiled_convolution
-from ...kernels.depthwise.tiled_gradient import Teams, tiled_weight_gradient
+from ...kernels.depthwise.tiled_gradient import LaneGroups, tiled_weight_gradient
 from ...language import View
 from ...runtime.compiler import triton_dtype
 from ...runtime.plan import Int
 from ..builder import PlanBuilder
 from ..copy import launch_copy
+from ..names import kernel_name
 from ..store import Store, store_stage
 from ..strided import Strided, ceil_div, dense_strides, power_of_two
 from .problem import Problem, spanning_view
@@ -36,20 +37,20 @@ class DirectConfig(NamedTuple):
 
 
 class TiledGradientConfig(NamedTuple):
-    """A lane sums `filter_rows` rows of taps. A program has `teams` teams; a multiprocessor gets `load` programs."""
+    """A lane sums `filter_rows` rows of taps. `occupancy` is the number of programs for each multiprocessor."""
 
     rows: int
     columns: int
     filter_rows: int
     vector: int = 1
-    teams: int = 1
-    load: int = 4
+    lane_groups: int = 1  # in a program
+    occupancy: int = 4
     warps: int = 4
     registers: int | None = None
 
-    def loaded(self, load: int) -> "TiledGradientConfig":
-        """The grid is one wave, so a cap on registers must let all of a multiprocessor's programs run at once."""
-        return self._replace(load=load, registers=min(65536 // (32 * self.warps * load) // 8 * 8, 255))
+    def with_occupancy(self, occupancy: int) -> "TiledGradientConfig":
+        """The config with registers capped so that this many programs fit a multiprocessor: the grid is one wave."""
+        return self._replace(occupancy=occupancy, registers=min(65536 // (32 * self.warps * occupancy) // 8 * 8, 255))
 
 
 def _options(builder: PlanBuilder, config: TiledConfig | TiledGradientConfig) -> dict[str, Any]:
@@ -80,7 +81,7 @@ def _weight_view(weight: Strided, constant_strides: bool) -> View:
 
 
 def _channels_last_copy(builder: PlanBuilder, problem: Problem, weight: Strided) -> Strided:
-    """Lanes side by side hold channels side by side, so they want their taps that way, and already widened."""
+    """Copy the filters to channels-last in the accumulator's type, since neighbouring lanes hold adjacent channels."""
     source, rank = weight.without_repeats(3), len(weight.shape)
     order = (*range(rank - 3), rank - 2, rank - 1, rank - 3)
     copy = builder.workspace(source.shape, problem.accumulator, dense_strides(source.shape, order))
@@ -107,7 +108,8 @@ def launch_tiled(builder: PlanBuilder, problem: Problem, weight: Strided, store:
         why = f"each lane keeps {config.rows}x{config.columns} outputs of {config.vector} channel(s) in registers"
         programs = ceil_div(lanes.count.value, lanes.per_program)
         options = _options(builder, config) | store.options | builder.overlap
-        builder.launch(tiled_convolution, programs, operands + constants, why, **options)
+        name = kernel_name(problem.family, config[:3], *problem.traits, program=store.program)
+        builder.launch(tiled_convolution, programs, operands + constants, why, name=name, **options)
 
 
 def launch_direct(builder: PlanBuilder, problem: Problem, weight: Strided, store: Store, config: DirectConfig) -> None:
@@ -117,31 +119,33 @@ def launch_direct(builder: PlanBuilder, problem: Problem, weight: Strided, store
         arguments = (*operands, problem.window, triton_dtype(problem.accumulator))
         why = "one output per lane: the stride is too long for a register tile"
         programs = ceil_div(lanes.count.value, lanes.per_program)
-        builder.launch(direct_convolution, programs, arguments, why, num_warps=config.warps, **store.options)
+        name = kernel_name(problem.family, (), "direct", *problem.traits, program=store.program)
+        builder.launch(direct_convolution, programs, arguments, why, name=name, num_warps=config.warps, **store.options)
 
 
 def launch_tiled_gradient(builder: PlanBuilder, problem: Problem, config: TiledGradientConfig) -> Strided:
-    """Returns partial sums: (parts, batch axes but the last, filters, rows, columns)."""
+    """Launch the kernel and return its partial sums: (parts, batch axes but the last, filters, rows, columns)."""
     window, source, gradient = problem.window, problem.source, problem.target
     *outer, images, channels, height, width = gradient.shape
     config = config._replace(rows=math.gcd(config.rows, height))
     tile_rows, tile_columns = height // config.rows, ceil_div(width, config.columns)
     tiles, groups = images * tile_rows * tile_columns, channels // config.vector
-    size = _threads(builder, config.warps) // config.teams
+    size = _threads(builder, config.warps) // config.lane_groups
     row_groups = ceil_div(window.rows.taps, config.filter_rows)
     # As many parts as fill the card, less those that would not shorten the longest lane's loop.
-    room = builder.device.multiprocessors * config.load * config.teams // (math.prod(outer) * groups * row_groups)
-    parts = ceil_div(tiles, size * ceil_div(tiles, size * max(room, 1)))
+    resident = builder.device.multiprocessors * config.occupancy * config.lane_groups
+    most_parts = resident // (math.prod(outer) * groups * row_groups)
+    parts = ceil_div(tiles, size * ceil_div(tiles, size * max(most_parts, 1)))
     count = parts * math.prod(outer) * groups
     partials = builder.workspace((parts, *outer, channels, window.rows.taps, window.columns.taps), problem.accumulator)
 
     sizes = (Int(count), Int(parts), tuple(map(Int, outer)), Int(groups), Int(tiles, wide=problem.wide))
-    teams = Teams(*sizes, Int(tile_rows), Int(tile_columns), config.vector, size, config.teams)
+    lane_groups = LaneGroups(*sizes, Int(tile_rows), Int(tile_columns), config.vector, size, config.lane_groups)
     arguments = (
         problem.images(source),
         problem.images(gradient),
         spanning_view(partials),
-        teams,
+        lane_groups,
         window,
         make_sweep(replace(window.rows, taps=config.filter_rows), False, config.rows, True),
         *(
@@ -152,6 +156,7 @@ def launch_tiled_gradient(builder: PlanBuilder, problem: Problem, config: TiledG
         width % config.columns != 0,
     )
     why = f"each lane sums {config.filter_rows} filter row(s) over tiles of {config.rows}x{config.columns} outputs"
-    programs = ceil_div(count, config.teams) * row_groups
-    builder.launch(tiled_weight_gradient, programs, arguments, why, **_options(builder, config))
+    programs = ceil_div(count, config.lane_groups) * row_groups
+    name = kernel_name("depthwise_wgrad", (config.rows, config.columns, config.vector), *problem.traits)
+    builder.launch(tiled_weight_gradient, programs, arguments, why, name=name, **_options(builder, config))
     return partials

@@ -12,7 +12,7 @@ from ..strided import ceil_div
 
 @dataclass(frozen=True)
 class Axis:
-    """Output `o` multiplies tap `k` by input `o * stride + k * dilation - before`."""
+    """One axis of the filter. Output `o` multiplies tap `k` by input `o * stride + k * dilation - before`."""
 
     taps: int
     stride: int
@@ -26,7 +26,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class Window:
-    """A `transposed` one runs from the output's gradient, its source, to the input's."""
+    """The filter's geometry. A `transposed` window has the output's gradient as its source, and gives the input's."""
 
     rows: Axis
     columns: Axis
@@ -39,7 +39,7 @@ class Window:
 
     @property
     def periods(self) -> tuple[int, int]:
-        """After how many results, down and across, the same taps come round again."""
+        """After how many results, down and across, the pattern of taps repeats."""
         return (self.rows.stride, self.columns.stride) if self.transposed else (1, 1)
 
     @property
@@ -91,7 +91,10 @@ class Sweep:
 
 
 def _offset(axis: Axis, transposed: bool, output: int, tap: int) -> int | None:
-    """A transposed tile holds whole periods of the stride, so which taps meet an output is known while compiling."""
+    """The source position that an output multiplies by a tap, or None if the two never meet.
+
+    A transposed tile holds whole periods of the stride, so this is known while compiling.
+    """
     if not transposed:
         return output * axis.stride + tap * axis.dilation - axis.before
     offset, phase = divmod(output + axis.before - tap * axis.dilation, axis.stride)
@@ -111,7 +114,7 @@ def source_step(axis: Axis, transposed: bool, outputs: int) -> int:
 
 
 def make_strip(axis: Axis, transposed: bool, outputs: int, vector: int, tiles: int, width: int) -> Strip:
-    """For `tiles` tiles across a source of `width`, whose rows allow aligned loads of `vector` pixels."""
+    """The strip for `tiles` tiles across a source of `width`, whose rows allow aligned loads of `vector` pixels."""
     table, step = _offsets(axis, transposed, outputs), source_step(axis, transposed, outputs)
     needed, vector = _distinct(table), math.gcd(vector, step)
     # All or nothing, so that widths share their compiled kernels.
@@ -151,5 +154,5 @@ class Band:
 
     @property
     def length(self) -> int:
-        """Of a padded filter row from which every column of the band can be cut."""
+        """The length of a padded filter row from which every column of the band can be cut."""
         return self.steps * self.depth + self.columns
