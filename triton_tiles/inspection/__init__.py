@@ -1,4 +1,4 @@
-"""Looking inside: what a call launches, and what a lane model does as a real kernel."""
+"""Tools that show what a call launches, and that run a lane model as a real kernel."""
 
 from .explanation import explain
 from .tile_copy import TileCopy, gluon_layout

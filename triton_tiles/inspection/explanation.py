@@ -1,4 +1,4 @@
-"""`tt.explain`."""
+"""`tt.explain`, which reports the kernels that a call launches."""
 
 import contextlib
 from collections import Counter
@@ -85,7 +85,7 @@ class Explanation:
         return f"{count} launch{'es' * (count > 1)}, as {how} {targets}"
 
     def _sections(self) -> list[rendering.Section]:
-        """A launch that is repeated is shown once."""
+        """One section for each distinct launch."""
         counts = Counter(map(id, self.launches))
         return [
             rendering.section(number, report, repeats)

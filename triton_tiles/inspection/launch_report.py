@@ -1,4 +1,4 @@
-"""What there is to say about one launch of any kernel. Arguments are recognised by type and by name."""
+"""Builds the report on one launch of any kernel. Arguments are recognised by type and by name."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -29,7 +29,10 @@ class Tiling(NamedTuple):
 
 @dataclass(frozen=True)
 class LaunchReport:
-    """Registers and spilled bytes are per thread, shared bytes per program. `settings` are the remaining arguments."""
+    """One launch's resources, tiling and layouts.
+
+    Registers and spilled bytes are per thread, shared bytes per program. `settings` are the remaining arguments.
+    """
 
     kernel: str
     why: str
@@ -92,7 +95,7 @@ def _take_tiling(settings: dict[str, Any], arguments: dict[str, Any]) -> tuple[T
 
 
 def _lane_tiling(settings: dict[str, Any]) -> tuple[Tiling, ...]:
-    """A convolution in registers cuts the result's images into one tile for each lane."""
+    """The tiling of a convolution in registers, which has one tile for each lane."""
     if not settings.keys() >= {"result extent", "sweep", "strip"}:
         return ()
     *_, height, width = settings["result extent"]

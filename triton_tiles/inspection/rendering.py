@@ -81,7 +81,7 @@ def as_text(renderable: RenderableType) -> str:
 
 
 def as_html(summary: str, sections: Sequence[Section]) -> str:
-    """A two-dimensional lane model unfolds into its picture."""
+    """The explanation for a notebook, where each two-dimensional lane model expands into its picture."""
     cell = 'style="text-align: left; vertical-align: top"'
     parts, pictures = [f"<p>{escape(summary)}</p>"], 0
     for title, entries in sections:

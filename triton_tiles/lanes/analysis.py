@@ -49,7 +49,10 @@ def _requests(access: Access, element_bytes: int) -> tuple[int, list[Request]]:
 
 @dataclass(frozen=True, eq=False)
 class Sectors(Drawable):
-    """`requests` warp instructions of `access_bytes` a lane fetch `sectors` sectors, where `ideal` could do."""
+    """The cost of an access to global memory.
+
+    `requests` warp instructions of `access_bytes` a lane fetch `sectors` sectors, where `ideal` would be enough.
+    """
 
     access_bytes: int
     requests: int
@@ -60,7 +63,7 @@ class Sectors(Drawable):
 
     @property
     def efficiency(self) -> float:
-        """1 when every request is coalesced."""
+        """The ideal over the fetched sectors: 1 when every request is coalesced."""
         return self.ideal / self.sectors if self.sectors else 1.0
 
     def draw(self) -> "Picture":
@@ -92,7 +95,10 @@ class Collision(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class BankConflicts(Drawable):
-    """`requests` warp instructions take `wavefronts` passes, `conflicts` too many; at worst `ways` for one."""
+    """The cost of an access to shared memory.
+
+    `requests` warp instructions take `wavefronts` passes, of which `conflicts` are extra. The worst is `ways`-way.
+    """
 
     access_bytes: int
     requests: int
@@ -112,7 +118,7 @@ class BankConflicts(Drawable):
 
 
 def _phases(request: Request, width: int) -> Iterator[Request]:
-    """Shared memory serves 128 bytes at once: a whole warp up to 4 bytes a lane, half at 8, a quarter at 16."""
+    """Split a request into the 128 bytes served at once: a warp up to 4 bytes a lane, half at 8, a quarter at 16."""
     phase = request.lanes // (BANKS * _BANK_BYTES // max(width, _BANK_BYTES))
     for index in np.unique(phase):
         yield request._replace(lanes=request.lanes[phase == index], addresses=request.addresses[phase == index])

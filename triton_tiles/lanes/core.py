@@ -1,4 +1,4 @@
-"""The value every model reduces to: which element each register of each thread holds."""
+"""`LaneMap`, the base of every model: which element each register of each thread holds."""
 
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -39,7 +39,7 @@ def call_text(model: object, **arguments: Any) -> str:
 
 
 class LaneMap(Drawable):
-    """`coords[thread, register]` is a coordinate in a tile of shape `tile`.
+    """A map from threads to elements: `coords[thread, register]` is a coordinate in a tile of shape `tile`.
 
     `mask` switches registers off. `vector` consecutive registers move in one access. `order` lists the axes from the
     contiguous one outward, as Triton does, and defaults to row-major. `axes` names them in pictures.
@@ -93,7 +93,7 @@ class LaneMap(Drawable):
         return np.where(grid == self.threads, -1, grid)
 
     def coverage(self) -> Coverage:
-        """All zeros when each element of the tile has exactly one owner."""
+        """Counts of missed, repeated and outside elements. All are zero when each element has exactly one owner."""
         inside = self._inside()
         _, visits = np.unique(np.ravel_multi_index(self.coords[self.mask & inside].T, self.tile), return_counts=True)
         outside = np.unique(self.coords[self.mask & ~inside], axis=0)

@@ -1,4 +1,4 @@
-"""CUTLASS's pitch-linear thread maps that deal a tile out thread by thread. Pairs are (contiguous, strided)."""
+"""CUTLASS's pitch-linear thread maps that divide a tile among threads. Pairs are (contiguous, strided)."""
 
 from collections.abc import Callable, Sequence
 from math import prod

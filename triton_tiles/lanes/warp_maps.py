@@ -1,4 +1,4 @@
-"""CUTLASS's thread maps that deal a tile out warp by warp. Pairs are (contiguous, strided)."""
+"""CUTLASS's thread maps that divide a tile among warps, then lanes. Pairs are (contiguous, strided)."""
 
 from collections.abc import Sequence
 from math import prod
@@ -31,7 +31,7 @@ class WarpThreadMap(ThreadMap):
         warp_count = divide_at_least_once("threads", threads, "the threads in a warp", prod(lanes))
         warps = self.warp_arrangement = self._arrange(warp_count, accesses)
         iterations = _iterations(accesses, warps)
-        # A raked warp owns one slab of lines; striped warps take turns.
+        # A raked warp owns one slab of lines; striped warps interleave.
         lines_between_warps = lanes[1] if self._striped else lanes[1] * iterations[1]
 
         def start(thread: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -85,7 +85,7 @@ class PitchLinearStridedWarpRakedThreadMap(WarpThreadMap):
 
 
 class PitchLinearWarpStripedThreadMap(WarpThreadMap):
-    """Warps take turns along the strided axis. Usually wrong once they outnumber the strided warp accesses."""
+    """Warps interleave along the strided axis. Usually wrong once they outnumber the strided warp accesses."""
 
     _striped = True
 
