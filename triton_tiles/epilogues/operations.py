@@ -10,7 +10,7 @@ from .primitives import PRIMITIVES, REDUCTIONS
 # torch's decompositions of these are right in value, and also when they are differentiated.
 DECOMPOSED_BY_TORCH = frozenset(
     {
-        *("addcdiv", "addcmul", "conj_physical", "deg2rad", "heaviside", "isneginf", "isposinf", "lerp"),
+        *("addcdiv", "addcmul", "deg2rad", "heaviside", "isneginf", "isposinf", "lerp"),
         *("nan_to_num", "rad2deg"),
         # What `torch.autograd.grad` runs inside an epilogue.
         *("elu_backward", "hardshrink_backward", "hardsigmoid_backward", "hardswish_backward", "hardtanh_backward"),

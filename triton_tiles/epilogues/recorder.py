@@ -122,7 +122,7 @@ class Recorder(TorchDispatchMode):
             if name == "expand" or (_squeezed(result) == _squeezed(args[0]) and result.dtype == args[0].dtype):
                 return result
         elif name in CONSTANTS:
-            result = func(*args, **kwargs)
+            result = func(*map(self.unmarked, args), **kwargs)
             if name.endswith("_like") or result.numel() == 1:
                 value = args[-1] if CONSTANTS[name] is None else CONSTANTS[name]
                 if isinstance(value, Tensor):  # a number that is known only at run time

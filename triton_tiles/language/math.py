@@ -106,6 +106,25 @@ def integer_power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def shift_left(x: tl.tensor, places: tl.tensor) -> tl.tensor:
+    """As in torch, a negative number of places, or too large a one, shifts every bit out."""
+    last = constant(x.dtype.primitive_bitwidth - 1, x.dtype)
+    return tl.where((places & last) == places, x << (places & last), constant(0, x.dtype))
+
+
+@triton.jit
+def shift_right(x: tl.tensor, places: tl.tensor) -> tl.tensor:
+    last = constant(x.dtype.primitive_bitwidth - 1, x.dtype)
+    return tl.where((places & last) == places, x >> (places & last), x >> last >> constant(1, x.dtype))
+
+
+@triton.jit
+def copysign(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    negative = y.to(tl.int32 if y.dtype == tl.float32 else tl.int64, bitcast=True) < 0
+    return tl.where(negative, tl.abs(x) * -1, tl.abs(x))
+
+
+@triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
     if x.dtype == tl.float32 and compiling_for_nvidia():
         denominator = 1 + _exp2(x * -_LOG2_E)
