@@ -1,10 +1,34 @@
-"""Gluon operations under one name each, whatever Triton 3.6 to 3.9 call them."""
+"""Gluon under one set of names and with one behaviour, from Triton 3.6 to 3.9."""
+
+import atexit
+import sys
+from typing import Any
 
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.language._core import builtin
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 _memory = gl.shared_memory_descriptor
 reinterpret = getattr(_memory, "reinterpret", None) or _memory._reinterpret
+
+
+@builtin
+def wait_for_own_wgmma(running: Any, _semantic: Any = None) -> gl.tensor:
+    """Wait for this warpgroup's wgmmas alone. Triton 3.9 would add a barrier, to wait for the other warpgroup's too."""
+    result = warpgroup_mma_wait(0, (running,), _semantic=_semantic)
+    result.handle.set_attr("warpGroupLocal", _semantic.builder.get_unit_attr())
+    return result
+
+
+@atexit.register
+def _let_python_clear_triton() -> None:
+    """Keep Triton 3.9 from printing "nanobind: leaked" at exit.
+
+    Its C++ code never releases Gluon's layout classes, whose globals lead to its own bindings. Python empties the
+    globals only of modules that are still alive at the very end, so one of those classes is made to hold the modules.
+    """
+    prefixes = ("triton._C", "triton.language", "triton.experimental.gluon")
+    gl.BlockedLayout._modules = [module for name, module in sys.modules.copy().items() if name.startswith(prefixes)]

@@ -17,6 +17,7 @@ from .plan import Buffer, Descriptor, Int, Launch, Number, Pointer, leaves
 
 _TFLOAT32 = 11  # CUtensorMapDataType: TMA rounds fp32 as it loads, where the tensor cores would truncate
 _STREAM_AT = 3  # among a launcher's arguments, after the grid
+_KERNELS_KEPT = 4096
 _TENSOR_MAPS_KEPT = 64  # per descriptor. The caching allocator hands out the same few addresses again and again.
 
 # Inductor's allocation, on the current GPU. It skips the dispatcher, which is most of what `torch.empty_strided` costs.
@@ -31,7 +32,7 @@ def _flat_types(name: str) -> list[str]:
     return ["nvTmaDesc", *["i32"] * rank, *["i64"] * rank]
 
 
-@functools.cache
+@functools.lru_cache(_KERNELS_KEPT)
 def _load(variant: Variant, device: torch.device) -> tuple[Any, list[dict[str, Any]]]:
     """The kernel on the device, and the compiler's choices for each of its descriptors."""
     compiled = variant.compile(describe_device(device).arch)
@@ -43,6 +44,7 @@ def _load(variant: Variant, device: torch.device) -> tuple[Any, list[dict[str, A
         compiled.metadata = compiled.metadata._replace(tensordesc_meta=None)
     with torch.cuda.device(device):
         compiled._init_handles()
+    compiled.module = None  # or Triton would unload it with this object, while a launch or a CUDA graph still uses it
     return compiled, choices
 
 
@@ -61,13 +63,19 @@ def _tensor_maps(descriptor: Descriptor, choices: dict[str, Any]) -> Callable[[i
     return tensor_map
 
 
-def _entry(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
-    """The function that launches, and its arguments between the stream and the kernel's metadata."""
-    run = compiled.run
-    is_known = triton.__version__.startswith("3.6.") and type(run) is CudaLauncher
-    if is_known and not (run.global_scratch_size or run.profile_scratch_size):  # its wrapper only allocates those
-        return run.launch, (compiled.function, run.launch_cooperative_grid, run.launch_pdl, None, None)
-    return run, (compiled.function,)
+def _entry(compiled: Any, metadata: tuple[int, ...]) -> tuple[Callable[..., None], tuple[Any, ...], bool]:
+    """The function that launches, its arguments after the stream, and whether it takes the kernel's as one list.
+
+    Triton's wrapper around its C function only allocates scratch memory, so a kernel that needs none goes past it.
+    """
+    run, no_hooks, no_scratch = compiled.run, (None, None, None), (None, None)
+    is_bare = type(run) is CudaLauncher and not getattr(run, "gsan_enabled", False)
+    if not is_bare or run.global_scratch_size or run.profile_scratch_size:
+        return run, (compiled.function, metadata, *no_hooks), False
+    kernel = compiled.function, run.launch_cooperative_grid, run.launch_pdl
+    if triton.__version__.startswith("3.6."):
+        return run.launch, (*kernel, *no_scratch, metadata, *no_hooks), False
+    return run.launch, (*kernel, metadata, *no_hooks, *no_scratch, run.arg_annotations, run.kernel_signature), True
 
 
 class GpuLaunch:
@@ -75,12 +83,12 @@ class GpuLaunch:
 
     def __init__(self, launch: Launch, device: torch.device) -> None:
         compiled, choices = _load(Variant.of(launch), device)
-        self._run, leading = _entry(compiled)
-        programs, metadata = launch.programs, compiled.packed_metadata
+        self._programs, metadata = launch.programs // launch.cluster, compiled.packed_metadata
         if launch.cluster > 1:
             warps, _, shared_bytes = metadata
-            programs, metadata = programs // launch.cluster, (warps, launch.cluster, shared_bytes)
-        self._values: list[Any] = [programs, 1, 1, None, *leading, metadata, None, None, None]  # no hooks
+            metadata = warps, launch.cluster, shared_bytes
+        self._run, self._leading, self._takes_list = _entry(compiled, metadata)
+        self._values: list[Any] = [] if self._takes_list else [self._programs, 1, 1, None, *self._leading]
         self._pointers: list[tuple[int, int, int]] = []
         self._numbers: list[tuple[int, int, type]] = []
         self._descriptors: list[tuple[int, int, Callable[[int], Any]]] = []
@@ -101,14 +109,17 @@ class GpuLaunch:
 
     def __call__(self, buffers: Sequence[Any], stream: int) -> None:
         values = self._values.copy()
-        values[_STREAM_AT] = stream
         for at, slot, offset in self._pointers:
             values[at] = buffers[slot].data_ptr() + offset
         for at, slot, number_type in self._numbers:
             values[at] = number_type(buffers[slot])
         for at, slot, tensor_map in self._descriptors:
             values[at] = tensor_map(buffers[slot].data_ptr())
-        self._run(*values)
+        if self._takes_list:
+            self._run(self._programs, 1, 1, stream, *self._leading, values)
+        else:
+            values[_STREAM_AT] = stream
+            self._run(*values)
 
 
 class _Thread(threading.local):
@@ -126,7 +137,7 @@ def launch_all(
     # A new thread has no CUDA context until it sets a device, and a descriptor cannot be encoded without one.
     if current != index or not _thread.has_context:
         torch.cuda.set_device(index)
-        _thread.has_context = True
+        _thread.has_context = current == index
     try:
         allocated = [*starmap(_allocate, wanted)]
         buffers, stream = [*inputs, *allocated], torch._C._cuda_getCurrentRawStream(index)
@@ -135,4 +146,4 @@ def launch_all(
         return allocated
     finally:
         if current != index:
-            torch.cuda.set_device(current)
+            torch.cuda._maybe_exchange_device(current)  # `set_device` would open a context on a card that has none

@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from ...runtime.gluon import barrier
+from ...runtime.gluon import barrier, wait_for_own_wgmma
 from .pipeline import Pipeline, PipelineState
 
 
@@ -80,7 +80,7 @@ def _start_promoted(pipeline: Pipeline, state: PipelineState, k_tiles: gl.tensor
     Before a release, the barrier says that both have read the stage. The others keep the compiler from adding worse
     ones.
     """
-    total = warpgroup_mma_wait(0, _multiply(pipeline, state, _zeros(pipeline), False))
+    total = wait_for_own_wgmma(_multiply(pipeline, state, _zeros(pipeline), False)[0])
     barrier()
     for _ in range(1, k_tiles):
         previous, state = state, state.next()
@@ -88,7 +88,7 @@ def _start_promoted(pipeline: Pipeline, state: PipelineState, k_tiles: gl.tensor
         barrier()
         pipeline.consumer_release(previous)
         barrier()
-        total += warpgroup_mma_wait(0, running)
+        total += wait_for_own_wgmma(running[0])
     barrier()
     pipeline.consumer_release(state)
     return (total,), state
