@@ -179,15 +179,15 @@ def test_the_report_says_what_was_skipped_and_why(capsys):
 
     assert {name: type(module) for name, module in model.items()} == before | {"plain": tt.nn.Linear}
     assert capsys.readouterr().out.splitlines() == [
-        "plain (Linear): converted",
-        "ours (Linear): already converted",
-        "subclass (Subclass): skipped, as it is a subclass",
-        "patched (Linear): skipped, as its forward has been replaced",
-        "quantised (Linear): skipped, as its weight is a Quantised",
-        "complex (Linear): skipped, as its weight is torch.complex64 in the layout torch.strided",
-        "grouped (Conv2d): skipped, as it is not depthwise",
-        "reflected (Conv2d): skipped, as its padding_mode is 'reflect'",
-        "wide (Conv1d): skipped, as its filter is over 63 wide",
+        "ModuleDict: 7.9% of 508 parameters are on our kernels",
+        "  converted  2 linear layers",
+        "  left       1 linear layer (subclass): Subclass is a subclass",
+        "  left       1 linear layer (patched): its forward has been replaced",
+        "  left       1 linear layer (quantised): its weight is a Quantised",
+        "  left       1 linear layer (complex): its weight is torch.complex64 in the layout torch.strided",
+        "  left       1 convolution (grouped): it is not depthwise",
+        "  left       1 convolution (reflected): its padding_mode is 'reflect'",
+        "  left       1 convolution (wide): its filter is over 63 wide",
     ]
 
 
@@ -199,7 +199,7 @@ def test_only_modules_are_converted():
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 @pytest.mark.parametrize("convert_first", [False, True])
 @pytest.mark.parametrize(("make", "target"), [(gpt2_mlp, "c_fc"), (llama_mlp, "up_proj")], ids=["gpt2", "llama"])
-def test_lora(make, target, convert_first, capsys):
+def test_lora(make, target, convert_first):
     peft = pytest.importorskip("peft")
 
     def adapted(model):
@@ -208,8 +208,7 @@ def test_lora(make, target, convert_first, capsys):
 
     base = make()
     ours = adapted(converted(base)) if convert_first else adapted(copy.deepcopy(base))
-    tt.nn.convert(ours, report=True)
-    assert "unfused" in capsys.readouterr().out.splitlines()[0]
+    tt.nn.convert(ours)
     assert_alike(ours, adapted(base), randn(10, 16, grad=True), roundings=8)
 
 
@@ -230,4 +229,4 @@ def test_a_new_process_needs_the_libraries_only_to_unpickle_their_blocks(tmp_pat
         print([name for name in ("transformers", "timm", "torch.distributed.tensor") if name in sys.modules])
         print(*(kind.__module__ for kind in type(torch.load(sys.argv[1], weights_only=False)).__bases__))
     """
-    assert run_script(script, tmp_path / "layer.pt") == "[]\ntriton_tiles.nn.foreign transformers.pytorch_utils\n"
+    assert run_script(script, tmp_path / "layer.pt") == "[]\ntriton_tiles.nn.layers transformers.pytorch_utils\n"

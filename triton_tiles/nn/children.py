@@ -6,12 +6,7 @@ from torch import Tensor, nn
 
 from ..ops.common.torch_private import has_hooks
 from .fusion import Layer
-from .layers import Linear
-
-
-def type_name(kind: type) -> str:
-    """Identifies an exact type without importing its library."""
-    return f"{kind.__module__}.{kind.__name__}"
+from .layers import Conv1D, Linear
 
 
 def has_own_forward(module: nn.Module) -> bool:
@@ -26,7 +21,7 @@ def is_watched(module: nn.Module) -> bool:
 def as_layer(module: Any) -> Layer | None:
     """A wrapper such as LoRA, a parametrization and FSDP each give the child another type."""
     transposed = type(module) is not Linear
-    if is_watched(module) or (transposed and type_name(type(module)) != "triton_tiles.nn.foreign.Conv1D"):
+    if is_watched(module) or (transposed and Conv1D not in type(module).__bases__) or module._is_patched():
         return None
     if not isinstance(weight := module.weight, Tensor):  # torch.fx is tracing
         return None

@@ -1,64 +1,93 @@
 """`convert`. A module keeps its identity and all its state, and only its class changes."""
 
+import warnings
+from types import MethodType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from ..ops.common.arguments import OPERAND_TYPES
+from ..ops.common.distributed import any_distributed
 from ..ops.depthwise.op import MOST_TAPS
-from ..ops.gemm.sharding import any_distributed
-from . import foreign
-from .children import has_own_forward, type_name
-from .layers import DepthwiseConv1d, DepthwiseConv2d, Linear
+from . import foreign, layers
+from .report import Outcome, describe, warning_for
+from .subclasses import Mixin, subclass_of, type_name
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_REPLACEMENTS: dict[type, type] = {nn.Linear: Linear, nn.Conv1d: DepthwiseConv1d, nn.Conv2d: DepthwiseConv2d}
+_LAYERS: dict[type, type] = {nn.Linear: layers.Linear, nn.Conv1d: layers.DepthwiseConv1d, nn.Conv2d: layers.Conv2d}
+_OURS = (layers.Linear, layers.DepthwiseConv1d, layers.DepthwiseConv2d, Mixin)
+_CONV1D = "transformers.pytorch_utils.Conv1D"
 
 
 def convert(model: _Model, *, report: bool = False) -> _Model:
     """Put the model's linear layers, depthwise convolutions and known MLP blocks on our kernels, and return it.
 
     It works in place, and only on exact types. Parameters, ties, hooks and `state_dict` keys stay as they are.
-    With `report`, it prints a line for each module that it converted, and for each like one that it skipped.
+    With `report`, it prints what will run on our kernels, and why the rest will not. Without, it warns of layers
+    that someone else's change keeps off them.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    outcomes = [(name, module, _convert(module)) for name, module in model.named_modules()]
-    for name, module, outcome in outcomes if report else ():
-        if outcome:
-            unfused = hasattr(module, "_fused_parts") and module._fused_parts() is None  # type: ignore[operator]
-            note = "; unfused while its children are as they are" if unfused else ""
-            print(f"{name or 'the model'} ({type(module).__name__}): {outcome}{note}")
+    outcomes = [found for name, module in model.named_modules() if (found := _convert_layer(name, module))]
+    for module in model.modules():
+        if (mixin := foreign.MIXINS.get(type_name(type(module)))) and mixin is not layers.Conv1D:
+            _change_class(module, subclass_of(mixin, type(module)))
+    if report:
+        print(describe(model, outcomes))
+    elif warning := warning_for(outcomes):
+        warnings.warn(warning, stacklevel=2)
     return model
 
 
-def _convert(module: nn.Module) -> str | None:
-    """What became of the module, or None if it is nothing like those that we know."""
+def _convert_layer(name: str, module: Any) -> Outcome | None:
+    """What became of a linear layer or a convolution. None for any other module."""
     kind = type(module)
-    if kind in _REPLACEMENTS.values() or kind.__module__ == foreign.__name__:
-        return "already converted"
-    if kind not in _REPLACEMENTS and type_name(kind) not in foreign.MIXINS:
-        known = (base in _REPLACEMENTS or type_name(base) in foreign.MIXINS for base in kind.mro())
-        return "skipped, as it is a subclass" if any(known) else None
-    if obstacle := _obstacle(module):
-        return f"skipped, as {obstacle}"
-    module.__class__ = _REPLACEMENTS.get(kind) or foreign.subclass_of(type_name(kind))
-    return "converted"
-
-
-def _obstacle(module: Any) -> str | None:
-    if has_own_forward(module):
-        return "its forward has been replaced"
     is_convolution = isinstance(module, nn.Conv1d | nn.Conv2d)
+    if not (is_convolution or isinstance(module, nn.Linear) or _CONV1D in map(type_name, kind.__mro__)):
+        return None
+    if is_convolution and (reason := _unsupported_convolution(module)):
+        return Outcome(name, module, "convolution", reason)
+    what = "depthwise convolution" if is_convolution else "linear layer"
+    if not isinstance(module, _OURS):
+        if kind not in _LAYERS and type_name(kind) != _CONV1D:
+            return Outcome(name, module, what, f"{kind.__name__} is a subclass")
+        if reason := _unsupported_parameter(module, is_convolution):
+            return Outcome(name, module, what, reason, is_surprising=True)
+        if not _change_class(module, _LAYERS.get(kind) or subclass_of(layers.Conv1D, kind)):
+            return Outcome(name, module, what, "its forward has been replaced", is_surprising=True)
+    if module._is_patched():
+        return Outcome(name, module, what, "its class has been patched", is_surprising=True)
+    return Outcome(name, module, what)
+
+
+def _change_class(module: Any, kind: type) -> bool:
+    """False if a `forward` on the instance would hide the new class's.
+
+    Accelerate's `device_map` and offloading set one too, but it calls `_old_forward`, which can be the new class's.
+    """
+    wrapped = vars(module).get("_old_forward" if "_hf_hook" in vars(module) else "forward")
+    if wrapped is not None and wrapped != MethodType(type(module).forward, module):
+        return False
+    module.__class__ = kind
+    if "_hf_hook" in vars(module):
+        module._old_forward = MethodType(kind.forward, module)  # type: ignore[attr-defined]
+    else:
+        vars(module).pop("forward", None)  # removing Accelerate's hook leaves the class's own method there
+    return True
+
+
+def _unsupported_parameter(module: nn.Module, is_convolution: bool) -> str | None:
     for name, parameter in module.named_parameters(recurse=False):
         if type(parameter) not in (nn.Parameter, Tensor) and (is_convolution or not any_distributed([parameter])):
             return f"its {name} is a {type(parameter).__name__}"
         if parameter.dtype not in OPERAND_TYPES or parameter.layout != torch.strided:
             return f"its {name} is {parameter.dtype} in the layout {parameter.layout}"
-    if not is_convolution:
-        return None
-    if module.groups != module.in_channels or module.groups == 1:
+    return None
+
+
+def _unsupported_convolution(module: nn.Conv1d | nn.Conv2d) -> str | None:
+    if module.groups != module.in_channels or (module.groups == 1 and not isinstance(module, _OURS)):
         return "it is not depthwise"
     if module.padding_mode != "zeros":
         return f"its padding_mode is {module.padding_mode!r}"

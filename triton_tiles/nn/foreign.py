@@ -4,7 +4,6 @@ A block looks at its children on every call, since hooks and wrappers come and g
 own `forward` runs.
 """
 
-import functools
 import importlib
 from typing import Any
 
@@ -13,8 +12,9 @@ from torch import Tensor, nn
 from ..epilogues import geglu, gelu, gelu_tanh, relu, silu, swiglu
 from ..epilogues.decorator import epilogue
 from . import layers
-from .children import as_gated_layers, as_layer, does_nothing, is_watched, type_name
+from .children import as_gated_layers, as_layer, does_nothing, is_watched
 from .fusion import Fusion, fused_mlp, fusion_of
+from .subclasses import Mixin, is_as_shipped, is_patched, subclass_of, type_name
 
 
 @epilogue
@@ -39,7 +39,7 @@ _GATED = {"gelu": fusion_of(geglu), "gelu_tanh": fusion_of(geglu_tanh), "silu": 
 
 def _fusion(activation: nn.Module, known: dict[str, Fusion]) -> Fusion | None:
     name = _ACTIVATIONS.get(type_name(type(activation)))
-    if name is None or is_watched(activation):
+    if name is None or is_watched(activation) or not is_as_shipped(type(activation)):
         return None
     return known.get("gelu_tanh" if type(activation) is nn.GELU and activation.approximate == "tanh" else name)
 
@@ -50,60 +50,48 @@ def _parts(first: nn.Module, activation: nn.Module, second: nn.Module) -> Any:
     return None if inner is None or fusion is None or outer is None else ((inner,), fusion, outer)
 
 
-class _Conv1D:
-    def forward(self: Any, x: Tensor) -> Tensor:
-        return layers.linear(x, self.weight.t(), self.bias)  # torch.fx patches the name in that module only
-
-
-class _GPT2MLP:
+class _GPT2MLP(Mixin):
     def _fused_parts(self: Any) -> Any:
         return _parts(self.c_fc, self.act, self.c_proj)
 
     def forward(self: Any, hidden_states: Tensor) -> Tensor:
-        if (parts := self._fused_parts()) is None:
+        if is_patched(self) or (parts := self._fused_parts()) is None:
             return super().forward(hidden_states)  # type: ignore[misc]
         return self.dropout(fused_mlp(hidden_states, *parts))
 
 
-class _LlamaMLP:
+class _LlamaMLP(Mixin):
     def _fused_parts(self: Any) -> Any:
         found, fusion = as_gated_layers(self), _fusion(self.act_fn, _GATED)
         return None if found is None or fusion is None else (found[0], fusion, found[1])
 
     def forward(self: Any, x: Tensor) -> Tensor:
-        if (parts := self._fused_parts()) is None:
+        if is_patched(self) or (parts := self._fused_parts()) is None:
             return super().forward(x)  # type: ignore[misc]
         return fused_mlp(x, *parts)
 
 
-class _Mlp:
+class _Mlp(Mixin):
     def _fused_parts(self: Any) -> Any:
         return _parts(self.fc1, self.act, self.fc2) if does_nothing(self.drop1) and does_nothing(self.norm) else None
 
     def forward(self: Any, x: Tensor) -> Tensor:
-        if (parts := self._fused_parts()) is None:
+        if is_patched(self) or (parts := self._fused_parts()) is None:
             return super().forward(x)  # type: ignore[misc]
         return self.drop2(fused_mlp(x, *parts))
 
 
-MIXINS = {
+MIXINS: dict[str, type[Mixin]] = {
     "timm.layers.mlp.Mlp": _Mlp,
     "transformers.models.gpt2.modeling_gpt2.GPT2MLP": _GPT2MLP,
     "transformers.models.llama.modeling_llama.LlamaMLP": _LlamaMLP,
-    "transformers.pytorch_utils.Conv1D": _Conv1D,
+    "transformers.pytorch_utils.Conv1D": layers.Conv1D,
 }
 
 
-@functools.cache
-def subclass_of(original: str) -> type:
-    """It keeps the original's name, by which libraries choose what to wrap, shard or leave whole."""
-    home, _, name = original.rpartition(".")
-    return type(name, (MIXINS[original], getattr(importlib.import_module(home), name)), {"__module__": __name__})
-
-
 def __getattr__(name: str) -> type:
-    """This is where pickle looks for the subclasses."""
-    for original in MIXINS:
+    """This is where the pickles of release 9cffb4d look for the subclasses."""
+    for original, mixin in MIXINS.items():
         if original.endswith(f".{name}"):
-            return subclass_of(original)
+            return subclass_of(mixin, getattr(importlib.import_module(original.rpartition(".")[0]), name))
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,11 +1,22 @@
-"""Single layers. Each differs from torch's only in `forward`, so `convert` can give its class to an existing one."""
+"""Single layers. Each differs from torch's only in `forward`, so `convert` can give its class to an existing one.
+
+Where someone has replaced what torch's `forward` consists of, torch's `forward` runs.
+"""
+
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..ops.copy.api import copy
 from ..ops.depthwise.api import depthwise_conv1d, depthwise_conv2d
 from ..ops.gemm.api import linear
+from .subclasses import Mixin, as_shipped, is_patched
+
+_LINEAR = as_shipped(nn.Linear)
+_CONV1D = as_shipped(nn.Conv1d), as_shipped(nn.Conv1d, "_conv_forward")
+_CONV2D = as_shipped(nn.Conv2d), as_shipped(nn.Conv2d, "_conv_forward")
 
 
 def _contiguous(x: Tensor) -> Tensor:
@@ -32,8 +43,20 @@ def _zero_padding(layer: nn.Conv1d | nn.Conv2d) -> str | tuple[int, ...]:
 class Linear(nn.Linear):
     """`torch.nn.Linear` on `tt.linear`."""
 
+    def _is_patched(self) -> bool:
+        return nn.Linear.forward is not _LINEAR or F.linear is not torch._C._nn.linear
+
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias)
+        return super().forward(input) if self._is_patched() else linear(input, self.weight, self.bias)
+
+
+class Conv1D(Mixin):
+    """For transformers' `Conv1D`, a linear layer whose weight is stored transposed."""
+
+    _is_patched = is_patched
+
+    def forward(self: Any, x: Tensor) -> Tensor:
+        return super().forward(x) if is_patched(self) else linear(x, self.weight.t(), self.bias)  # type: ignore[misc]
 
 
 class DepthwiseConv2d(nn.Conv2d):
@@ -55,14 +78,31 @@ class DepthwiseConv2d(nn.Conv2d):
         geometry = (kernel_size, stride, padding, dilation)
         super().__init__(channels, multiplier * channels, *geometry, channels, bias, device=device, dtype=dtype)
 
+    def _is_patched(self) -> bool:
+        return nn.Conv2d.forward is not _CONV2D[0] or nn.Conv2d._conv_forward is not _CONV2D[1]
+
     def forward(self, input: Tensor) -> Tensor:
+        if self._is_patched() or self.groups != self.in_channels:
+            return super().forward(input)
         x = _with_channels(input, self.groups, -3)
         return depthwise_conv2d(x, self.weight, self.bias, self.stride, _zero_padding(self), self.dilation)
+
+
+class Conv2d(DepthwiseConv2d):
+    """What `convert` makes. It has torch's constructor, since PEFT builds dense adapters from a layer's type."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super(DepthwiseConv2d, self).__init__(*args, **kwargs)
 
 
 class DepthwiseConv1d(nn.Conv1d):
     """Only `convert` makes these. As torch's, the result is contiguous whatever the input, and so can be viewed."""
 
+    def _is_patched(self) -> bool:
+        return nn.Conv1d.forward is not _CONV1D[0] or nn.Conv1d._conv_forward is not _CONV1D[1]
+
     def forward(self, input: Tensor) -> Tensor:
+        if self._is_patched() or self.groups != self.in_channels:
+            return super().forward(input)
         x = _contiguous(_with_channels(input, self.groups, -2))
         return depthwise_conv1d(x, self.weight, self.bias, self.stride, _zero_padding(self), self.dilation)

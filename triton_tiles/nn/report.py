@@ -1,0 +1,89 @@
+"""What `convert` says about its work."""
+
+import functools
+import inspect
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from types import FunctionType
+from typing import NamedTuple
+
+from torch import nn
+
+
+class Outcome(NamedTuple):
+    """What became of a module. It runs on our kernels unless there is a `reason` why not."""
+
+    name: str
+    module: nn.Module
+    kind: str
+    reason: str | None = None
+    is_surprising: bool = False  # a module like it is normally converted
+
+
+def describe(model: nn.Module, outcomes: Sequence[Outcome]) -> str:
+    """A line for each kind of module that is converted, and one for each reason why others are not."""
+    outcomes = [
+        x._replace(reason="its parent uses its weight and never calls it")
+        if not x.reason and _is_bypassed(model, x.name)
+        else x
+        for x in outcomes
+    ]
+    total, converted = _count_parameters([model], recurse=True), [x for x in outcomes if not x.reason]
+    covered = _count_parameters(x.module for x in converted)
+    lines = [f"{type(model).__name__}: {covered / max(total, 1):.1%} of {total:,} parameters are on our kernels"]
+    lines += [f"  converted  {_counted(group)}" for group in _grouped(converted)]
+    lines += [f"  left       {_explained(group)}" for group in _grouped(x for x in outcomes if x.reason)]
+    return "\n".join(lines)
+
+
+def warning_for(outcomes: Sequence[Outcome]) -> str | None:
+    """Nothing, unless the result is one that the caller would not expect."""
+    left, converted = [x for x in outcomes if x.reason], [x for x in outcomes if not x.reason]
+    subclasses = [x for x in left if x.kind == "linear layer"]
+    is_minor = _count_parameters(x.module for x in subclasses) <= _count_parameters(x.module for x in converted)
+    reasons = "; ".join(map(_explained, _grouped(x for x in left if x.is_surprising or not (converted and is_minor))))
+    if not converted:
+        return f"convert changed nothing: it left {reasons}" if reasons else "convert found no layer that it knows"
+    return f"convert left {reasons}" if reasons else None
+
+
+def _grouped(outcomes: Iterable[Outcome]) -> Iterable[list[Outcome]]:
+    groups = defaultdict(list)
+    for outcome in outcomes:
+        groups[outcome.kind, outcome.reason].append(outcome)
+    return groups.values()
+
+
+def _counted(group: Sequence[Outcome]) -> str:
+    return f"{len(group)} {group[0].kind}{'s' * (len(group) > 1)}"
+
+
+def _explained(group: Sequence[Outcome]) -> str:
+    return f"{_counted(group)} ({group[0].name or 'the model'}{', ...' * (len(group) > 1)}): {group[0].reason}"
+
+
+def _count_parameters(modules: Iterable[nn.Module], recurse: bool = False) -> int:
+    """Tied ones count once."""
+    return sum({id(x): x.numel() for module in modules for x in module.parameters(recurse)}.values())
+
+
+def _is_bypassed(model: nn.Module, name: str) -> bool:
+    owner, _, attribute = name.rpartition(".")
+    source, child = _source_of_methods(type(model.get_submodule(owner))), rf"\bself\.{re.escape(attribute)}"
+    return bool(re.search(child + r"\.weight\b", source)) and not re.search(child + r"\(", source)
+
+
+@functools.lru_cache(256)
+def _source_of_methods(kind: type) -> str:
+    """Of `forward` and the methods that it names, as far as their source can be found."""
+    names, sources = ["forward"], []
+    for name in names:
+        for base in kind.__mro__:
+            if isinstance(method := inspect.unwrap(vars(base).get(name)), FunctionType):  # type: ignore[arg-type]
+                try:
+                    sources.append(inspect.getsource(method))
+                except OSError:
+                    continue
+                names += set(re.findall(r"\bself\.(\w+)", sources[-1])).difference(names)
+    return "\n".join(sources)

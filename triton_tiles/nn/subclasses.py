@@ -1,0 +1,60 @@
+"""Subclasses of other people's modules, made on first use. A converted module is an instance of one."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from ..ops.common.torch_private import constant_under_compile
+
+_made: "weakref.WeakValueDictionary[tuple[type, type], type]" = weakref.WeakValueDictionary()
+
+
+def type_name(kind: type) -> str:
+    """Identifies an exact type without importing its library."""
+    return f"{kind.__module__}.{kind.__name__}"
+
+
+def as_shipped(kind: type, name: str = "forward") -> Callable[..., Any] | None:
+    """The method as its class's source defines it, or None if someone has put another in its place."""
+    method = getattr(kind, name)
+    home = getattr(method, "__globals__", {}).get("__name__")
+    return method if home == kind.__module__ and method.__qualname__ == f"{kind.__qualname__}.{name}" else None
+
+
+class Mixin:
+    """Goes in front of a module's own class, which is `_original`."""
+
+    _original: Any
+    _shipped_forward: Any
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickle could not find the subclass by name, so it stores what the subclass is made from."""
+        reduced = super().__reduce_ex__(protocol)
+        kind = type(self)
+        if "_original" not in vars(kind) or reduced[1] != (kind,):
+            return reduced
+        return new_instance, kind.__bases__, *reduced[2:]
+
+
+def subclass_of(mixin: type[Mixin], original: type) -> type:
+    """It keeps the original's name, by which libraries choose what to wrap, shard or leave whole."""
+    if (kind := _made.get((mixin, original))) is None:
+        members = {"__module__": mixin.__module__, "_original": original, "_shipped_forward": (as_shipped(original),)}
+        kind = _made[mixin, original] = type(original.__name__, (mixin, original), members)
+    return kind
+
+
+def new_instance(mixin: type[Mixin], original: type) -> nn.Module:
+    return object.__new__(subclass_of(mixin, original))
+
+
+def is_patched(module: Any) -> bool:
+    """Whether the `forward` of a `Mixin`'s original class has been replaced."""
+    return module._original.forward is not module._shipped_forward[0]
+
+
+@constant_under_compile
+def is_as_shipped(kind: type) -> bool:
+    return as_shipped(kind) is not None
