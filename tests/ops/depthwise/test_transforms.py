@@ -9,7 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import triton_tiles as tt
 from tests.ops.depthwise.helpers import FORMATS, operands, ours, reference
-from tests.support import assert_matches, quarters
+from tests.support import assert_matches, kernels_of, quarters, recording
 from triton_tiles.epilogues.composition import identity
 from triton_tiles.epilogues.serialization import serialize
 from triton_tiles.plans.depthwise import Settings
@@ -58,6 +58,45 @@ def test_autocast_with_fp32_parameters(device):
     found, expected = (torch.autograd.grad(result.sum(), weight)[0] for result in (y, exact))
     assert found.dtype == torch.float32
     assert torch.equal(found, expected.bfloat16().float())
+
+
+@pytest.mark.parametrize(("shape", "taps", "multiplier"), [((2, 4, 6, 5), (3, 2), 1), ((2, 3, 9), (4,), 2)])
+def test_autocast_packs_a_channels_last_layers_filters_once(shape, taps, multiplier, device):
+    x, weight, _ = operands(shape, taps, "nhwc", multiplier=multiplier)
+    exact = reference(x, weight)  # quarters are exact in bf16, and so are these short sums
+    expected = (exact.bfloat16(), *torch.autograd.grad(exact.sum(), (x, weight)))
+    for _ in range(2):  # the second call comes from the launch cache
+        with recording() as plans:
+            with torch.autocast(device, torch.bfloat16):
+                y = ours(x, weight)
+            gradients = torch.autograd.grad(y, (x, weight), torch.ones_like(y))
+        assert kernels_of(plans) == [*["tiled_convolution"] * 2, "tiled_weight_gradient", "finish_reduction"]
+        torch.testing.assert_close((y, *gradients), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("transform", ["second derivative", "vmap", "compile", "checkpoint"])
+def test_packed_filters_under_transforms(transform, device):
+    x, weight, _ = operands((2, 4, 4, 4), (2, 2), "nhwc")
+
+    def gradients(convolution, casts):
+        def layer(x, weight):
+            with torch.autocast(device, torch.bfloat16, casts):
+                return convolution(x, weight).float()
+
+        match transform:
+            case "second derivative":
+                (y,) = torch.autograd.grad(layer(x, weight).sum(), x, create_graph=True)
+                return torch.autograd.grad(y.sum(), weight)
+            case "vmap":
+                weights = torch.stack([weight, -weight])
+                return torch.vmap(torch.func.grad(lambda x, w: layer(x, w).sum(), (0, 1)), (None, 0))(x, weights)
+            case "compile":
+                y = torch.compile(layer, backend="aot_eager", fullgraph=True)(x, weight)
+            case _:
+                y = torch.utils.checkpoint.checkpoint(layer, x, weight, use_reentrant=False)
+        return y, *torch.autograd.grad(y.sum(), (x, weight))
+
+    torch.testing.assert_close(gradients(ours, True), gradients(reference, False), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("name", FORMATS)

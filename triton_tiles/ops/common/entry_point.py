@@ -72,7 +72,7 @@ class PreparedCall:
 
     def __init__(self, viewed: ViewedCall, inputs: Sequence[Any]) -> None:
         op, uncast, sources, self._result_shapes = viewed
-        call, self._derivation = uncast.cast(), None
+        call, self._derivation = op.cast(uncast), None
         kept = [False] * len(inputs)
         if needs_autograd(uncast.tensors):
             self._derivation = Derivation(op, call, sources, is_cached=True)
@@ -110,9 +110,16 @@ def _steps(given: Any, source: Viewed, view: Tensor, cast: Tensor, is_kept: bool
     elif is_kept:
         steps.append(partial(as_tensor, "args"))
     # A cast chooses its own strides, which can depend on the view unless the tensor is dense.
-    moves = view.data_ptr() != source.data.data_ptr() or (cast is not view and not given.is_contiguous())
+    reorders = cast.stride() != view.stride()
+    moves = view.data_ptr() != source.data.data_ptr() or reorders or (cast is not view and not given.is_contiguous())
     if view is not source.data and (is_kept or moves):
         steps.append(partial(view_as, shape=source.shape, transposed=source.transposed))
-    if cast is not view:
+    if reorders:
+        steps.append(partial(_cast_strided, tuple(cast.shape), cast.stride(), cast.dtype))
+    elif cast is not view:
         steps.append(methodcaller("to", dtype=cast.dtype))
     return steps
+
+
+def _cast_strided(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, x: Tensor) -> Tensor:
+    return x.new_empty_strided(shape, strides, dtype=dtype).copy_(x)

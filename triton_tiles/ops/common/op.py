@@ -105,6 +105,10 @@ class FusedOp(abc.ABC):
         """The axes of a full-size result from the outermost in memory to the innermost, if it is not contiguous."""
         return None
 
+    def cast(self, call: Call) -> Call:
+        """The call with autocast's casts made. An op may have them write the layout that its kernels want."""
+        return call.cast()
+
     def candidates(self, job: Job) -> Mapping[str, Any]:
         """Configurations worth timing, the likeliest first, by names that hold throughout `tuning_sizes`."""
         return {}
@@ -128,8 +132,8 @@ class FusedOp(abc.ABC):
         if unchecked.get() or not torch_private.can_skip_dispatcher(tensors):
             return self.op(*call.serialized())
         if needs_autograd(tensors):
-            return self.run_with_autograd(call.cast(), tensors, self.run)
-        return self.run(call.cast())
+            return self.run_with_autograd(self.cast(call), tensors, self.run)
+        return self.run(self.cast(call))
 
     def into(self, call: Call, out: Tensor) -> None:
         """Run the call, and write its one result into `out`."""

@@ -59,7 +59,7 @@ def register(name: str, op: FusedOp) -> None:
 
 def checked(op: FusedOp, *serialized: Any) -> Call:
     """The call, with its operands cast. It may come from a stored model, so nothing about it is taken on trust."""
-    call = Call.parsed(*serialized).cast()
+    call = op.cast(Call.parsed(*serialized))
     op.check(call)
     shape = op.shape(call)
     for index, argument in enumerate(call.args):

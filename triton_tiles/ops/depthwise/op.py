@@ -48,6 +48,10 @@ def check_settings(settings: Settings, shape: Sequence[int], sequence: bool = Fa
         )
 
 
+def _is_well_formed(call: Call) -> bool:
+    return [x.ndim >= 4 for x in call.operands] == [True, True] and len(call.settings) == len(Settings._fields)
+
+
 class _Pass(FusedOp):
     """The operands are two of the input, the weight and the output (or their gradients). The result is the third."""
 
@@ -61,7 +65,7 @@ class _Pass(FusedOp):
         return {"input": shape, "weight": settings.weight_shape(shape), "output": settings.output_shape(shape)}
 
     def check(self, call: Call) -> None:
-        if len(call.operands) != 2 or call.operands[0].ndim < 4 or len(call.settings) != len(Settings._fields):
+        if not _is_well_formed(call):
             raise ValueError(f"the op takes two operands of at least four axes, and {len(Settings._fields)} settings")
         first, second = call.operands
         checks.check_tensor(self.roles[0], first, OPERAND_TYPES)
@@ -105,6 +109,16 @@ class Forward(_Pass):
 
     def shape(self, call: Call) -> tuple[int, ...]:
         return Settings(*call.settings).output_shape(call.operands[0].shape)
+
+    def cast(self, call: Call) -> Call:
+        """For channels-last images, the weight's cast also puts its channels last, so neither pass has to repack it."""
+        if call.operand_dtype is None or not _is_well_formed(call):
+            return call.cast()
+        x, weight = call.operands
+        if Settings(*call.settings).channels_last and weight.dtype == torch.float32:
+            weight = weight.movedim(-4, -1).to(call.operand_dtype, memory_format=torch.contiguous_format)
+            call = call._replace(operands=[x, weight.movedim(-1, -4)])
+        return call.cast()
 
     def plan(self, job: Job, config: Any = None) -> Plan:
         return depthwise.plan_forward(job, config)

@@ -91,7 +91,7 @@ def _channels_last_copy(builder: PlanBuilder, problem: Problem, weight: Strided)
 
 def launch_tiled(builder: PlanBuilder, problem: Problem, weight: Strided, store: Store, config: TiledConfig) -> None:
     window, source, lanes = problem.window, problem.source, _lanes(builder, problem, config)
-    if problem.channels_last:
+    if problem.channels_last and weight.strides[-3] != 1:
         weight = _channels_last_copy(builder, problem, weight)
     sweep = make_sweep(window.rows, window.transposed, config.rows, config.unrolled)
     vector, tiles = problem.column_vector(source), lanes.tile_columns.value
