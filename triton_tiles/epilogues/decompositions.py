@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, where
 
+from .primitives import computed_in
 from .refusal import Refusal
 
 Value = Tensor | float
@@ -22,7 +23,19 @@ _GELU_SCALE, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 
 
 def _tensor(value: Value, like: Value) -> Tensor:
-    return value if isinstance(value, Tensor) else torch.scalar_tensor(value, dtype=torch.result_type(value, like))
+    """A number in the type that it has beside `like`, where it may wrap or overflow."""
+    if isinstance(value, Tensor):
+        return value
+    dtype = torch.result_type(value, like)
+    if not dtype.is_floating_point:
+        return torch.scalar_tensor(value, dtype=torch.int64).to(dtype)
+    return torch.scalar_tensor(value * math.inf if abs(value) > torch.finfo(dtype).max else value, dtype=dtype)
+
+
+def _divided(x: Tensor, y: Value) -> Tensor:
+    """Correctly rounded. The cast keeps a constant divisor from becoming a product with its reciprocal."""
+    y = _tensor(y, x)
+    return x / (y if y.ndim else y.double().to(y.dtype))
 
 
 @functools.cache
@@ -41,7 +54,17 @@ def _first_takes_ties(function: Callable[..., Tensor], tensor_bound: bool = True
 def _bounded(x: Tensor, bound: Value, below: bool) -> Tensor:
     """`x`, kept from going `below` the bound, or else above it."""
     within, beyond = (torch.ge, torch.lt) if below else (torch.le, torch.gt)
+    if not x.is_floating_point() and x.dtype != torch.bool:  # a number may lie outside the type's range
+        limits, extreme = torch.iinfo(x.dtype), torch.maximum if below else torch.minimum
+        bound = bound if isinstance(bound, Tensor) else torch.scalar_tensor(bound, dtype=torch.int64)
+        if not bound.ndim:
+            bound = where(
+                bound.long() < limits.min, limits.min, where(bound.long() > limits.max, limits.max, bound.long())
+            )
+        return extreme(x, bound.to(x.dtype))
     if not isinstance(bound, Tensor):
+        if math.isnan(bound):
+            return x * 0 + bound
         reaches = beyond if _first_takes_ties(torch.clamp, tensor_bound=False) else torch.le if below else torch.ge
         return where(reaches(x, bound), bound, x)
     if _first_takes_ties(torch.clamp):
@@ -62,6 +85,8 @@ def _extreme_of_numbers(x: Tensor, y: Tensor, largest: bool) -> Tensor:
 
 
 def _hardtanh(x: Tensor, min_val: Value = -1, max_val: Value = 1) -> Tensor:
+    if not x.is_floating_point():
+        return _clamp(x, min_val, max_val)
     return where(x <= min_val, min_val, where(x >= max_val, max_val, x))
 
 
@@ -95,14 +120,13 @@ def _pow(x: Value, exponent: Value) -> Any:
         return x.sqrt() if exponent > 0 else x.rsqrt()
     if exponent not in range(-8, 9):
         return NotImplemented
-    power = math.prod([x] * abs(int(exponent)), start=torch.ones_like(x))
-    return power if exponent >= 0 else 1 / power
+    return math.prod([x if exponent >= 0 else x.reciprocal()] * abs(int(exponent)), start=torch.ones_like(x))
 
 
 def _fmod(x: Tensor, y: Value) -> Any:
     if torch.result_type(x, y).is_floating_point:
         return NotImplemented
-    return x - y * torch.div(x, y, rounding_mode="trunc")
+    return x - _tensor(y, x) * torch.div(x, y, rounding_mode="trunc")
 
 
 def _truncated_too_high(rest: Tensor, divisor: Tensor) -> Tensor:
@@ -110,7 +134,9 @@ def _truncated_too_high(rest: Tensor, divisor: Tensor) -> Tensor:
     return (rest != 0) & ((rest < 0) != (divisor < 0))
 
 
-def _remainder(x: Value, y: Value) -> Tensor:
+def _remainder(x: Value, y: Value) -> Any:
+    if torch.result_type(x, y).is_floating_point:
+        return NotImplemented
     x, y = _tensor(x, y), _tensor(y, x)
     rest = torch.fmod(x, y)
     return where(_truncated_too_high(rest, y), rest + y, rest)
@@ -119,17 +145,20 @@ def _remainder(x: Value, y: Value) -> Tensor:
 def _div(x: Tensor, y: Value, rounding_mode: str | None = None) -> Any:
     floating = torch.result_type(x, y).is_floating_point
     if rounding_mode == "trunc" and floating:
-        return (x / y).trunc()
+        return _divided(_tensor(x, y), y).trunc()
     if rounding_mode != "floor":
         return NotImplemented
     x, y = _tensor(x, y), _tensor(y, x)
     rest = torch.fmod(x, y)
-    truncated = where(y == 0, x / y, ((x - rest) / y).round()) if floating else x.div(y, rounding_mode="trunc")
+    truncated = where(y == 0, x / y, _divided(x - rest, y).round()) if floating else x.div(y, rounding_mode="trunc")
     return where(_truncated_too_high(rest, y), truncated - 1, truncated)
 
 
 def _round(x: Tensor, decimals: int = 0) -> Any:
-    return (x * 10.0**decimals).round() / 10.0**decimals if decimals else NotImplemented
+    if not decimals:
+        return NotImplemented
+    scale = 10.0 ** abs(decimals)
+    return _divided((x * scale).round(), scale) if decimals > 0 else _divided(x, scale).round() * scale
 
 
 def _times_logarithm(x: Value, y: Value, logarithm: Callable[[Tensor], Tensor]) -> Tensor:
@@ -140,7 +169,14 @@ def _times_logarithm(x: Value, y: Value, logarithm: Callable[[Tensor], Tensor]) 
 
 
 def _ldexp(x: Tensor, exponent: Tensor) -> Tensor:
-    return x * exponent.exp2()
+    if exponent.is_floating_point() or not x.is_floating_point():
+        return x * torch.pow(2.0, exponent)
+    # In three steps, because the power of two may be out of range where the product is not.
+    limit = 3 * int(math.log2(torch.finfo(wide := computed_in(x.dtype)).max) - 3)
+    exponent = exponent.long().clamp(-limit, limit)
+    third = exponent.div(3, rounding_mode="trunc")
+    step = third.to(wide).exp2()
+    return x.to(wide) * step * step * (exponent - 2 * third).to(wide).exp2()
 
 
 def _logit(x: Tensor, eps: Value | None = None) -> Tensor:
@@ -154,16 +190,19 @@ def _index_put(x: Tensor, indices: list[Tensor | None], value: Tensor, accumulat
     mask = indices[0]
     if len(indices) > 1 or mask is None or mask.dtype != torch.bool or mask.shape != x.shape or value.ndim:
         raise Refusal("only `x[mask] = number` is elementwise; use torch.where")
-    return where(mask, x + value if accumulate else value, x)
+    return x.masked_fill(mask, value) if not accumulate else where(mask, x + value, x)
 
 
 def _sinc(x: Tensor) -> Tensor:
-    angle = where(x == 0, 1, x) * math.pi
-    return where(x == 0, 1, angle.sin() / angle)
+    """Near zero it is a series, because the quotient's derivative cancels there."""
+    near = x.abs() < 1 / 16
+    angle, square = where(near, 1, x) * math.pi, (where(near, x, 0) * math.pi) ** 2
+    series = functools.reduce(lambda rest, n: 1 - square * rest * (1 / (n * (n + 1))), range(10, 0, -2), _tensor(1, x))
+    return where(near, series, angle.sin() / angle)
 
 
 def _sign(x: Tensor) -> Tensor:
-    return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+    return x if x.dtype == torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
 def _reduced(loss: Tensor, reduction: int) -> Tensor:
@@ -171,9 +210,34 @@ def _reduced(loss: Tensor, reduction: int) -> Tensor:
     return loss if reduction == 0 else loss.mean() if reduction == 1 else loss.sum()
 
 
+def _smooth_l1(x: Tensor, target: Tensor, beta: Value) -> Tensor:
+    error, beta = x - target, _tensor(beta, x)
+    near = where(error.abs() < beta, error, 0)
+    return where(error.abs() < beta, 0.5 * near * near / where(beta == 0, 1, beta), error.abs() - 0.5 * beta)
+
+
 def _huber(x: Tensor, target: Tensor, delta: Value) -> Tensor:
     error = x - target
-    return where(error.abs() < delta, 0.5 * error * error, (error.abs() - 0.5 * delta) * delta)
+    near = where(error.abs() < delta, error, 0)
+    return where(error.abs() < delta, 0.5 * near * near, (error.abs() - 0.5 * delta) * delta)
+
+
+def _logical(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda x, y: function(*(operand.to(torch.result_type(x, y)).bool() for operand in (x, y)))
+
+
+def _masked_fill(x: Tensor, mask: Tensor, value: Value) -> Tensor:
+    return where(mask, _tensor(value, x).to(x.dtype), x)
+
+
+def _elu_backward(gradient: Tensor, alpha: Value, scale: Value, input_scale: Value, is_result: bool, x: Tensor) -> Any:
+    if is_result:
+        return gradient * where(x > 0, scale, (x + alpha * scale) * input_scale)
+    return gradient * where(x > 0, scale, (where(x > 0, 0, x) * input_scale).exp() * (alpha * scale * input_scale))
+
+
+def _hardswish_backward(gradient: Tensor, x: Tensor) -> Tensor:
+    return where(x <= -3, 0, where(x >= 3, gradient, gradient * (_hardtanh(x, -3, 3) / 3 + 0.5)))
 
 
 def _binary_cross_entropy_with_logits(
@@ -185,7 +249,12 @@ def _binary_cross_entropy_with_logits(
 
 
 # These get their operands as they are. All others get them in the type that the result is computed in.
-WITHOUT_PROMOTION = {"masked_fill", "index_put", "copy"}
+WITHOUT_PROMOTION = {
+    *("masked_fill", "index_put", "copy", "ldexp", "isnan", "isinf", "isposinf", "isneginf", "signbit"),
+    *("logical_not", "logical_and", "logical_or", "logical_xor"),
+}
+# A number that bounds integers keeps its own range.
+CLAMPS = {"clamp", "clamp_min", "clamp_max", "hardtanh"}
 
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "add": lambda x, y, alpha=None: NotImplemented if alpha is None else x + _tensor(y, x) * alpha,
@@ -214,12 +283,12 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "__rshift__": torch.bitwise_right_shift,
     "bitwise_not": lambda x: x ^ (True if x.dtype == torch.bool else -1),
     "logical_not": lambda x: ~x.bool(),
-    "logical_and": lambda x, y: x.bool() & y.bool(),
-    "logical_or": lambda x, y: x.bool() | y.bool(),
-    "logical_xor": lambda x, y: x.bool() ^ y.bool(),
-    "masked_fill": lambda x, mask, value: where(mask, value, x),
+    "logical_and": _logical(torch.bitwise_and),
+    "logical_or": _logical(torch.bitwise_or),
+    "logical_xor": _logical(torch.bitwise_xor),
+    "masked_fill": _masked_fill,
     "fill": lambda x, value: where(torch.zeros_like(x, dtype=torch.bool), x, value),
-    "copy": lambda x, source, non_blocking=False: source,
+    "copy": lambda x, source, non_blocking=False: _tensor(source, x),
     "index_put": _index_put,
     "ldexp": _ldexp,
     "logit": _logit,
@@ -230,8 +299,8 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "clamp_max": lambda x, max: _clamp(x, max=max),
     "lerp": lambda start, end, weight: start + (end - start) * weight,
     "relu": lambda x: where(x <= 0, 0, x),
-    "leaky_relu": lambda x, negative_slope=0.01: where(x > 0, x, x * negative_slope),
-    "_prelu_kernel": lambda x, weight: where(x > 0, x, x * weight),
+    "leaky_relu": lambda x, negative_slope=0.01: x * where(x > 0, 1, _tensor(negative_slope, x)),
+    "_prelu_kernel": lambda x, weight: x * where(x > 0, 1, weight),
     "threshold": lambda x, threshold, value: where(x <= threshold, value, x),
     "hardtanh": _hardtanh,
     "hardsigmoid": lambda x: _hardtanh(x + 3, 0, 6) / 6,
@@ -251,8 +320,16 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     ),
     "mse_loss": lambda x, target, reduction=1: _reduced((x - target) ** 2, reduction),
     "huber_loss": lambda x, target, reduction=1, delta=1.0: _reduced(_huber(x, target, delta), reduction),
-    "smooth_l1_loss": lambda x, target, reduction=1, beta=1.0: _reduced(_huber(x, target, beta) / beta, reduction),
+    "smooth_l1_loss": lambda x, target, reduction=1, beta=1.0: _reduced(_smooth_l1(x, target, beta), reduction),
     "binary_cross_entropy_with_logits": _binary_cross_entropy_with_logits,
+    "elu_backward": _elu_backward,
+    "hardswish_backward": _hardswish_backward,
+    "hardshrink_backward": lambda gradient, x, lambd: where(x.abs() <= lambd, 0, gradient),
+    "softshrink_backward": lambda gradient, x, lambd: where(x.abs() <= lambd, 0, gradient),
+    "softplus_backward": lambda gradient, x, beta, threshold: (
+        gradient * where(x * beta > threshold, 1, (x * beta).sigmoid())
+    ),
+    "log_sigmoid_backward": lambda gradient, x, buffer: gradient * (-x).sigmoid(),
     "sigmoid_backward": lambda gradient, y: gradient * ((1 - y) * y),
     "tanh_backward": lambda gradient, y: gradient * (1 - y * y),
 }

@@ -5,7 +5,7 @@ A derivative's inputs are the program's own, and then for each result that has a
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,6 +17,14 @@ from .primitives import NARROW_FLOATS, PRIMITIVES, computed_in
 from .program import FIRST_EXTREMES, GROUP_REDUCTIONS, SHARED_EXTREMES, Builder, Node, Output, Program
 from .recorder import Recorder
 from .tracing import isolated
+
+# Primitives that take the derivative of another function. A step passes on no gradient, where a zero could become
+# 0 * Inf, and autograd's `expm1(x) + 1` cancels.
+_DIFFERENTIATED_AS: dict[str, Callable[..., Tensor]] = {
+    **dict.fromkeys(("detach", "floor", "ceil", "round", "trunc"), Tensor.detach),
+    "expm1": torch.exp,
+    "copysign": lambda x, y: x.abs() * torch.ones_like(x).copysign(y.detach()),
+}
 
 
 class Wanted(NamedTuple):
@@ -96,9 +104,9 @@ def _evaluate(program: Program, recorder: Recorder, inputs: Sequence[Tensor], sa
             result = operands[0].to(node.dtype)
         elif node.op == "where":
             result = torch.where(operands[0], operands[1], operands[2])
-        elif node.op == "detach":
-            stopped = recorder.builder.emit("detach", node.dtype, recorder.value_of(operands[0]))
-            result = recorder.bind(operands[0].detach().clone(), stopped)
+        elif node.op in _DIFFERENTIATED_AS:
+            own = recorder.builder.emit(node.op, node.dtype, *map(recorder.value_of, operands))
+            result = recorder.bind(_DIFFERENTIATED_AS[node.op](*operands).clone(), own)
         else:
             result = PRIMITIVES[node.op].meaning(*operands)
         values.append(recorder.bind(result, saved.index(value)) if value in saved else result)

@@ -1,5 +1,6 @@
 """Records one elementwise ATen operation, with torch's type promotion: as a primitive, or by decomposing it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
 
-from .decompositions import DECOMPOSITIONS, WITHOUT_PROMOTION
+from .decompositions import CLAMPS, DECOMPOSITIONS, WITHOUT_PROMOTION
 from .operations import DECOMPOSED_BY_TORCH
 from .primitives import PRIMITIVES, computed_in
 from .program import Builder
@@ -41,16 +42,17 @@ def record_elementwise(recorder: Recording, name: str, func: Any, args: tuple[An
 
 def _decomposed(name: str, rule: Callable[..., Any], expected: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
     """As in torch, operands take the result's type, and half precision is widened for the whole rule."""
-    first = expected if isinstance(expected, Tensor) else expected[0]
+    dtype = (expected if isinstance(expected, Tensor) else expected[0]).dtype
+    if dtype.is_floating_point:  # a loss has its input's type, however wide its target is
+        dtype = functools.reduce(torch.promote_types, [x.dtype for x in args if getattr(x, "ndim", 0)], dtype)
 
     def promoted(x: Any) -> Any:
-        if not isinstance(x, Tensor) or name in WITHOUT_PROMOTION:
+        if not isinstance(x, Tensor):
             return x
-        if first.dtype == torch.bool:
-            return x.to(computed_in(x.dtype))
-        if x.ndim == 0 and not x.is_floating_point() and not first.is_floating_point():
-            return x  # it may be a number, which can lie outside the result's range
-        return (x.to(first.dtype) if x.ndim else x).to(computed_in(first.dtype))
+        x = x if x.ndim else x.clone()  # the recorder would take the original for a number
+        if name in WITHOUT_PROMOTION or (name in CLAMPS and not x.ndim and not dtype.is_floating_point):
+            return x
+        return (x.to(dtype) if x.ndim else x).to(computed_in(dtype))
 
     result = rule(*map(promoted, args), **{key: promoted(value) for key, value in kwargs.items()})
     if result is NotImplemented:
@@ -75,8 +77,9 @@ def _primitive(recorder: Recording, name: str, args: tuple[Any, ...], dtype: tor
     working = computed_in(working)
 
     def operand(x: Any) -> int:
-        """Arithmetic on half precision reads a scalar unrounded."""
-        first = common if compares or (isinstance(x, Tensor) and x.ndim) else working
+        """Most arithmetic on half precision reads a scalar unrounded."""
+        rounded = compares or name in ("fmod", "remainder") or (isinstance(x, Tensor) and x.ndim)
+        first = common if rounded else working
         value = builder.cast(recorder.value_of(x), first) if isinstance(x, Tensor) else builder.const(x, first)
         return builder.cast(value, working)
 

@@ -13,9 +13,8 @@ DECOMPOSED_BY_TORCH = frozenset(
         *("addcdiv", "addcmul", "deg2rad", "heaviside", "isneginf", "isposinf", "lerp"),
         *("nan_to_num", "rad2deg"),
         # What `torch.autograd.grad` runs inside an epilogue.
-        *("elu_backward", "hardshrink_backward", "hardsigmoid_backward", "hardswish_backward", "hardtanh_backward"),
-        *("leaky_relu_backward", "log_sigmoid_backward", "logit_backward", "mish_backward", "native_dropout_backward"),
-        *("silu_backward", "softplus_backward", "softshrink_backward", "threshold_backward"),
+        *("hardsigmoid_backward", "hardtanh_backward", "leaky_relu_backward", "logit_backward", "mish_backward"),
+        *("native_dropout_backward", "silu_backward", "threshold_backward"),
     }
 )
 # Primitives that only a program names.
@@ -24,7 +23,7 @@ _NOT_IN_ATEN = {"quotient", "integer_power", "detach"}
 ELEMENTWISE = frozenset({*(PRIMITIVES.keys() - _NOT_IN_ATEN), "where", *DECOMPOSITIONS, *DECOMPOSED_BY_TORCH})
 COPIES = frozenset({"clone", "_to_copy", "convert_element_type"})
 # Allowed where they change nothing but what broadcasting would.
-VIEWS = frozenset({"alias", "detach", "expand", "view", "_unsafe_view", "unsqueeze", "squeeze", "view_of"})
+VIEWS = frozenset({"alias", "detach", "expand", "view", "_unsafe_view", "unsqueeze", "view_of"})
 # Each with its value, or None where that is the last argument.
 CONSTANTS = {
     "scalar_tensor": None,

@@ -60,12 +60,13 @@ PRIMITIVES = {
     "bitwise_xor": Primitive(torch.bitwise_xor, "{} ^ {}", BITS),
     "bitwise_left_shift": Primitive(torch.bitwise_left_shift, "math.shift_left({}, {})", INTEGERS),
     "bitwise_right_shift": Primitive(torch.bitwise_right_shift, "math.shift_right({}, {})", INTEGERS),
-    **_calls("math", "exp sqrt sigmoid"),
+    "exp": Primitive(torch.exp, "math.exponential({}, COARSE)"),
+    **_calls("math", "sqrt sigmoid"),
     **_calls("tl", "log rsqrt floor ceil"),
     **_calls("libdevice", "expm1 log1p erf erfc trunc sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"),
     **_calls("libdevice", "exp2 log2 log10"),
     **_calls("libdevice", "pow atan2 fmod hypot", "{}, {}"),
-    **_calls("math", "logaddexp logaddexp2 copysign", "{}, {}"),
+    **_calls("math", "logaddexp logaddexp2 copysign remainder", "{}, {}"),
     **{
         name: Primitive(getattr(torch, name), f"{{}} {symbol} {{}}", NUMBERS, compares=True)
         for name, symbol in _COMPARISONS.items()

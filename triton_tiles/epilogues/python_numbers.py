@@ -56,6 +56,8 @@ class Number:
     def _combine(self, name: str, other: Any, reflected: bool) -> Any:
         function, order = getattr(operator, f"__{name}__"), -1 if reflected else 1
         if isinstance(other, Tensor):
+            if name == "truediv" and not reflected:  # as `Tensor.__rtruediv__` has it
+                return other.reciprocal() * self
             return function(*(self.beside([other]), other)[::order])
         if not isinstance(other, int | float):
             return NotImplemented

@@ -74,7 +74,7 @@ class Spelling(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         name, kwargs = _name_of(func), kwargs or {}
-        operands = _flattened([*args, *kwargs.values()])
+        operands = _flattened([*args, *kwargs.values(), torch.float64 if name.startswith("float_power") else None])
         try:
             args = tuple(self._plain(value, operands) for value in args)
             return self._call(name, func, args, {key: self._plain(value, operands) for key, value in kwargs.items()})

@@ -83,6 +83,19 @@ def exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def exponential(x: tl.tensor, coarse: tl.constexpr = False) -> tl.tensor:
+    """As accurate as torch's. `exp` loses up to 6 bits of fp32, which a result that is rounded to 16 bits hides."""
+    return exp(x) if coarse else libdevice.exp(x)
+
+
+@triton.jit
+def remainder(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """With the divisor's sign."""
+    rest = libdevice.fmod(x, y)
+    return tl.where((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
+
+
+@triton.jit
 def logaddexp(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     distance = tl.where(x == y, 0, tl.abs(x - y))  # also between equal infinities
     return maximum(x, y) + libdevice.log1p(libdevice.exp(-distance))

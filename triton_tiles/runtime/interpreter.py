@@ -28,10 +28,10 @@ _LIBDEVICE = {
     name: getattr(torch, name)
     for names in (
         ("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
-        ("erf", "erfc", "expm1", "log1p", "pow", "fmod", "trunc", "exp", "exp2", "log2", "log10", "hypot"),
+        ("erf", "erfc", "expm1", "log1p", "pow", "trunc", "exp", "exp2", "log2", "log10", "hypot"),
     )
     for name in names
-}
+} | {"fmod": lambda x, y: torch.from_numpy(np.fmod(x.numpy(), y.numpy()))}  # torch's is NaN if x / y overflows
 
 
 def _values(handle: TensorHandle) -> np.ndarray:
