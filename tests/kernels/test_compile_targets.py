@@ -83,6 +83,15 @@ def test_hopper_layouts_do_not_spill(layouts):
     assert resources(compile_all(plans, "sm_90")["hopper_gemm"]).spilled_bytes == 0
 
 
+def test_the_warpgroups_of_the_fp8_loop_do_not_meet_after_their_wait():
+    """One is to add its sums while the other multiplies."""
+    with planning_for("sm_90") as plans:
+        tt.linear(*empty(2, 2048, 2048, dtype=torch.float8_e4m3fn))
+    ptx = compile_all(plans, "sm_90")["hopper_gemm"].asm["ptx"]
+    after_the_wait = ptx.rpartition("wgmma.wait_group")[2]
+    assert re.search(r"bar(?:rier)?\.sync|add\.(?:rn\.)?f32", after_the_wait)[0].startswith("add")
+
+
 def test_hopper_with_every_reduction():
     with planning_for("sm_90") as plans, configured(HopperConfig(rows=128, columns=64)):
         tt.linear(empty(2048, 512), empty(4096, 512), epilogue=reductions, args=(empty(2048, 4096),))

@@ -144,6 +144,7 @@ def store_stage(builder: PlanBuilder, store: Store, tile: tuple[int, int]) -> It
 
     Its coordinates are the batch axes, the tile's row and column, and the elements' rows and columns.
     """
+    builder.check_epilogue(store.program)
     *batch, m, n = store.shape
     tiles = (ceil_div(m, tile[0]), ceil_div(n, tile[1]))
 

@@ -28,6 +28,11 @@ class Device(NamedTuple):
         return int(self.arch.removeprefix("sm_")) if self.arch.startswith("sm_") else 0
 
     @property
+    def has_tensor_cores(self) -> bool:
+        """Whether Triton multiplies on tensor cores. It leaves Turing's unused, and RDNA 1 and 2 have none."""
+        return not (0 < self.capability < 80 or self.arch.startswith("gfx10"))
+
+    @property
     def has_tf32(self) -> bool:
         return self.capability >= 80 or self.arch == "gfx942"
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...layouts import ChannelInterleaved
-from ...plans.gemm.packed import plan_packed_gemm
+from ...plans.gemm.backends import plan_gemm
 from ...plans.gemm.spec import GemmSpec, Packing
 from ...plans.job import Job
 from ...runtime.plan import Plan
@@ -60,7 +60,7 @@ class PackedGemm(FusedOp):
         return product_shape(a, b)
 
     def plan(self, job: Job, config: Any = None) -> Plan:
-        return plan_packed_gemm(job)
+        return plan_gemm(job)
 
     def batched(self, call: Call, size: int, batched: Sequence[bool]) -> Call:
         raise NotImplementedError("vmap does not take a product with a packed matrix; unpack it first")

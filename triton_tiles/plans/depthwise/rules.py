@@ -30,7 +30,7 @@ def choose_convolution(device: Device, problem: Problem) -> ConvolutionConfig:
     window, periods = problem.window, problem.window.periods
     if max(periods) > _LONGEST_TILED_STRIDE:
         return DirectConfig()
-    if _suits_tensor_cores(problem) and window.summed_channels == 1 and periods[0] == 1:
+    if _suits_tensor_cores(device, problem) and window.summed_channels == 1 and periods[0] == 1:
         banded = BandedConfig(stages=_stages(device))
         if math.prod(shifts_shape(problem, make_band(problem, banded))) <= math.prod(problem.source.shape):
             return banded
@@ -65,7 +65,7 @@ def choose_tiled(device: Device, problem: Problem) -> TiledConfig:
 
 def choose_gradient(device: Device, problem: Problem) -> GradientConfig:
     window, width = problem.window, problem.target.shape[-1]
-    if _suits_tensor_cores(problem) and problem.column_vector(problem.target) > 1:
+    if _suits_tensor_cores(device, problem) and problem.column_vector(problem.target) > 1:
         wide = max(width, problem.source.shape[-1]) > BandedGradientConfig().columns
         return BandedGradientConfig(filter_rows=1 if wide else min(2, window.rows.taps), stages=_stages(device))
     return choose_tiled_gradient(device, problem)
@@ -96,10 +96,11 @@ def _stages(device: Device) -> int:
     return 3 if device.shared_bytes >= 96 * 1024 else 2
 
 
-def _suits_tensor_cores(problem: Problem) -> bool:
+def _suits_tensor_cores(device: Device, problem: Problem) -> bool:
     axis = problem.window.columns
     return (
-        problem.source.dtype in (torch.float16, torch.bfloat16)
+        device.has_tensor_cores
+        and problem.source.dtype in (torch.float16, torch.bfloat16)
         and problem.column_vector(problem.source) > 1
         and not problem.wide
         and axis.stride == 1

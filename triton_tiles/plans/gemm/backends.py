@@ -15,8 +15,6 @@ from .realignment import is_readable, realigned
 from .sm90 import launch_hopper
 from .sm90_config import MOST_BATCH_AXES, HopperConfig
 
-FAST_ACCUMULATION = (1,)
-
 # Copying an operand to an aligned pitch pays when there is this much work, and each copied element is reused.
 _REALIGN_MULTIPLIES, _REALIGN_REUSE = 2**27, 64
 

@@ -47,6 +47,8 @@ def _choose_mma(device: Device, problem: Problem) -> Any:
         return mma.tf32_mma
     if dtype in FP8_TYPES or (dtype == torch.float32 and _sums_in_fp64(device, problem)):
         return mma.widened_mma
+    if dtype == torch.int8 and not device.has_tensor_cores:
+        return mma.emulated_int8_mma
     return mma.plain_mma
 
 
@@ -60,7 +62,7 @@ def choose_portable(device: Device, problem: Problem) -> PortableConfig:
         return PortableConfig((rows, columns, depth))
 
     itemsize, weights = problem.a.dtype.itemsize, len(problem.bs)
-    on_tensor_cores = itemsize <= 2 or problem.tf32
+    on_tensor_cores = device.has_tensor_cores and (itemsize <= 2 or problem.tf32)
     depth = min(128 // itemsize, 64) if on_tensor_cores else 16
     vectorised = all(tensor.suits_tma or tensor.transposed().suits_tma for tensor in (problem.a, *problem.bs))
     if not vectorised or device.shared_bytes < 128 * 1024:  # each scalar load holds an address in registers
@@ -71,7 +73,8 @@ def choose_portable(device: Device, problem: Problem) -> PortableConfig:
 
     if _sums_in_fp64(device, problem) and min(m, n) > 64 and tiles(128, 64 // weights) >= device.multiprocessors:
         return PortableConfig((128, 64 // weights, depth))
-    if itemsize < 8 and min(m, n) > 64 and tiles(128, 128 // weights) >= device.multiprocessors:
+    is_large = min(m, n) > 64 and tiles(128, 128 // weights) >= device.multiprocessors
+    if is_large and itemsize < 8 and device.has_tensor_cores:  # without them, such a tile spills
         return PortableConfig((128, 128 // weights, depth), warps=8, stages=2 if device.arch.startswith("gfx") else 3)
     rows, columns = 16 if m <= 16 else 64, 16 if n <= 16 else 64 // weights
     # Where the tiles leave most multiprocessors idle, K is divided, in parts long enough to pay for the second pass.
