@@ -30,15 +30,15 @@ def check_peer(name: str, results: Sequence[Tensor], truths: Sequence[Tensor]) -
 
 
 def check_ours(
-    results: Sequence[Tensor], references: Sequence[Tensor], truths: Sequence[Tensor]
+    results: Sequence[Tensor], references: Sequence[Tensor], truths: Sequence[Tensor], allowed: float = FP64_LIMIT
 ) -> list[dict[str, float]]:
-    """Allow each result twice the error of torch's in the same type, plus one rounding."""
+    """Allow each result twice the error of torch's in the same type plus one rounding, or `allowed` if that is more."""
     errors = []
     for index, (result, reference, truth) in enumerate(zip(results, references, truths, strict=True)):
         if result.dtype != reference.dtype:
             raise WrongResultError(f"our result {index} is {result.dtype}, not {reference.dtype}")
         ours, torchs = relative_error(result, truth), relative_error(reference, truth)
-        limit = max(2 * torchs + torch.finfo(result.dtype).eps / 2, FP64_LIMIT)
+        limit = max(2 * torchs + torch.finfo(result.dtype).eps / 2, allowed)
         if not ours <= limit:
             raise WrongResultError(
                 f"our result {index} is off by {ours:.3g} and torch's by {torchs:.3g}; the limit is {limit:.3g}"

@@ -1,6 +1,7 @@
 """`python -m bench`: choose the cases, warm the caches, measure, and report."""
 
 import argparse
+import itertools
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -40,14 +41,16 @@ def main(argv: Sequence[str] | None = None, package: str = "bench.suites") -> in
     failed = False
     with tuning.empty_tuning_cache(), closing(Worker(package, options.timeout)) as worker:
         _warm(console, chosen, package, options)
-        for suite in chosen:
-            result = Result(suite.name, suite.about, suite.unit, environment, len(suites[suite.name].cases))
-            with _workers(console, suite, worker, package, options) as workers:
-                path = _measure(console, suite, workers, result, options.output)
-            console.print(report.terminal_table(result), report.summary(result), f"Saved {path}\n", sep="\n")
-            if options.plots:
-                report.plot(result, path.with_suffix(".png"))
-            failed |= any(row.failure for row in result.rows)
+        for resident, neighbours in itertools.groupby(chosen, key=lambda suite: suite.resident):
+            group = list(neighbours)
+            with _residents(console, group if resident else [], package, options) as homes:
+                for suite in group:
+                    result = Result(suite.name, suite.about, suite.unit, environment, len(suites[suite.name].cases))
+                    path = _measure(console, suite, lambda job: homes.get(job, worker).do(job), result, options.output)
+                    console.print(report.terminal_table(result), report.summary(result), f"Saved {path}\n", sep="\n")
+                    if options.plots:
+                        report.plot(result, path.with_suffix(".png"))
+                    failed |= any(row.failure for row in result.rows)
     return int(failed)
 
 
@@ -115,27 +118,28 @@ def _warm(console: Console, suites: list[Suite], package: str, options: argparse
 
 
 @contextmanager
-def _workers(
-    console: Console, suite: Suite, common: Worker, package: str, options: argparse.Namespace
-) -> Iterator[dict[str, Worker]]:
-    """The process that measures each case."""
-    if not suite.resident or min(options.jobs, len(suite.cases)) < 2:
-        yield {case.name: common for case in suite.cases}
+def _residents(
+    console: Console, suites: list[Suite], package: str, options: argparse.Namespace
+) -> Iterator[dict[Job, Worker]]:
+    """The cases that have a process of their own, warmed up."""
+    if min(options.jobs, sum(len(suite.cases) for suite in suites)) < 2:
+        yield {}
         return
     with ExitStack() as stack:
-        with _progress(console, "warm-up", len(warm_up_jobs([suite]))) as step:
+        with _progress(console, "warm-up", len(warm_up_jobs(suites))) as step:
 
             def done(job: Job, outcome: Outcome) -> None:
                 step(f"{job.phase} {job.suite} {job.case}", outcome.failure)
 
-            homes = stack.enter_context(residents(suite, partial(Worker, package, options.timeout), options.jobs, done))
+            start = partial(Worker, package, options.timeout)
+            homes = stack.enter_context(residents(suites, start, options.jobs, done))
         yield homes
 
 
-def _measure(console: Console, suite: Suite, workers: dict[str, Worker], result: Result, directory: Path) -> Path:
+def _measure(console: Console, suite: Suite, do: Callable[[Job], Outcome], result: Result, directory: Path) -> Path:
     with _progress(console, suite.name, len(suite.cases)) as step:
         for case in suite.cases:
-            outcome = workers[case.name].do(Job(suite.name, case.name))
+            outcome = do(Job(suite.name, case.name))
             result.rows.append(row := Row(case.name, outcome.measurement, outcome.failure))
             path = result.save(directory)
             step(case.name + (f": {row.ratio:.2f}" if row.ratio else ""), row.failure)

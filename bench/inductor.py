@@ -17,19 +17,28 @@ turns_taken: list[Path] = []  # the folder of locks, once this process uses one
 
 
 class Compiled:
-    """A function under max-autotune with static shapes. The CUDA graphs are the timer's."""
+    """A function compiled with static shapes. The CUDA graphs are the timer's."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., Any], mode: str = "max-autotune-no-cudagraphs") -> None:
+        self._function, self._mode = function, mode
+        self._has_run = False
 
     @cached_property
     def _compiled(self) -> Callable[..., Any]:
         # Cases share code objects. Past this limit `fullgraph` raises, so eager is never timed in its place.
         torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
-        return torch.compile(self._function, mode="max-autotune-no-cudagraphs", dynamic=False, fullgraph=True)
+        return torch.compile(self._function, mode=self._mode, dynamic=False, fullgraph=True)
 
     def __call__(self, *inputs: torch.Tensor) -> Any:
-        return self._compiled(*inputs)
+        if self._has_run or self._mode != "default":
+            return self._compiled(*inputs)
+        from torch._functorch import config as autograd_config
+        from torch._inductor import config
+
+        self._has_run = True
+        # A pool of compilers takes longer to start than the default mode's few kernels take to compile.
+        with config.patch(compile_threads=1), autograd_config.patch(force_non_lazy_backward_lowering=True):
+            return self._compiled(*inputs)
 
 
 def compile_model(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from bench import accuracy
 from bench.inductor import Compiled
 from bench.suite import Case, Measurement
-from bench.timing import SAMPLE_US, Inputs, Timer, compete, graph_timers, rotation
+from bench.timing import SAMPLE_US, Inputs, StepTimer, Timer, compete, graph_timers, rotation
 
 Contender = Callable[..., Tensor | tuple[Tensor, ...]]
 OURS = "ours"
@@ -20,6 +20,16 @@ OURS = "ours"
 @dataclass(frozen=True)
 class Yardstick:
     """A contender that does like work but computes something else. It takes every input, and is only timed."""
+
+    function: Contender
+
+    def __call__(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
+        return self.function(*inputs)
+
+
+@dataclass(frozen=True)
+class Uncaptured:
+    """A contender that a CUDA graph cannot hold. Python issues its calls, all on one set of inputs."""
 
     function: Contender
 
@@ -40,7 +50,11 @@ class Race(Case):
     """Timed too, each with a ratio of its own."""
     output_gradients: int = 0
     """This many of the last inputs are gradients of the results, and every contender runs backward too."""
+    constants: tuple[int, ...] = ()
+    """The positions of floating inputs that get no gradient."""
     exact: bool = False
+    allowed_error: float = accuracy.FP64_LIMIT
+    """An error up to this passes, however small torch's is."""
     flops: int = 0
     sample_us: int = SAMPLE_US
     setting: Callable[[], AbstractContextManager[object]] = nullcontext
@@ -66,7 +80,11 @@ class Race(Case):
         return rotation(partial(self.inputs, "cuda"), torch.cuda.get_device_properties("cuda").L2_cache_size)
 
     def timers_on(self, sets: list[Inputs], contenders: Mapping[str, Contender]) -> dict[str, Timer]:
-        return graph_timers({name: partial(self.run, each) for name, each in contenders.items()}, sets, self.sample_us)
+        calls = {name: partial(self.run, each) for name, each in contenders.items()}
+        issued = {name: calls.pop(name) for name, each in contenders.items() if isinstance(each, Uncaptured)}
+        return graph_timers(calls, sets, self.sample_us) | {
+            name: StepTimer(partial(call, *sets[0]), self.sample_us, self.sample_us) for name, call in issued.items()
+        }
 
     def check(self, device: str) -> list[dict[str, float]]:
         """Raise if a contender is wrong; otherwise return our error and torch's in each result."""
@@ -85,7 +103,7 @@ class Race(Case):
         accuracy.check_peer("the reference", references, truths)  # its error sets our limit
         for name, contender in others.items():
             accuracy.check_peer(name, self.run(contender, *inputs), truths)
-        return accuracy.check_ours(ours, references, truths)
+        return accuracy.check_ours(ours, references, truths, self.allowed_error)
 
     def contenders(self) -> dict[str, Contender]:
         return {OURS: self.ours, **self.peers, **self.beside}
@@ -96,7 +114,10 @@ class Race(Case):
             return _as_tuple(contender(*inputs))
         split = len(inputs) - self.output_gradients
         # Fresh leaves: a leaf's autograd node stays with the stream that first used it, which breaks a capture.
-        operands = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs[:split]]
+        operands = [
+            x.detach().requires_grad_(x.is_floating_point() and index not in self.constants)
+            for index, x in enumerate(inputs[:split])
+        ]
         results = _as_tuple(contender(*operands))
         gradients = torch.autograd.grad(results, [x for x in operands if x.requires_grad], inputs[split:])
         return *(result.detach() for result in results), *gradients

@@ -108,8 +108,8 @@ class GraphTimer:
 class StepTimer:
     """Steps of many milliseconds, issued from Python."""
 
-    def __init__(self, step: Callable[[], object]) -> None:
-        self._step = step
+    def __init__(self, step: Callable[[], object], settle_us: int = SAMPLE_US, sample_us: int = STEP_SAMPLE_US) -> None:
+        self._step, self._settle_us, self._sample_us = step, settle_us, sample_us
         step()
         torch.cuda.synchronize()
         self._host_times: list[float] = []
@@ -117,9 +117,9 @@ class StepTimer:
         self.host_time = statistics.median(self._host_times)
 
     def sample(self) -> float:
-        for _ in range(math.ceil(SAMPLE_US / self.estimate)):  # also lets the host get ahead, as in a long run
+        for _ in range(math.ceil(self._settle_us / self.estimate)):  # also lets the host get ahead, as in a long run
             self._step()
-        return _gpu_time(self._step, math.ceil(STEP_SAMPLE_US / self.estimate))
+        return _gpu_time(self._step, math.ceil(self._sample_us / self.estimate))
 
     def gpu_time(self) -> float:
         """Of a step that the host has issued beforehand, as far as the launch queue allows."""

@@ -106,16 +106,17 @@ def warm_up(jobs: Sequence[Job], workers: Sequence[Worker], report: Callable[[Jo
 
 @contextmanager
 def residents(
-    suite: Suite, start: Callable[[], Worker], most: int, report: Callable[[Job, Outcome], None]
-) -> Iterator[dict[str, Worker]]:
-    """Workers by the name of a case, which each has warmed up and stays to measure."""
+    suites: Sequence[Suite], start: Callable[[], Worker], most: int, report: Callable[[Job, Outcome], None]
+) -> Iterator[dict[Job, Worker]]:
+    """For each job that measures a case, the worker that has warmed the case up."""
+    cases = [Job(suite.name, case.name) for suite in suites for case in suite.cases]
     with tempfile.TemporaryDirectory() as locks, ThreadPoolExecutor(most) as threads, ExitStack() as stack:
-        workers = [stack.enter_context(closing(start())) for _ in suite.cases[:most]]
-        homes = {case.name: worker for case, worker in zip(suite.cases, itertools.cycle(workers))}
+        workers = [stack.enter_context(closing(start())) for _ in cases[:most]]
+        homes = dict(zip(cases, itertools.cycle(workers)))
 
         def warm(worker: Worker) -> None:
-            for job in warm_up_jobs([suite]):
-                if homes[job.case] is worker:
+            for job in warm_up_jobs(suites):
+                if homes[Job(job.suite, job.case)] is worker:
                     report(job, worker.do(replace(job, locks=Path(locks))))
 
         list(threads.map(warm, workers))

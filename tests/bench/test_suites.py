@@ -11,7 +11,7 @@ from bench import gpt2_block, operands
 from bench.catalogue import named_suite
 from bench.inductor import Compiled
 from bench.suite import find_suites
-from bench.suites import copies, cross_entropy, first_call, fused, gemm, gpt2, host
+from bench.suites import copies, first_call, fused, gemm, gpt2, heads, host, loss
 
 
 def linear(x, weight, bias=None, *, epilogue=lambda acc: acc, args=()):
@@ -36,7 +36,7 @@ STAND_IN = SimpleNamespace(
 
 @pytest.fixture(autouse=True)
 def _stand_ins(monkeypatch):
-    for module in (copies, cross_entropy, first_call, fused, gemm, gpt2, host, operands):
+    for module in (copies, first_call, fused, gemm, gpt2, heads, host, operands):
         monkeypatch.setattr(module, "tt", STAND_IN)
     monkeypatch.setattr(Compiled, "_compiled", property(lambda self: self._function))
     torch.manual_seed(0)
@@ -89,8 +89,19 @@ def test_fused_contenders_agree(fusion, backward):
     assert [y.shape for y in results["bare GEMM"]] == products * (2 if fusion.name == "swiglu" else 1)
 
 
-def test_cross_entropy_contenders_agree():
-    assert [y.shape for y in run_all(cross_entropy.race(32, 50, 16))["ours"]] == [(32,), (32, 16), (50, 16)]
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("normalizes", [False, True])
+def test_heads_contenders_agree_and_the_tables_get_no_gradient(normalizes, backward):
+    results = run_all(heads.race((48, 32, 40), 16, normalizes, backward))
+    products = [(48, 32), (48, 40), (32, 40)] if backward else [(48, 32)]
+    assert [y.shape for y in results["ours"]] == products + [(16,)] * (normalizes and backward)
+    assert [y.shape for y in results["bare GEMM"]] == products
+
+
+@pytest.mark.parametrize(("reduction", "shape"), [("mean", ()), ("none", (32,))])
+def test_loss_contenders_agree(reduction, shape):
+    race = replace(loss.race(32, 50, 16, reduction), beside={})  # Liger needs a GPU
+    assert [y.shape for y in run_all(race)["ours"]] == [shape, (32, 16), (50, 16)]
 
 
 @pytest.mark.parametrize(
