@@ -150,8 +150,12 @@ def _div(x: Tensor, y: Value, rounding_mode: str | None = None) -> Any:
         return NotImplemented
     x, y = _tensor(x, y), _tensor(y, x)
     rest = torch.fmod(x, y)
-    truncated = where(y == 0, x / y, _divided(x - rest, y).round()) if floating else x.div(y, rounding_mode="trunc")
-    return where(_truncated_too_high(rest, y), truncated - 1, truncated)
+    truncated = _divided(x - rest, y) if floating else x.div(y, rounding_mode="trunc")
+    quotient = where(_truncated_too_high(rest, y), truncated - 1, truncated)
+    if not floating:
+        return quotient
+    whole = where(y == 0, x / y, quotient).floor()
+    return where(quotient - whole > 0.5, whole + 1, whole)  # the division may have fallen just short
 
 
 def _round(x: Tensor, decimals: int = 0) -> Any:
@@ -233,7 +237,7 @@ def _masked_fill(x: Tensor, mask: Tensor, value: Value) -> Tensor:
 def _elu_backward(gradient: Tensor, alpha: Value, scale: Value, input_scale: Value, is_result: bool, x: Tensor) -> Any:
     if is_result:
         return gradient * where(x > 0, scale, (x + alpha * scale) * input_scale)
-    return gradient * where(x > 0, scale, (where(x > 0, 0, x) * input_scale).exp() * (alpha * scale * input_scale))
+    return gradient * where(x > 0, scale, (where(x >= 0, 0, x) * input_scale).exp() * (alpha * scale * input_scale))
 
 
 def _hardswish_backward(gradient: Tensor, x: Tensor) -> Tensor:
@@ -297,7 +301,6 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "clamp": _clamp,
     "clamp_min": lambda x, min: _clamp(x, min=min),
     "clamp_max": lambda x, max: _clamp(x, max=max),
-    "lerp": lambda start, end, weight: start + (end - start) * weight,
     "relu": lambda x: where(x <= 0, 0, x),
     "leaky_relu": lambda x, negative_slope=0.01: x * where(x > 0, 1, _tensor(negative_slope, x)),
     "_prelu_kernel": lambda x, weight: x * where(x > 0, 1, weight),

@@ -234,7 +234,7 @@ def tolerates_rounding(derivative: Program, accumulators: int) -> bool:
         compares = node.op in PRIMITIVES and PRIMITIVES[node.op].compares
         at_zero = compares and all(operand < accumulators or operand in zeros for operand in node.operands)
         at_zero = at_zero and bool(zeros.intersection(node.operands))
-        steps = node.op in ("floor", "ceil", "round", "trunc", "fmod", "ordinal")
+        steps = node.op in ("floor", "ceil", "round", "trunc", "fmod", "remainder", "copysign", "atan2", "ordinal")
         coarsens = node.op == "cast" and (node.dtype in NARROW_FLOATS or not node.dtype.is_floating_point)
         if value in tainted and ((compares and not at_zero) or steps or coarsens):
             return False

@@ -49,8 +49,9 @@ def _decomposed(name: str, rule: Callable[..., Any], expected: Any, args: tuple[
     def promoted(x: Any) -> Any:
         if not isinstance(x, Tensor):
             return x
+        bounds_integers = name in CLAMPS and x is not args[0] and not x.ndim and not dtype.is_floating_point
         x = x if x.ndim else x.clone()  # the recorder would take the original for a number
-        if name in WITHOUT_PROMOTION or (name in CLAMPS and not x.ndim and not dtype.is_floating_point):
+        if name in WITHOUT_PROMOTION or bounds_integers:
             return x
         return (x.to(dtype) if x.ndim else x).to(computed_in(dtype))
 
