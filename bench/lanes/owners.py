@@ -64,8 +64,8 @@ PORTABLE = {
 HOPPER = {
     "Hopper, 128×256": Gemm((376, 504, 136), torch.bfloat16, "rc", HopperConfig(128, 256)),
     "Hopper, 128×192, two panels": Gemm((376, 568, 136), torch.bfloat16, "cc", HopperConfig(128, 192)),
-    # With more tiles than multiprocessors, the second team has work too.
-    "Hopper, 128×128, two teams": Gemm((1528, 1784, 136), torch.bfloat16, "rc", HopperConfig(128, 128, consumers=2)),
+    # With more tiles than multiprocessors, the second consumer has work too.
+    "Hopper, 128×128, ping-pong": Gemm((1528, 1784, 136), torch.bfloat16, "rc", HopperConfig(128, 128, consumers=2)),
     "Hopper, 64×128": Gemm((184, 248, 136), torch.float16, "rr", HopperConfig(64, 128)),
 }
 CASES = PORTABLE | HOPPER
@@ -121,10 +121,10 @@ def check_accumulators(name: str) -> Figures:
     probes.run(probe, buffers)
     product, threads = np.divmod(buffers[-1].cpu().numpy().astype(np.int64), probes.THREAD_LIMIT)
     model = model_for(original, "accumulator")
-    # A warp-specialised kernel may have several teams of warps, each of which the model describes.
-    teams, threads = (0, threads) if CASES[name].portable else np.divmod(threads, model.threads)
+    # A warp-specialised kernel may have several consumers, each of which the model describes.
+    consumers, threads = (0, threads) if CASES[name].portable else np.divmod(threads, model.threads)
     parts = {
-        "accumulator": judge(model, threads) | {"teams": np.unique(teams).tolist()},
+        "accumulator": judge(model, threads) | {"consumers": np.unique(consumers).tolist()},
         "layouts_unchanged": layouts_around_probe(original, probed),
         "product": _product(buffers, product),
     }

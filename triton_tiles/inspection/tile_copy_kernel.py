@@ -33,7 +33,7 @@ def tile_copy(
     reader: gl.constexpr,
     isolated: gl.constexpr,
 ) -> None:
-    """Global and shared memory use the same banks. `isolated` keeps their traffic apart, for the sake of counters."""
+    """Copy a tile through shared memory. `isolated` keeps global traffic out of the banks meanwhile, for counters."""
     row = (gl.program_id(0) // tiles_across).to(gl.int64) * tile[0]
     column = (gl.program_id(0) % tiles_across).to(gl.int64) * tile[1]
     values = gl.load(source + (row * source_pitch + column) + _offsets(source_pitch, tile, writer))

@@ -49,7 +49,7 @@ def _load(vector: tl.tensor, rows: tl.tensor, inside: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _as_logits(scores: tl.tensor, tokens: TokenVectors) -> tl.tensor:
-    """Less the row's shift, if it has one."""
+    """The logits that scores stand for, less the row's shift if it has one."""
     values = math.convert(scores, tokens.nll.dtype.element_ty)
     if tokens.shift is not None:
         values = tl.where(values < 0, LARGEST_EXPONENT - values, tl.log(values))
@@ -74,7 +74,7 @@ def _rewrite_rows(
     class_weights: tl.tensor,
     softcap: tl.tensor,
 ) -> None:
-    """One pass over the rows finds their softmax's denominators, and a second writes their gradients."""
+    """Overwrite whole rows with their gradients, after a first pass that finds their softmax's denominators."""
     rows, label_logit = first.indices(0), _as_logits(label_score, tokens)
     total, weighted_logits = tl.zeros_like(label_logit), tl.zeros_like(label_logit)
     peak = tl.full(rows.shape, -3e38, label_logit.dtype)  # finite, so that a tile of -inf makes no NaN

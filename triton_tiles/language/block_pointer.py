@@ -10,7 +10,7 @@ from ..runtime.frontend import aggregate, as_tuple, is_tensor
 
 @triton.constexpr_function
 def _checked_axes(boundary_check: Any, rank: int) -> int:
-    """A bit for each axis."""
+    """The axes to check, as a bit for each."""
     axes = [boundary_check] if isinstance(boundary_check, int) else list(boundary_check or ())
     axes = [getattr(axis, "value", axis) for axis in axes]
     if any(not 0 <= axis < rank for axis in axes):
@@ -99,7 +99,7 @@ def make_block_ptr(
     block_shape: tl.constexpr,
     order: tl.constexpr = None,
 ) -> BlockPointer:
-    """`order` is accepted and not needed: the compiler finds the contiguous axis from the strides."""
+    """Make a block pointer. `order` is not needed: the compiler finds the contiguous axis from the strides."""
     rank: tl.constexpr = len(as_tuple(block_shape))
     tl.static_assert(
         len(as_tuple(shape)) == rank and len(as_tuple(strides)) == rank and len(as_tuple(offsets)) == rank,

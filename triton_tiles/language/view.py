@@ -46,7 +46,7 @@ def _element_in_group(stride: GroupStride, columns: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def pointers_at(view: View, coordinates: tl.tuple) -> tl.tensor:
-    """Coordinates are scalars or blocks of indices, for the view's leading axes. Broadcast axes add no size."""
+    """The addresses at scalars or blocks of indices along the view's leading axes. Broadcast axes add no size."""
     pointers = view.pointer
     for axis in tl.static_range(len(coordinates)):
         if is_tuple(view.strides[axis]):

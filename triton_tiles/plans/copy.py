@@ -92,8 +92,8 @@ def _moves_bits(store: Store) -> bool:
 
 def _simplified(store: Store) -> Store:
     """Merge axes where possible, and put the results' contiguous axis last, after the arguments' if that differs."""
-    leader = max(store.results + store.arguments, key=lambda tensor: sum(map(bool, tensor.strides)))
-    order = sorted(range(len(store.shape)), key=lambda axis: -leader.strides[axis])
+    fullest = max(store.results + store.arguments, key=lambda tensor: sum(map(bool, tensor.strides)))
+    order = sorted(range(len(store.shape)), key=lambda axis: -fullest.strides[axis])
     store = store.with_tensors(merge_axes([tensor.select(order) for tensor in store.tensors]))
     if _moves_bits(store):
         store = _in_words(store)
@@ -176,7 +176,7 @@ def _channels_tiling(store: Store) -> CopyConfig | None:
 
 
 def _odd_rows_tiling(store: Store) -> CopyConfig | None:
-    """For narrow types in unaligned rows. The matrix must hold a tile and one vector more."""
+    """The tile for narrow types in unaligned rows. The matrix must hold a tile and one vector more."""
     (m, n), target = store.shape[-2:], store.results[0]
     rows, columns = (64, 128) if n >= 1024 else (128, 64)
     if not (_moves_bits(store) and _crosses(store)) or target.dtype.itemsize > 2 or m < rows or n < 2 * columns:

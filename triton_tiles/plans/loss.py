@@ -4,6 +4,7 @@ from ..kernels.loss import TokenVectors, cross_entropy_gradient, scale_unless_on
 from ..runtime.device import Device
 from ..runtime.plan import Int, Plan
 from .builder import PlanBuilder
+from .names import kernel_name
 from .strided import VECTOR_BYTES, Strided, ceil_div, extent, power_of_two
 
 _TILE_ELEMENTS, _WARPS = 4096, 8
@@ -51,7 +52,10 @@ def plan_cross_entropy_gradient(
     softcap: Strided | None,
     *vectors: Strided | None,
 ) -> Plan:
-    """`scores` is a contiguous matrix whose rows are padded past `classes`. `vectors` are the `TokenVectors`."""
+    """Plan the kernel that turns scores into their gradient, in place.
+
+    `scores` is a contiguous matrix whose rows are padded past `classes`. `vectors` are the `TokenVectors`.
+    """
     builder, (count, pitch) = PlanBuilder(device, 3 + len(vectors)), scores.shape
     columns = power_of_two(pitch, 256, _TILE_ELEMENTS)
     tile = (_TILE_ELEMENTS // columns, columns)
@@ -66,14 +70,13 @@ def plan_cross_entropy_gradient(
         tile,
     )
     why = "scores to their gradient, in place"
-    builder.launch(
-        cross_entropy_gradient, ceil_div(count, tile[0]), arguments, why, num_warps=_WARPS, **builder.overlap
-    )
+    name, programs = kernel_name("cross_entropy_gradient", tile), ceil_div(count, tile[0])
+    builder.launch(cross_entropy_gradient, programs, arguments, why, name=name, num_warps=_WARPS, **builder.overlap)
     return builder.finish()
 
 
 def plan_scale_unless_one(device: Device, values: Strided, factor: Strided) -> Plan:
-    """`values` is a contiguous vector. One wave of programs, so that doing nothing takes no time."""
+    """Plan the scaling of a contiguous vector, in one wave of programs, so that doing nothing takes no time."""
     builder, (size,) = PlanBuilder(device, 2), values.shape
     arguments = (
         values.pointer(),

@@ -29,17 +29,17 @@ class Strided(NamedTuple):
     grouping: GroupStride | None = None
 
     def broadcast_to(self, shape: Sequence[int]) -> "Strided":
-        """Axes of size 1 get stride 0, as the new ones do."""
+        """The tensor broadcast to `shape`. Axes of size 1 get stride 0, as the new ones do."""
         strides = [stride if size != 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
         return self._replace(shape=tuple(shape), strides=(*[0] * (len(shape) - len(strides)), *strides))
 
     def without_repeats(self, inner: int) -> "Strided":
-        """Broadcast axes get size 1, except among the last `inner`."""
+        """The tensor with size 1 along its broadcast axes, except among the last `inner`."""
         outer = [size if stride else 1 for size, stride in zip(self.shape[:-inner], self.strides, strict=False)]
         return self._replace(shape=(*outer, *self.shape[-inner:]))
 
     def select(self, axes: Iterable[int]) -> "Strided":
-        """Just these axes, in this order."""
+        """The tensor with just these axes, in this order."""
         axes = tuple(axes)
         return self._replace(
             shape=tuple(self.shape[axis] for axis in axes), strides=tuple(self.strides[axis] for axis in axes)
@@ -52,7 +52,7 @@ class Strided(NamedTuple):
         )
 
     def narrowed(self, axis: int, start: int, size: int) -> "Strided":
-        """`start` must be a multiple of 16, which keeps the alignment."""
+        """A slice along one axis. `start` must be a multiple of 16, which keeps the alignment."""
         shape = list(self.shape)
         shape[axis] = size
         return self._replace(shape=tuple(shape), offset=self.offset + start * self.strides[axis] * self.dtype.itemsize)
@@ -75,7 +75,7 @@ class Strided(NamedTuple):
         return Pointer(self.slot, self.dtype, self.alignment, self.offset)
 
     def view(self, spanning: Iterable[int] = ()) -> View:
-        """A stride of 0 means broadcast, but along the axes `spanning` it is a stride like any other."""
+        """The tensor as a kernel's `View`. A stride of 0 means broadcast, except along the axes `spanning`."""
         spanned, vector = {axis % len(self.shape) for axis in spanning}, VECTOR_BYTES // self.dtype.itemsize
 
         def argument(stride: int, spans: bool) -> Any:
@@ -105,14 +105,14 @@ class Strided(NamedTuple):
         )
 
     def descriptor(self, rows: int, columns: int) -> Descriptor:
-        """Broadcast batch axes get size 1."""
+        """The tensor as a TMA descriptor, in which broadcast batch axes have size 1."""
         outer = [(size, stride) if stride else (1, VECTOR_BYTES) for size, stride in zip(self.shape, self.strides)]  # noqa: B905
         shape, strides = zip(*outer[:-1], (self.shape[-1], 1), strict=True)
         return Descriptor(self.slot, self.dtype, shape, strides, (*[1] * (len(shape) - 2), rows, columns), self.offset)
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
-    """`order` lists the axes from the outermost in memory to the innermost."""
+    """The strides of a dense tensor. `order` lists the axes from the outermost in memory to the innermost."""
     strides, step = [0] * len(shape), 1
     for axis in reversed(order or range(len(shape))):
         strides[axis] = step

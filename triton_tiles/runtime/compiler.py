@@ -132,7 +132,7 @@ def _target(arch: str) -> GPUTarget:
 
 
 class Resources(NamedTuple):
-    """Registers and spilled bytes are per thread; shared memory is per program."""
+    """What a compiled kernel uses: registers and spilled bytes per thread, and shared memory per program."""
 
     registers: int
     spilled_bytes: int

@@ -55,7 +55,7 @@ def _dot(a: TensorHandle, b: TensorHandle, acc: TensorHandle, *precision: object
 
 
 def _binary(lhs: TensorHandle, rhs: TensorHandle, op: Callable[..., np.ndarray]) -> TensorHandle:
-    """Triton labels a comparison with its operands' type, and a broadcast then turns it into that type."""
+    """A binary operation whose comparisons are bool. Triton labels them with the operands' type, and then casts."""
     result = type(_builder).binary_op(_builder, lhs, rhs, op)
     return TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
 

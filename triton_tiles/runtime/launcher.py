@@ -25,7 +25,7 @@ _allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-def
 
 
 def _flat_types(name: str) -> list[str]:
-    """A descriptor is passed as its tensor map, its shape and its strides."""
+    """The C types of one argument. A descriptor is passed as its tensor map, its shape and its strides."""
     if not name.startswith("tensordesc"):
         return [name]
     rank = name[: name.index("]")].count(",") + 1

@@ -33,7 +33,7 @@ class Placement(NamedTuple):
 
     @property
     def kind(self) -> str:
-        """Such as "blocked" or "nvidia_mma"."""
+        """The kind of layout, such as "blocked" or "nvidia_mma"."""
         return self.encoding.partition("<")[0].rpartition(".")[2]
 
     @property
@@ -42,7 +42,7 @@ class Placement(NamedTuple):
 
 
 def placements(compiled: Any) -> list[Placement]:
-    """The distinct ones, in the order of their first use."""
+    """The kernel's distinct placements, in the order of their first use."""
     ttgir = compiled.asm["ttgir"]
     aliases = dict(_ALIAS.findall(ttgir))
     found = []
@@ -55,7 +55,7 @@ def placements(compiled: Any) -> list[Placement]:
 
 
 def memory_instructions(compiled: Any) -> dict[str, int]:
-    """How often each occurs in the SASS, by names such as "LDG.128": the bits a lane moves. Or "LDSM" or "STSM"."""
+    """Count the SASS's memory instructions, by names such as "LDG.128" (the bits a lane moves), "LDSM" or "STSM"."""
 
     def name(opcode: str, suffixes: str) -> str:
         bits = _BITS.search(suffixes)

@@ -30,9 +30,9 @@ _inherited: list[Variant] = []  # kernels cannot be pickled, but a forked proces
 
 @contextlib.contextmanager
 def compiling_together() -> Iterator[None]:
-    """Inside, this thread's calls that need a new kernel launch nothing, and their results are meaningless.
+    """Collect the new kernels that this thread needs inside, and compile them side by side on leaving.
 
-    On leaving, all those kernels are compiled side by side. Backward passes run on this thread meanwhile.
+    A call that needs one launches nothing, and its results are meaningless. Backward passes run on this thread.
     """
     waiting: list[Executable] = []
     token = postponed.set(waiting)
@@ -85,7 +85,7 @@ class _CacheMissError(Exception):
 
 
 def _is_cached(variant: Variant, arch: str) -> bool:
-    """Triton has no way to ask, so a compile is begun, and stopped where it would first do real work."""
+    """Whether Triton's cache has the kernel. It cannot be asked, so a compile is begun and stopped before any work."""
     asker = threading.get_ident()
 
     def stopping(make_ir: Any) -> Any:

@@ -46,7 +46,7 @@ def test_scales_then_bias_then_epilogue(dtypes, k, kernel):
 
 def test_a_gated_pair_has_a_scale_for_each_weight():
     x, gate, up = (quarters(rows, 48).to(E4M3) for rows in (20, 24, 24))
-    for scale_a in (0.5, 0.25):  # the second call takes the shortcut
+    for scale_a in (0.5, 0.25):  # the second call comes from the launch cache
         scale_up = quarters(24) + 3
         found = tt.linear(x, (gate, up), epilogue=tt.epilogues.swiglu, scale_a=scale_a, scale_b=(2.0, scale_up))
         sums = [x.double() @ w.double().t() * scale_a for w in (gate, up)]

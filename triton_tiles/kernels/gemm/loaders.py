@@ -21,7 +21,7 @@ from .shared_memory import block_at
 
 @triton.jit
 def _strides(operand: View, layout: tl.constexpr) -> tl.tuple | tl.tensor:
-    """Only an interleaved operand has a layout. Its stride along that axis is from one group to the next."""
+    """The iterator's strides. An interleaved operand has just one: from one group to the next."""
     return operand.strides[-2:] if layout is None else operand.strides[layout.strided_axis - 2]
 
 

@@ -91,7 +91,7 @@ class Pipeline:
 
     @gluon.jit
     def producer_start(self) -> PipelineState:
-        """A wait for phase 1 of a new barrier succeeds at once, so the ring starts out empty."""
+        """The producer's first state. A wait for phase 1 of a new barrier succeeds, so the ring starts out empty."""
         return PipelineState(gl.to_tensor(0), gl.to_tensor(1), self.stages)
 
     @gluon.jit

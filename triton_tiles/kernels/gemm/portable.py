@@ -25,7 +25,7 @@ def portable_gemm(
     b_layout: tl.constexpr,
     parts: Parts,
 ) -> None:
-    """One work tile per program, with an accumulator for each of `bs`. Only the last step along K is masked."""
+    """Multiply one work tile per program, with an accumulator for each of `bs`. Only the last step of K is masked."""
     work = parts.make_scheduler(batch, (m, n, k), k_per_split, tile).work_tile(tl.program_id(0))
     a_tiles = parts.make_a_tiles(a, work, m, tile, a_layout)
     b_tiles = [parts.make_b_tiles(b, work, n, tile, b_layout) for b in bs]

@@ -35,7 +35,7 @@ class WorkTile:
 
 @aggregate
 class DataParallelScheduler:
-    """One tile for each program. With a `k_per_split`, batch axis 0 of the result and of the operands divides K."""
+    """Gives each program one tile. With a `k_per_split`, batch axis 0 of the result and of the operands divides K."""
 
     order: TileScheduler
     mnk: tl.tuple
@@ -81,7 +81,7 @@ class Partition(NamedTuple):
 
 @aggregate
 class PersistentScheduler:
-    """A program stays on its SM, and takes the tiles numbered `range(start, end(), stride)`."""
+    """Keeps each program on its SM, and gives it the tiles numbered `range(start, end(), stride)`."""
 
     order: TileScheduler
     partition: Partition

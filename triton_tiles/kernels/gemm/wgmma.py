@@ -75,10 +75,10 @@ def _finish_plain(pipeline: Pipeline, state: PipelineState, running: gl.tuple) -
 
 @gluon.jit
 def _start_promoted(pipeline: Pipeline, state: PipelineState, k_tiles: gl.tensor) -> gl.tuple:
-    """One warpgroup should add while the other multiplies, so they meet only just after starting a wgmma.
+    """The main loop that adds each step's product to an fp32 total.
 
-    Before a release, the barrier says that both have read the stage. The others keep the compiler from adding worse
-    ones.
+    One warpgroup should add while the other multiplies, so they meet only just after starting a wgmma. Before a
+    release, the barrier says that both have read the stage. The others keep the compiler from adding worse ones.
     """
     total = wait_for_own_wgmma(_multiply(pipeline, state, _zeros(pipeline), False)[0])
     barrier()

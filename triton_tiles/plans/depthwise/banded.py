@@ -16,7 +16,7 @@ _VECTOR = SHIFTS.value
 
 
 class BandedConfig(NamedTuple):
-    """A program computes `rows` by `columns` outputs of one channel."""
+    """The banded convolution's tile: a program computes `rows` by `columns` outputs of one channel."""
 
     rows: int = 128
     columns: int = 64
@@ -25,7 +25,7 @@ class BandedConfig(NamedTuple):
 
 
 class BandedGradientConfig(NamedTuple):
-    """A program sums `filter_rows` rows of taps, `rows` image rows at a time.
+    """The banded weight gradient's tile: a program sums `filter_rows` rows of taps, `rows` image rows at a time.
 
     `occupancy` is the number of programs for each multiprocessor.
     """

@@ -22,7 +22,7 @@ _MOST_INTERPRETED_LANES = 1 << 14
 
 
 class TiledConfig(NamedTuple):
-    """A lane computes `rows` by `columns` outputs of `vector` channels. `registers` caps each thread's."""
+    """A lane's tile: `rows` by `columns` outputs of `vector` channels. `registers` caps each thread's."""
 
     rows: int
     columns: int
@@ -37,7 +37,7 @@ class DirectConfig(NamedTuple):
 
 
 class TiledGradientConfig(NamedTuple):
-    """A lane sums `filter_rows` rows of taps. `occupancy` is the number of programs for each multiprocessor."""
+    """A lane's share of a weight gradient: `filter_rows` rows of taps. `occupancy` counts programs for each SM."""
 
     rows: int
     columns: int

@@ -1,6 +1,6 @@
 """The geometry of a depthwise convolution, and from it the tables that tell a lane what to load and multiply.
 
-Kernels take these as compile-time constants. They are dataclasses because a plan takes tuples apart.
+Kernels take these as compile-time constants. They are dataclasses because a plan flattens tuples.
 """
 
 import math

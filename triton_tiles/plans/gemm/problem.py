@@ -18,7 +18,7 @@ from .spec import GemmSpec, PackedLayout
 
 
 class Problem(NamedTuple):
-    """`a` is (*batch, M, K), each of `bs` is (*batch, K, N), and the store's tensors are (*batch, M, N)."""
+    """A product to plan: `a` is (*batch, M, K), each of `bs` (*batch, K, N), and the store is (*batch, M, N)."""
 
     a: Strided
     bs: tuple[Strided, ...]
