@@ -43,7 +43,6 @@ def is_differentiable(program: Program, output: Output) -> bool:
     return program.dtype_of(output.value).is_floating_point and (output.dtype or torch.float32).is_floating_point
 
 
-@functools.lru_cache(4096)
 def preactivations(program: Program, accumulators: int) -> tuple[int, ...]:
     """For each accumulator, the last value on the way from it that has only had arguments added, such as a bias.
 
@@ -225,7 +224,6 @@ def rescales(program: Program, values: Sequence[int]) -> bool:
     )
 
 
-@functools.lru_cache(4096)
 def tolerates_rounding(derivative: Program, accumulators: int) -> bool:
     """Whether saved accumulators may be rounded to 16 bits: no jump in the derivative could move, but one at zero."""
     tainted = derivative.dependents_of(range(accumulators))

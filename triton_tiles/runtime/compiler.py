@@ -5,7 +5,6 @@ of 16 are vectorised. A plan states these facts itself, so the signature is buil
 """
 
 import copy
-import functools
 import re
 import subprocess
 import tempfile
@@ -32,7 +31,6 @@ from .plan import Descriptor, Int, Launch, Number, Pointer, leaves, map_leaves
 language_lock = threading.RLock()
 
 
-@functools.cache
 def _type_name(dtype: torch.dtype) -> str:
     return mangle_type(MockTensor(dtype)).removeprefix("*")
 
@@ -41,7 +39,6 @@ def triton_dtype(dtype: torch.dtype) -> tl.dtype:
     return tl.str_to_ty(_type_name(dtype), None)
 
 
-@functools.cache
 def _descriptor_type(dtype: torch.dtype, block: tuple[int, ...]) -> str:
     layout = gl.NVMMASharedLayout.get_default_for(list(block), triton_dtype(dtype))
     return mangle_type(TensorDescriptor(MockTensor(dtype), block, [*[16] * (len(block) - 1), 1], list(block), layout))
