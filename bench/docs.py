@@ -7,6 +7,9 @@ from pathlib import Path
 from bench import report
 from bench.catalogue import SHAPE
 from bench.results import RESULTS, Result
+from bench.steps import report as steps_report
+from bench.steps.results import SUITE as STEPS
+from bench.steps.results import StepsResult
 from bench.tuning import SUFFIX
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
@@ -32,17 +35,22 @@ def render(page: Path, directory: Path) -> str:
 def update(page: Path, directory: Path) -> None:
     page.write_text(render(page, directory), encoding="utf-8")
     for path in result_files(directory):
-        report.plot(Result.load(path), path.with_suffix(".png"))
+        if path.stem != STEPS:
+            report.plot(Result.load(path), path.with_suffix(".png"))
 
 
 def _section(path: Path, page: Path) -> str:
+    if path.stem == STEPS:
+        steps = StepsResult.load(path)
+        source = f"`python -m bench.steps` on {report.escape(report.provenance(steps.environment))}"
+        return "\n\n".join([f"### {STEPS}", source, steps_report.tables(steps)])
     result = Result.load(path)
     plot = Path(os.path.relpath(path.with_suffix(".png"), page.parent)).as_posix()
     command = f"python -m bench {result.suite.replace(SUFFIX, ' --autotune')}"
     paragraphs = [
         f"### {result.suite}",
         result.about,
-        f"`{command}` on {report.escape(report.provenance(result))} [Plot]({plot}).",
+        f"`{command}` on {report.escape(report.provenance(result.environment))} [Plot]({plot}).",
         report.markdown_table(result),
         report.escape(report.summary(result)),
     ]

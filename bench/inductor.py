@@ -44,12 +44,16 @@ class Compiled:
 def compile_model(function: Callable[..., Any]) -> Callable[..., Any]:
     """In the default mode with static shapes. The backward pass is compiled at once, before any memory is held."""
     from torch._functorch import config as autograd_config
-    from torch._inductor import config
 
-    config.compile_threads = min(config.compile_threads or COMPILE_THREADS, COMPILE_THREADS)
     autograd_config.force_non_lazy_backward_lowering = True
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
     return torch.compile(function, dynamic=False)
+
+
+def limit_compilers(count: int) -> None:
+    from torch._inductor import config
+
+    config.compile_threads = min(config.compile_threads or count, count)
 
 
 def exit_once_compiled() -> None:
@@ -71,11 +75,10 @@ def quieten() -> None:
 @cache
 def take_turns(locks: Path) -> None:
     """Let this process tune beside others on one GPU, with undisturbed timings and no work done twice."""
-    from torch._inductor import config
     from torch._inductor.runtime.benchmarking import benchmarker
     from torch._inductor.select_algorithm import AlgorithmSelectorCache
 
-    config.compile_threads = min(config.compile_threads or 1, COMPILE_THREADS)
+    limit_compilers(COMPILE_THREADS)
     turns_taken[:] = [locks]
     gpu = FileLock(locks / "gpu")
     benchmark_gpu = benchmarker.benchmark_gpu

@@ -16,14 +16,14 @@ def cells(row: Row, unit: str) -> dict[str, str]:
     """The row's text, by column heading."""
     if (measured := row.measurement) is None:
         return {"case": row.name, f"ours, {unit}": "failed"}
-    text = {"case": row.name, f"ours, {unit}": _number(measured.ours)}
-    text |= {f"{name}, {unit}": _number(time) for name, time in measured.peers.items()}
+    text = {"case": row.name, f"ours, {unit}": number(measured.ours)}
+    text |= {f"{name}, {unit}": number(time) for name, time in measured.peers.items()}
     if row.ratio is not None:
         text["ratio"] = f"{row.ratio:.2f}"
     text |= {f"vs {name}": f"{time / measured.ours:.2f}" for name, time in measured.beside.items()}
     if measured.noise is not None:
         text["noise"] = f"{measured.noise:.1%}"
-    return text | {name: _number(figure) for name, figure in measured.figures.items()}
+    return text | {name: number(figure) for name, figure in measured.figures.items()}
 
 
 def grid(result: Result) -> tuple[list[str], list[list[str]]]:
@@ -47,8 +47,8 @@ def summary(result: Result) -> str:
     return " ".join(sentences)
 
 
-def provenance(result: Result) -> str:
-    return "{card}, torch {torch}, Triton {triton}, commit {commit}, {date}.".format_map(result.environment)
+def provenance(environment: dict[str, str]) -> str:
+    return "{card}, torch {torch}, Triton {triton}, commit {commit}, {date}.".format_map(environment)
 
 
 def terminal_table(result: Result) -> Table:
@@ -61,7 +61,10 @@ def terminal_table(result: Result) -> Table:
 
 
 def markdown_table(result: Result) -> str:
-    headings, rows = grid(result)
+    return markdown(*grid(result))
+
+
+def markdown(headings: list[str], rows: list[list[str]]) -> str:
     lines = [[*map(escape, headings)], ["---", *["--:"] * (len(headings) - 1)], *([*map(escape, row)] for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
@@ -87,7 +90,7 @@ def plot(result: Result, path: Path) -> None:
     axes.set_xlabel("fastest peer's time / ours" if ratios else result.unit)
     axes.margins(x=0.1, y=0.02)
     axes.invert_yaxis()
-    figure.suptitle(f"{result.suite}: {provenance(result)}", fontsize=9, parse_math=False)
+    figure.suptitle(f"{result.suite}: {provenance(result.environment)}", fontsize=9, parse_math=False)
     figure.savefig(path, dpi=90)
 
 
@@ -95,7 +98,7 @@ def _ratios(result: Result) -> dict[str, float]:
     return {row.name: row.ratio for row in result.rows if row.ratio is not None}
 
 
-def _number(value: float | str) -> str:
+def number(value: float | str) -> str:
     """Three significant digits, or more where the value has more before its point."""
     if isinstance(value, str | int) or value <= 0:
         return str(value)

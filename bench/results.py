@@ -40,12 +40,7 @@ class Result:
         return sum(row.measurement is not None for row in self.rows) == self.case_count
 
     def save(self, directory: Path) -> Path:
-        """Only a result in which every case passed takes the suite's own file name."""
-        partial = directory / f"{self.suite}.partial.json"
-        scratch = partial.with_suffix(".tmp")
-        scratch.write_text(json.dumps(asdict(self), indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
-        scratch.replace(partial)
-        return partial.replace(directory / f"{self.suite}.json") if self.complete else partial
+        return save_json(asdict(self), directory, self.suite, self.complete)
 
     @classmethod
     def load(cls, path: Path) -> "Result":
@@ -57,11 +52,20 @@ class Result:
         return cls(**stored, rows=rows)
 
 
+def save_json(content: object, directory: Path, suite: str, complete: bool) -> Path:
+    """Only a result in which every case passed takes the suite's own file name."""
+    partial = directory / f"{suite}.partial.json"
+    scratch = partial.with_suffix(".tmp")
+    scratch.write_text(json.dumps(content, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+    scratch.replace(partial)
+    return partial.replace(directory / f"{suite}.json") if complete else partial
+
+
 def describe_environment(commit: str | None) -> dict[str, str]:
     import torch
 
     return {
-        "card": torch.cuda.get_device_name(),
+        "card": torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU",
         "torch": str(torch.__version__),
         "triton": version("triton"),
         "cuda": str(torch.version.cuda),

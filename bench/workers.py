@@ -15,6 +15,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -36,24 +37,32 @@ class Outcome:
     measurement: Measurement | None = None
     failure: str | None = None
     worker_lost: bool = False
+    value: Any = None
+    """The answer to a job that is no measurement."""
 
 
 class Worker:
     """A process that does one job at a time, and is replaced if a job breaks it."""
 
-    def __init__(self, package: str, timeout: float) -> None:
-        self._package, self._timeout = package, timeout
+    def __init__(self, setup: Any, timeout: float, serve: Callable[[Any, Connection], None] | None = None) -> None:
+        """The process runs `serve(setup, pipe)`. By default it serves `Job`s, and `setup` is the suites' package."""
+        self._setup, self._timeout, self._serve = setup, timeout, serve or _serve
         self._start()
 
-    def do(self, job: Job) -> Outcome:
+    @property
+    def is_running(self) -> bool:
+        return not self._pipe.closed
+
+    def do(self, job: object, timeout: float | None = None) -> Outcome:
+        timeout = timeout or self._timeout
         if self._pipe.closed:
             self._start()
         try:
             self._pipe.send(job)
-            if self._pipe.poll(self._timeout):
+            if self._pipe.poll(timeout):
                 outcome = self._pipe.recv()
             else:
-                outcome = Outcome(failure=f"no result after {self._timeout:g} s (see --timeout)", worker_lost=True)
+                outcome = Outcome(failure=f"no result after {timeout:.3g} s (see --timeout)", worker_lost=True)
         except (EOFError, OSError):
             self._process.join(5)
             outcome = Outcome(failure=f"the process died with exit code {self._process.exitcode}", worker_lost=True)
@@ -74,7 +83,7 @@ class Worker:
     def _start(self) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, their_end = context.Pipe()
-        self._process = context.Process(target=_serve, args=(self._package, their_end))
+        self._process = context.Process(target=self._serve, args=(self._setup, their_end))
         self._process.start()
         their_end.close()
 
@@ -132,7 +141,7 @@ def _serve(package: str, pipe: Connection) -> None:
             suite = named_suite(package, job.suite)
             assert suite is not None
             outcome = _attempt(job, suite)
-            if not _release_gpu(collect=outcome.failure is not None):
+            if not release_gpu(collect=outcome.failure is not None):
                 outcome = Outcome(outcome.measurement, outcome.failure, worker_lost=True)
             sys.stdout.flush()
             pipe.send(outcome)
@@ -153,7 +162,7 @@ def _attempt(job: Job, suite: Suite) -> Outcome:
     return Outcome()
 
 
-def _release_gpu(collect: bool) -> bool:
+def release_gpu(collect: bool) -> bool:
     """Free the last job's memory, and say whether the GPU is still usable."""
     if not torch.cuda.is_initialized():
         return True

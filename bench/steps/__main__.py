@@ -1,0 +1,5 @@
+import sys
+
+from bench.steps.cli import main
+
+sys.exit(main())

@@ -1,0 +1,108 @@
+"""One contender's step on one model."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import triton_tiles as tt
+from bench.inductor import compile_model
+from bench.steps import networks
+from bench.steps.cases import COMPILED, DECODING, OURS, OURS_LOGITS, PREFILL, TRAINING, Case
+from bench.steps.networks import Network, Workload
+
+PROMPT_TOKENS, DECODED_TOKENS = 512, 16
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+def build(network: Network, device: str, tiny: bool, liger: bool = False) -> Workload:
+    """The same weights and batch in every process. Liger's patches stay in this one for good."""
+    torch.manual_seed(0)
+    with torch.device(device):
+        workload = network.build(tiny)
+    if liger:
+        from liger_kernel.transformers import _apply_liger_kernel_to_instance  # as transformers' Trainer does
+
+        _apply_liger_kernel_to_instance(workload.model)
+    return workload._replace(model=networks.with_lora(workload.model)) if network.adapted else workload
+
+
+def twin(model: nn.Module) -> nn.Module:
+    """A copy on the same parameters."""
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+
+
+class Step:
+    """A case's work on `model`, which has the parameters of the workload's own."""
+
+    def __init__(self, case: Case, workload: Workload, model: Any, autocast: bool, loss: Loss | None = None) -> None:
+        self.model, self._mode = model, case.mode
+        self._inputs, self._labels = workload.inputs, workload.labels
+        self._loss = loss or partial(_loss, model)
+        self._autocast = partial(torch.autocast, self._inputs.device.type, torch.bfloat16, autocast)
+        if case.mode == DECODING:
+            prompt, self._inputs = self._inputs[:1, :PROMPT_TOKENS], self._inputs[1:2, :DECODED_TOKENS]
+            with torch.no_grad():
+                self._cache = workload.model(prompt, use_cache=True).past_key_values
+
+    def __call__(self) -> Tensor:
+        """Returns the loss and leaves its gradients, or returns the logits that choose the next tokens."""
+        if self._mode == TRAINING:
+            with self._autocast():
+                loss = self._loss(self._inputs, self._labels)
+            loss.backward()
+            return loss.detach()
+        with torch.no_grad():
+            if self._mode == PREFILL:
+                return self.model(self._inputs, use_cache=True, logits_to_keep=1).logits
+            cache = copy.deepcopy(self._cache)
+            tokens = self._inputs.split(1, dim=1)
+            return torch.cat([self.model(token, past_key_values=cache, use_cache=True).logits for token in tokens])
+
+
+def step_of(contender: str, case: Case, workload: Workload, evaluating: bool = False) -> Step:
+    """`evaluating` turns a training step's dropout off."""
+    model, loss = twin(workload.model).train(case.mode == TRAINING and not evaluating), None
+    if contender == OURS and OURS_LOGITS in case.contenders:
+        tt.nn.convert(model, fuse_loss=True)
+    elif contender in (OURS, OURS_LOGITS):
+        tt.nn.convert(model)
+    elif contender == COMPILED:
+        loss = _compile_by_layer(model) if _is_from_transformers(model) else compile_model(partial(_loss, model))
+    return Step(case, workload, model, case.network.autocast, loss)
+
+
+def _is_from_transformers(model: nn.Module) -> bool:
+    return hasattr(model, "config")
+
+
+def _loss(model: Any, inputs: Tensor, labels: Tensor) -> Tensor:
+    if _is_from_transformers(model):
+        return model(input_ids=inputs, labels=labels, use_cache=False).loss
+    return F.cross_entropy(model(inputs).float(), labels)
+
+
+def _compile_by_layer(model: Any) -> Loss:
+    """Compile each layer and the last norm in place, and return a loss that has the head in its graph.
+
+    Compiled whole, a model of transformers builds an attention mask and loses flash attention.
+    """
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    body = model.base_model
+    layers = next(module for module in body.modules() if isinstance(module, nn.ModuleList))
+    ends = [getattr(body, name) for name in ("embeddings", "norm", "ln_f") if hasattr(body, name)]
+    for module in (*layers, *ends):
+        module.forward = compile_model(module.forward)
+
+    def head_and_loss(hidden: Tensor, labels: Tensor) -> Tensor:
+        if hasattr(model, "cls"):
+            return F.cross_entropy(model.cls(hidden).flatten(0, 1), labels.flatten())
+        return loss_function(model.lm_head(hidden), labels, model.config.vocab_size)
+
+    loss_function, compiled = model.loss_function, compile_model(head_and_loss)
+    return lambda inputs, labels: compiled(body(input_ids=inputs, use_cache=False).last_hidden_state, labels)

@@ -1,0 +1,93 @@
+"""The suite's result in Markdown, for the terminal and for the docs."""
+
+from statistics import geometric_mean
+
+from bench.report import escape, markdown, number
+from bench.steps.cases import CASES, COMPILED, OURS, OURS_LOGITS, PEERS
+from bench.steps.kernels import ATTENTION, PRODUCTS, REST
+from bench.steps.results import Entry, StepsResult
+
+LONGEST_NAME = 160
+
+
+def tables(result: StepsResult) -> str:
+    """Each case's figures, then the ratios by group, then what failed."""
+    rows = [_row(case, name, entries) for case, entries in result.cases.items() for name in entries]
+    parts = [_table(rows), _table(_summary(result))]
+    if result.jobs > 1 and any("first step, s" in row for row in rows):
+        parts.append(f"Up to {result.jobs} first steps ran at once and shared the cores.")
+    faults = [
+        escape(f"{case}, {name}: {entry.failure or entry.wrong}"[: 2 * LONGEST_NAME])
+        for case, entries in result.cases.items()
+        for name, entry in entries.items()
+        if entry.failure or entry.wrong
+    ]
+    return "\n\n".join(filter(None, [*parts, "\n".join(f"- {fault}" for fault in faults)]))
+
+
+def kernel_lists(result: StepsResult) -> str:
+    """For each profiled step, the time of each kind of kernel, and each kernel outside products and attention."""
+    sections = []
+    for case, entries in result.cases.items():
+        for name, entry in entries.items():
+            if entry.kernels and entry.ms:
+                kinds = ", ".join(f"{kind} {number(_busy(entry, kind))}" for kind in (PRODUCTS, ATTENTION, REST))
+                rows = [
+                    {"kernel": each["name"][:LONGEST_NAME], "calls": f"{each['calls']:g}", "ms": f"{each['ms']:.3f}"}
+                    for each in entry.kernels
+                    if each["kind"] == REST
+                ]
+                busy = f"Busy for {number(_busy(entry))} ms of {number(entry.ms)}: {kinds}."
+                sections += [f"## {case}, {name}", busy, _table(rows)]
+    return "\n\n".join(sections)
+
+
+def _busy(entry: Entry, kind: str | None = None) -> float:
+    return sum(kernel["ms"] for kernel in entry.kernels if kind in (None, kernel["kind"]))
+
+
+def _ratio(entries: dict[str, Entry], ours: str, peer: str) -> float | None:
+    mine, theirs = entries.get(ours), entries.get(peer)
+    both_count = mine and theirs and mine.counts and theirs.counts
+    return theirs.ms / mine.ms if both_count else None  # type: ignore[operator, union-attr]
+
+
+def _row(case: str, name: str, entries: dict[str, Entry]) -> dict[str, str]:
+    entry = entries[name]
+    row = {"case": case if name == next(iter(entries)) else "", "contender": name}
+    if entry.ms is None:
+        return row | {"ms": "failed" if entry.failure else ""}
+    row["ms"] = number(entry.ms) + " (wrong)" * bool(entry.wrong) + " (failed)" * bool(entry.failure)
+    row["spread"] = f"{(max(entry.samples) - min(entry.samples)) / entry.ms:.1%}"
+    row["time / ours"] = f"{ratio:.2f}" if name != OURS and (ratio := _ratio(entries, OURS, name)) else ""
+    figures = {
+        "peak GiB": entry.peak_gib,
+        "first step, s": entry.first_step,
+        "GPU busy, ms": _busy(entry),
+        "outside products and attention, ms": _busy(entry, REST),
+    }
+    return row | {heading: number(figure) for heading, figure in figures.items() if figure}
+
+
+def _summary(result: StepsResult) -> list[dict[str, str]]:
+    groups: dict[str, list[dict[str, Entry]]] = {}
+    for case, entries in result.cases.items():
+        groups.setdefault(CASES[case].group, []).append(entries)
+    rows = []
+    for group, cases in groups.items():
+        for ours in (OURS, OURS_LOGITS):
+            row = {}
+            for peer in PEERS:
+                if ratios := [ratio for entries in cases if (ratio := _ratio(entries, ours, peer))]:
+                    count = f"{len(ratios)} of {len(cases)}"
+                    row[f"vs {peer}: mean, worst, cases"] = f"{geometric_mean(ratios):.3f}, {min(ratios):.3f}, {count}"
+            pairs = [(each[ours].peak_gib, each[COMPILED].peak_gib) for each in cases if _ratio(each, ours, COMPILED)]
+            if shares := [mine / theirs for mine, theirs in pairs if mine and theirs]:
+                row["memory / compiled: mean, worst"] = f"{geometric_mean(shares):.3f}, {max(shares):.3f}"
+            rows += [{"group": group, "contender": ours} | row] if row else []
+    return rows
+
+
+def _table(rows: list[dict[str, str]]) -> str:
+    headings = list(dict.fromkeys(heading for row in sorted(rows, key=len, reverse=True) for heading in row))
+    return markdown(headings, [[row.get(heading, "") for heading in headings] for row in rows]) if rows else ""
