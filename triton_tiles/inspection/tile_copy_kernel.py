@@ -1,4 +1,7 @@
-"""A copy in which every layout is given: registers, shared memory, and registers again."""
+"""A copy in which every layout is given: registers, shared memory, and registers again.
+
+It cannot use the tile iterator, which leaves layouts to the compiler.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
