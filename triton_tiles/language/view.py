@@ -75,7 +75,7 @@ def read(view: View, coordinates: tl.tuple, extent: tl.tuple) -> tl.tensor:
     """The view's values at the coordinates. Those outside the extent are undefined.
 
     It uses no tile iterator, since it takes no step and must also compile in Gluon. With one, the pointwise kernel has
-    the same SASS, and a copy with two arguments takes 1.6 times as long in the interpreter.
+    the same SASS, and a copy with two arguments takes 1.3 to 1.7 times as long in the interpreter.
     """
     if is_tensor(view.pointer) and view.pointer.dtype.is_ptr():
         return tl.load(pointers_at(view, coordinates), mask_at(coordinates, extent, view.strides))
