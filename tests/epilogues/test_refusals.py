@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import triton_tiles as tt
 from tests.support import recording
 
-A, B, CAPTURED = torch.ones(2, 4), torch.ones(4, 2), torch.ones(2)
+A, B, CAPTURED = torch.ones(6, 4), torch.ones(4, 2), torch.ones(2)
 
 
 class Custom(torch.autograd.Function):
@@ -16,36 +16,26 @@ class Custom(torch.autograd.Function):
 
 
 REFUSED = {
-    "`softmax`": lambda acc, arg: acc.softmax(-1),
-    "`log_softmax`": lambda acc, arg: F.log_softmax(acc, -1),
-    "`layer_norm`": lambda acc, arg: F.layer_norm(acc, (2,)),
-    "`glu`": lambda acc, arg: F.glu(acc),
-    "`sub`.*reduced value": lambda acc, arg: acc - acc.amax(-1, keepdim=True),
-    "`sqrt`.*reduced value": lambda acc, arg: acc.sum(-1).sqrt(),
-    "`sum`.*reduced value": lambda acc, arg: acc.sum(-1).sum(),
+    "`softmax`.*reduced value": lambda acc, arg: acc.softmax(0),
+    "`sub`.*reduced value.*finish outside": lambda acc, arg: acc - acc.amax(),
     "`sum`.*smaller": lambda acc, arg: (acc, arg.sum()),
-    "`max`.*use amax": lambda acc, arg: acc.max(-1),
+    "`__getitem__`.*rows": lambda acc, arg: acc[:64],
+    "`chunk`.*rows": lambda acc, arg: acc.chunk(2),
+    "`add`.*different rows": lambda acc, arg: acc + acc.t().reshape(acc.shape),
+    "`shape`.*pass a size": lambda acc, arg: acc / acc.shape[0],
+    "result 1 a value smaller": lambda acc, arg: (acc, arg),
     "`cumsum`": lambda acc, arg: acc.cumsum(-1),
     "`prod`": lambda acc, arg: acc.prod(-1),
     "`matmul`": lambda acc, arg: acc @ acc,
     "`__getitem__`": lambda acc, arg: acc[0],
-    "`__getitem__`.*slice": lambda acc, arg: acc[..., :64],
-    "`reshape`.*every shape": lambda acc, arg: acc.reshape(-1, 2),
     "`is_cuda`": lambda acc, arg: acc if acc.is_cuda else -acc,
-    "`chunk`": lambda acc, arg: acc.chunk(2, -1),
     "`t`": lambda acc, arg: acc.t(),
     "`t_`": lambda acc, arg: acc.t_(),
     "`flip`": lambda acc, arg: acc.flip(0),
-    "`reshape`": lambda acc, arg: acc.reshape(-1),
-    "`unsqueeze`": lambda acc, arg: acc * arg.unsqueeze(-1),
-    "`squeeze`": lambda acc, arg: acc.squeeze(-1),
     "`view`": lambda acc, arg: acc.view(torch.int32),
-    "`shape`.*pass a size": lambda acc, arg: acc / acc.shape[-1],
     "`size`": lambda acc, arg: acc / acc.size(0),
     "`numel`": lambda acc, arg: acc / acc.numel(),
-    "`arange`": lambda acc, arg: acc + torch.arange(2),
     "`rand_like`.*random": lambda acc, arg: acc + torch.rand_like(acc),
-    "`dropout`.*random": lambda acc, arg: F.dropout(acc, 0.5),
     "`rrelu`.*random": lambda acc, arg: F.rrelu(acc, training=True),
     "`__bool__`.*branches": lambda acc, arg: acc if acc.sum() > 0 else -acc,
     "`item`": lambda acc, arg: acc * arg.item(),
@@ -57,7 +47,6 @@ REFUSED = {
     "returns a float": lambda acc, arg: 1.0,
     "returns 0 results": lambda acc, arg: (),
     "returns 9 results": lambda acc, arg: [acc] * 9,
-    "result 1 a value smaller": lambda acc, arg: (acc, arg),
     "result 0.*captured": lambda acc, arg: CAPTURED,
 }
 
@@ -74,7 +63,7 @@ def test_names_the_operation_and_the_line(message):
 
 def test_quotes_the_line_inside_a_helper():
     def centred(y):
-        mean = y.mean(-1, keepdim=True)
+        mean = y.mean(0, keepdim=True)
         return y - mean
 
     with pytest.raises(tt.EpilogueError, match="return y - mean"):

@@ -1,11 +1,14 @@
 """Ready-made epilogues. The modules inside this package turn any such function into Triton source."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .decorator import epilogue
 
-__all__ = ["geglu", "gelu", "gelu_tanh", "relu", "silu", "swiglu"]
+__all__ = ["block_fp8", "geglu", "gelu", "gelu_tanh", "relu", "rotary", "rotary_interleaved", "silu", "swiglu"]
+
+_FP8_BLOCK = 128
 
 
 @epilogue
@@ -38,3 +41,30 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 def geglu(gate: Tensor, up: Tensor) -> Tensor:
     """For a pair of weights."""
     return F.gelu(gate) * up
+
+
+@epilogue
+def rotary(acc: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """The rotary embedding that pairs the two halves of each head. `cos` and `sin` are (..., tokens, 1, head size)."""
+    heads = acc.unflatten(-1, (-1, cos.shape[-1]))
+    low, high = heads.chunk(2, -1)
+    return (heads * cos + torch.cat([-high, low], -1) * sin).flatten(-2)
+
+
+@epilogue
+def rotary_interleaved(acc: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """The rotary embedding that pairs neighbouring columns. `cos` and `sin` are (..., tokens, 1, head size)."""
+    heads = acc.unflatten(-1, (-1, cos.shape[-1]))
+    turned = torch.stack([-heads[..., 1::2], heads[..., ::2]], -1).flatten(-2)
+    return (heads * cos + turned * sin).flatten(-2)
+
+
+@epilogue
+def block_fp8(acc: Tensor) -> tuple[Tensor, Tensor]:
+    """The result in e4m3, and an fp32 scale for each 128 columns that multiplies it back. A zero block has scale 1."""
+    columns = acc.shape[-1]
+    blocks = F.pad(acc, (0, -columns % _FP8_BLOCK)).unflatten(-1, (-1, _FP8_BLOCK))
+    largest = blocks.detach().abs().amax(-1, keepdim=True)
+    scale = (largest / torch.finfo(torch.float8_e4m3fn).max).clamp(min=torch.finfo(torch.float32).tiny)
+    scale = torch.where(largest == 0, 1, scale)
+    return (blocks / scale).flatten(-2)[..., :columns].to(torch.float8_e4m3fn), scale.squeeze(-1).float()

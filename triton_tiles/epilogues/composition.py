@@ -1,6 +1,7 @@
 """The small programs that ops put in front of the user's: a bias, alpha and beta, the default result type."""
 
 import functools
+from dataclasses import replace
 
 import torch
 
@@ -22,7 +23,7 @@ def preceded_by(program: Program, op: str, accumulators: int, shared: bool = Fal
     """First apply `op` to each accumulator and a new input, its own or `shared`. New inputs follow the accumulators."""
     leading, arguments = program.inputs[:accumulators], program.inputs[accumulators:]
     new = leading[:1] if shared else leading
-    builder = Builder(leading + new + arguments)
+    builder = Builder(leading + new + arguments, program.input_widths[:1] * len(new) + program.input_widths)
     combined = [builder.emit(op, dtype, index, accumulators + index % len(new)) for index, dtype in enumerate(leading)]
     return builder.finish(builder.inline(program, [*combined, *range(accumulators + len(new), len(builder.inputs))]))
 
@@ -30,7 +31,7 @@ def preceded_by(program: Program, op: str, accumulators: int, shared: bool = Fal
 @functools.lru_cache(4096)
 def taking_accumulators(program: Program, dtype: torch.dtype, accumulators: int) -> Program:
     """For accumulators of another type, which are cast first."""
-    builder = Builder((dtype,) * accumulators + program.inputs[accumulators:])
+    builder = Builder((dtype,) * accumulators + program.inputs[accumulators:], program.input_widths)
     return builder.finish(builder.inline(program, range(len(program.inputs))))
 
 
@@ -48,6 +49,9 @@ def linear_combination(dtype: torch.dtype, scales_product: bool, reads_c: bool, 
 @functools.lru_cache(4096)
 def with_axis_inserted(program: Program, axis: int) -> Program:
     """For a result that gains an axis at `axis`, counted from the end, which no reduction covers."""
-    return program.giving(
-        output._replace(axes=tuple(old - (old <= axis) for old in output.axes)) for output in program.outputs
-    )
+
+    def moved(axes: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(old - (old <= axis) for old in axes)
+
+    nodes = tuple(x._replace(parameters=moved(x.parameters)) if x.op == "index" else x for x in program.nodes)
+    return replace(program, nodes=nodes).giving(output._replace(axes=moved(output.axes)) for output in program.outputs)

@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 
+from .attempts import Given, find_trace
 from .captured import Wrapper
 from .codegen import triton_source
+from .invocation import Input
+from .lowering import lower
 from .primitives import computed_in
-from .serialization import parse
-from .trace_cache import TraceCache
-from .tracing import Input
+from .staged import first_program, parse_epilogue
+from .trace_cache import Outcome, TraceCache
 
 _serial_numbers = itertools.count()
 _by_name: "weakref.WeakValueDictionary[str, Epilogue]" = weakref.WeakValueDictionary()
@@ -39,11 +41,11 @@ class _Keys(ModuleType):
 by_key = _Keys("epilogue_keys")
 
 
-def _described(given: torch.Tensor | float | None) -> Input | None:
+def _described(given: torch.Tensor | float | None) -> Given | None:
     if given is None:
         return None
     tensor = torch.as_tensor(given)
-    return Input(computed_in(tensor.dtype), (True,) * tensor.ndim, tensor.dtype, not isinstance(given, torch.Tensor))
+    return Given(tensor.shape, computed_in(tensor.dtype), tensor.dtype, not isinstance(given, torch.Tensor))
 
 
 class Epilogue(Wrapper):
@@ -75,7 +77,9 @@ class Epilogue(Wrapper):
             parameters = inspect.signature(self._function).parameters.values()
             required = [p for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
             inputs = (torch.empty(2, 2),) * max(len(required), 1)
-        return triton_source(parse(self._program(1, tuple(map(_described, inputs)))))
+        first, given = torch.as_tensor(inputs[0]), [*map(_described, inputs[1:])]
+        text, _ = find_trace(functools.partial(self._trace, 1), 1, first.shape, computed_in(first.dtype), given, True)
+        return triton_source(lower(first_program(parse_epilogue(text))).program)
 
     @property
     def _key(self) -> str:
@@ -86,15 +90,15 @@ class Epilogue(Wrapper):
         """Equal for as long as tracing would give the same programs. No other epilogue has the same state."""
         return self._traces.current(self._function).number
 
-    def _program(self, accumulators: int, inputs: tuple[tuple[Any, ...] | None, ...]) -> str:
-        """The serialized program for `inputs`, each of which is None or holds the fields of an `Input`."""
-        return self._traces.program(self._function, accumulators, tuple(given and Input(*given) for given in inputs))
+    def _trace(self, accumulators: int, inputs: tuple[tuple[Any, ...] | None, ...]) -> Outcome:
+        """Each of `inputs` is None or holds the fields of an `Input`."""
+        return self._traces.outcome(self._function, accumulators, tuple(given and Input(*given) for given in inputs))
 
 
 def epilogue(function: Callable[..., Any]) -> Epilogue:
     """Make `function(acc, *args)` usable as an op's `epilogue=`.
 
-    It may use elementwise torch operations, and end each result with one `sum`, `mean`, `amax`, `amin` or
-    `logsumexp`. It is traced on first use, and again when a Python value that it reads from outside has changed.
+    It may use elementwise torch operations, dropout and reductions, and slice and join groups of columns. It is traced
+    on first use, and again when a Python value that it reads from outside has changed.
     """
     return function if isinstance(function, Epilogue) else Epilogue(function)

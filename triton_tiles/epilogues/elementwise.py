@@ -1,7 +1,7 @@
 """Records one elementwise ATen operation, with torch's type promotion: as a primitive, or by decomposing it."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -23,7 +23,7 @@ class Recording(Protocol):
     builder: Builder
 
     def value_of(self, tensor: Tensor) -> int: ...
-    def stand_in(self, like: Tensor, meaning: int) -> Tensor: ...
+    def elementwise(self, like: Tensor, args: Sequence[Any], compute: Callable[[Sequence[Any]], int]) -> Tensor: ...
     def unmarked(self, argument: Any) -> Any: ...
     def __enter__(self) -> Any: ...
     def __exit__(self, exc_type: Any, exc_val: Any, exc_tb: Any) -> None: ...
@@ -37,7 +37,7 @@ def record_elementwise(recorder: Recording, name: str, func: Any, args: tuple[An
             result = _decomposed(name, rule, expected, args, kwargs)
         if result is not NotImplemented:
             return result
-    return recorder.stand_in(expected, _primitive(recorder, name, args, expected.dtype))
+    return recorder.elementwise(expected, args, lambda operands: _primitive(recorder, name, operands, expected.dtype))
 
 
 def _decomposed(name: str, rule: Callable[..., Any], expected: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
@@ -70,7 +70,7 @@ def _like(result: Tensor, expected: Tensor) -> Tensor:
     return (result if fits else result.expand(expected.shape)).clone()
 
 
-def _primitive(recorder: Recording, name: str, args: tuple[Any, ...], dtype: torch.dtype) -> int:
+def _primitive(recorder: Recording, name: str, args: Sequence[Any], dtype: torch.dtype) -> int:
     builder = recorder.builder
     compares = name in PRIMITIVES and PRIMITIVES[name].compares
     common = torch.result_type(*args) if compares else dtype

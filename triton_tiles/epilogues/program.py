@@ -97,6 +97,8 @@ class Program:
 
     def in_groups(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The shape in which the program sees accumulators of `shape`."""
+        if self.group and shape[-1] % self.group:
+            raise ValueError(f"the program takes groups of {self.group} columns, but the result has {shape[-1]}")
         return (*shape[:-1], shape[-1] // self.group, self.group) if self.group else tuple(shape)
 
     def shape_of(self, value: int, shape: Sequence[int]) -> tuple[int, ...]:
@@ -105,9 +107,6 @@ class Program:
 
     def result_shape(self, output: Output, shape: Sequence[int]) -> tuple[int, ...]:
         return output.shape(self.shape_of(output.value, shape))
-
-    def is_full_size(self, output: Output) -> bool:
-        return not output.reduction and self.widths[output.value] >= self.group
 
     @functools.cached_property
     def reads_indices(self) -> bool:

@@ -4,7 +4,7 @@ Stand-ins are tiny CPU tensors of ones. Each operation really runs on them, so t
 and errors. A stand-in is known by its storage, which views and autograd's saved tensors share.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -22,10 +22,10 @@ _NAMESPACES = ("aten", "prims")
 
 
 def _not_elementwise(name: str) -> Refusal:
-    return Refusal(f"`{name}` is not elementwise, nor one of the reductions {', '.join(REDUCTIONS)}")
+    return Refusal(f"`{name}` is not elementwise, nor a slice or a reduction that the store stage has; do it outside")
 
 
-def _key(tensor: Tensor) -> int:
+def storage_key(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
@@ -51,18 +51,18 @@ class Recorder(TorchDispatchMode):
         return False  # tracing has a thread of its own, and importing Dynamo would add seconds to a first call
 
     def bind(self, tensor: Tensor, meaning: int | Output) -> Tensor:
-        self._meanings[_key(tensor)] = meaning
+        self._meanings[storage_key(tensor)] = meaning
         self._stand_ins.append(tensor)
         return tensor
 
     def protect(self, tensor: Tensor) -> Tensor:
-        self.read_only.add(_key(tensor))
+        self.read_only.add(storage_key(tensor))
         return tensor
 
     def meaning_of(self, tensor: Tensor) -> int | Output:
-        if _key(tensor) not in self._meanings:
+        if storage_key(tensor) not in self._meanings:
             raise Refusal("it uses a captured tensor; pass that tensor in `args`")
-        return self._meanings[_key(tensor)]
+        return self._meanings[storage_key(tensor)]
 
     def value_of(self, tensor: Tensor) -> int:
         meaning = self.meaning_of(tensor)
@@ -75,6 +75,14 @@ class Recorder(TorchDispatchMode):
             raise Refusal(f"epilogues do not compute in {like.dtype}")
         return self.bind(torch.ones(like.shape, dtype=like.dtype), meaning)
 
+    def elementwise(self, like: Tensor, args: Sequence[Any], compute: Callable[[Sequence[Any]], int]) -> Tensor:
+        """The stand-in for the value that `compute` makes of `args`, element by element."""
+        return self.stand_in(like, compute(args))
+
+    def assign(self, target: Tensor, result: Tensor) -> Tensor:
+        """From now on `target` holds `result`, which has its shape."""
+        return self.bind(target, self.builder.cast(self.value_of(result), target.dtype))
+
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
         # Inside a decomposition, torch no longer takes its own composite operations apart first.
@@ -84,20 +92,29 @@ class Recorder(TorchDispatchMode):
         args = tuple(map(self._claim, args))
         kwargs = {key: self._claim(value) for key, value in (kwargs or {}).items()}
         tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
-        if name == "lift_fresh" and args[0].numel() == 1:
-            return self.bind(args[0], self.builder.const(args[0].item(), args[0].dtype))
+        if name == "lift_fresh":
+            return self._literal(args[0])
         for tensor in tensors:
             self.meaning_of(tensor) if name in COPIES | {"alias"} else self.value_of(tensor)
+        if "out" in kwargs or kwargs.get("device") not in (None, torch.device("cpu")):
+            raise Refusal("an epilogue cannot choose a device or an `out`")
+        return self._operation(name, func, args, kwargs)
+
+    def _literal(self, x: Tensor) -> Tensor:
+        """What `torch.tensor` made of Python's numbers."""
+        if x.numel() != 1:
+            raise Refusal("it uses a captured tensor; pass that tensor in `args`")
+        return self.bind(x, self.builder.const(x.item(), x.dtype))
+
+    def _operation(self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if name.endswith("_") and not name.endswith("__") and torch.Tag.nondeterministic_seeded not in func.tags:
             return self._in_place(name.removesuffix("_"), args, kwargs)
         if name == "_local_scalar_dense":
             return self._mark(args[0])
-        if "out" in kwargs or kwargs.get("device") not in (None, torch.device("cpu")):
-            raise Refusal("an epilogue cannot choose a device or an `out`")
         if name in ELEMENTWISE and func.namespace in _NAMESPACES:
             return record_elementwise(self, name, func, args, kwargs)
         if torch.Tag.nondeterministic_seeded in func.tags:
-            raise Refusal("it is random; draw the numbers outside and pass them in `args`")
+            raise Refusal("it is random, and not dropout; draw the numbers outside and pass them in `args`")
         if name in OPERATIONS and func.namespace in _NAMESPACES:
             return self._record(name, func, args, kwargs)
         if torch.Tag.pointwise in func.tags or func.namespace != "aten":
@@ -125,26 +142,33 @@ class Recorder(TorchDispatchMode):
             result = func(*map(self.unmarked, args), **kwargs)
             if name.endswith("_like") or result.numel() == 1:
                 value = args[-1] if CONSTANTS[name] is None else CONSTANTS[name]
-                if isinstance(value, Tensor):  # a number that is known only at run time
-                    return self.stand_in(result, builder.cast(self.value_of(value), result.dtype))
-                return self.stand_in(result, builder.const(value, result.dtype))
-        if name in ("max", "min"):
-            raise Refusal(f"it also returns indices; use a{name}")
+                return self.stand_in(result, self._filling(value, result.dtype))
         raise _not_elementwise(name)
+
+    def _filling(self, value: Any, dtype: torch.dtype) -> int:
+        """A constant, or a number that is known only at run time."""
+        builder = self.builder
+        return builder.cast(self.value_of(value), dtype) if isinstance(value, Tensor) else builder.const(value, dtype)
+
+    def _terms(self, x: Tensor, dtype: torch.dtype | None, result: Tensor) -> int:
+        """`x` in the type that its reduction to `result` is carried out in."""
+        value = self.builder.cast(self.value_of(x), dtype or x.dtype)
+        return self.builder.cast(value, computed_in(result.dtype) if result.is_floating_point() else torch.int64)
 
     def _reduction(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Tensor) -> Output:
         x, *rest = args
         if x.shape != (2,) * self._rank:
             raise Refusal("it reduces a value that is smaller than the op's result; do that outside")
+        if name == "mean" and x.requires_grad:  # its gradient would divide by the stand-in's size
+            raise Refusal("its gradient depends on the shape; use sum")
         axes = {axis % x.ndim - x.ndim for axis in (rest[0] if rest and rest[0] else range(x.ndim))} if x.ndim else ()
-        value = self.builder.cast(self.value_of(x), kwargs.get("dtype") or x.dtype)
-        value = self.builder.cast(value, computed_in(result.dtype) if result.is_floating_point() else torch.int64)
+        value = self._terms(x, kwargs.get("dtype"), result)
         reduction = {"max": "amax", "min": "amin"}.get(name, name)
         return Output(value, result.dtype, reduction, tuple(sorted(axes)), result.ndim == x.ndim)
 
     def _in_place(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         target = args[0]
-        if _key(target) in self.read_only:
+        if storage_key(target) in self.read_only:
             raise Refusal("it changes an argument or a detached value in place")
         if name == "detach":
             return target  # `Spelling` records it
@@ -154,11 +178,12 @@ class Recorder(TorchDispatchMode):
             result = getattr(torch.ops.aten, name)(*args, **kwargs)
         if result.shape != target.shape or not torch.can_cast(result.dtype, target.dtype):
             raise Refusal("its result does not fit the value that it changes in place")
-        return self.bind(target, self.builder.cast(self.value_of(result), target.dtype))
+        return self.assign(target, result)
 
     def _mark(self, tensor: Tensor) -> float:
         mark = (0.3183098 + 1e-7 * len(self._marks)) if tensor.is_floating_point() else 1_000_003 + len(self._marks)
-        self._marks[mark] = self.stand_in(tensor, self.value_of(tensor))  # a copy, as the tensor may be an operand too
+        # A copy, as the tensor may be an operand too.
+        self._marks[mark] = self.elementwise(tensor, [tensor], lambda operands: self.value_of(operands[0]))
         self.unclaimed_marks.add(mark)
         return mark
 

@@ -64,11 +64,15 @@ def serialize(program: Program) -> str:
         if output.reduction:
             statements[-1] += [output.reduction, "keep" if output.keepdim else "drop", *output.axes]
     body = "; ".join(" ".join(map(str, words)) for words in statements)
-    return f"epilogue v{_version(program)} {_checksum(body)}; {body}"
+    return with_header(body, _version(program))
 
 
-@functools.lru_cache(4096)
-def parse(text: str) -> Program:
+def with_header(body: str, version: int) -> str:
+    return f"epilogue v{version} {_checksum(body)}; {body}"
+
+
+def read_header(text: str) -> tuple[int, str]:
+    """The version and what follows the header, if that names a known version and the right checksum."""
     if len(text) > MAX_CHARACTERS:
         raise EpilogueError(f"the epilogue program has {len(text)} characters; the limit is {MAX_CHARACTERS}")
     if not (header := _HEADER.fullmatch(text)):
@@ -78,7 +82,12 @@ def parse(text: str) -> Program:
         raise EpilogueError(f"the epilogue program has format version {version}; this triton_tiles reads 1 and 2")
     if checksum != _checksum(body):
         raise EpilogueError("the epilogue program is damaged: its checksum does not match")
+    return int(version), body
 
+
+@functools.lru_cache(4096)
+def parse(text: str) -> Program:
+    version, body = read_header(text)
     inputs: list[torch.dtype] = []
     nodes: list[Node] = []
     outputs: list[Output] = []
@@ -114,7 +123,7 @@ def parse(text: str) -> Program:
         if not least <= count <= most:
             raise EpilogueError(f"the epilogue program has {count} {name}; it needs {least} to {most}")
     program = Program(tuple(inputs), tuple(nodes), tuple(outputs), tuple(widths[: len(inputs)]) * grouped)
-    if _version(program) > int(version):
+    if _version(program) > version:
         raise EpilogueError(f"the epilogue program has statements that format version {version} does not")
     return program
 

@@ -29,20 +29,11 @@ _KNOWN = {
 _CPU, _GPU = torch.device("cpu"), torch.device("cuda", 0)
 
 
-def _flattened(arguments: Iterable[Any]) -> list[Any]:
+def flattened(arguments: Iterable[Any]) -> list[Any]:
     return [item for value in arguments for item in (value if isinstance(value, tuple | list) else [value])]
 
 
-def _check_spelling(name: str, arguments: list[Any]) -> None:
-    """Refuse what would hold only for a stand-in: on its two columns, `[:, :64]` does nothing."""
-    if name in _SIZES:
-        raise Refusal("one program serves every shape; pass a size in `args`")
-    if name in _RESHAPES and any(isinstance(size, int) and size > 1 for size in arguments):
-        raise Refusal("one program serves every shape; shape an argument outside")
-    if name == "squeeze":
-        raise Refusal("one program serves every shape, whichever axes have size 1; squeeze outside")
-    if any(isinstance(index, slice) and index != slice(None) for index in arguments):
-        raise Refusal("a slice is not elementwise; pass a pair of weights, or slice an argument outside")
+def _check_spelling(name: str) -> None:
     if name in _VALUES:
         raise Refusal("it branches on a value or reads one; use torch.where")
     if name.endswith("=") and name != "requires_grad=":
@@ -71,15 +62,36 @@ class Spelling(TorchFunctionMode):
         super().__init__()
         self._recorder, self._answers, self._widened = recorder, answers, widened
         self.explicitly_cast: list[Tensor] = []
+        self.operations = 0
+
+    def is_explicitly_cast(self, x: Tensor) -> bool:
+        return any(x is cast for cast in self.explicitly_cast)
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         name, kwargs = _name_of(func), kwargs or {}
-        operands = _flattened([*args, *kwargs.values(), torch.float64 if name.startswith("float_power") else None])
+        operands = flattened([*args, *kwargs.values(), torch.float64 if name.startswith("float_power") else None])
         try:
+            self._check_shapes(name, args, operands)
             args = tuple(self._plain(value, operands) for value in args)
             return self._call(name, func, args, {key: self._plain(value, operands) for key, value in kwargs.items()})
         except Refusal as refusal:
             raise Refusal(f"cannot use `{name}`: {refusal}") from None
+
+    def _check_shapes(self, name: str, args: tuple[Any, ...], arguments: list[Any]) -> None:
+        """Refuse what would hold only for a stand-in: on its two columns, `[:, :64]` does nothing."""
+        if name in _SIZES:
+            raise Refusal("one program serves every shape; pass a size in `args`")
+        if name in _RESHAPES and any(
+            type(size) is not Number and isinstance(size, int) and size > 1 for size in arguments
+        ):
+            raise Refusal("one program serves every shape; shape an argument outside")
+        if name == "squeeze":
+            raise Refusal("one program serves every shape, whichever axes have size 1; squeeze outside")
+        if any(isinstance(index, slice) and index != slice(None) for index in arguments):
+            raise Refusal("a slice is not elementwise")
+
+    def _run(self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return func(*args, **kwargs)
 
     def _plain(self, value: Any, operands: list[Any]) -> Any:
         """An argument in the form that torch takes for stand-ins."""
@@ -93,13 +105,14 @@ class Spelling(TorchFunctionMode):
 
     def _call(self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         recorder = self._recorder
-        _check_spelling(name, _flattened([*args, *kwargs.values()]))
-        result = func(*args, **kwargs)
+        _check_spelling(name)
+        result = self._run(name, func, args, kwargs)
+        self.operations += 1
         if recorder.unclaimed_marks:
             raise Refusal("it needs a constant where it was given a run-time value")
         if len(recorder.builder.nodes) > 16 * MAX_OPERATIONS:  # an endless loop ends here
             raise Refusal(f"the epilogue has more than {MAX_OPERATIONS} operations")
-        if not any(isinstance(value, Tensor) for value in _flattened([result])):
+        if not any(isinstance(value, Tensor) for value in flattened([result])):
             return self._answer(name, args, result)
         copies_data = name in ("tensor", "new_tensor") and isinstance(args[name == "new_tensor"], Tensor)
         if (name in ("detach", "detach_", "data") or copies_data) and result.is_floating_point():

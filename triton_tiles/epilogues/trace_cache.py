@@ -2,15 +2,37 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from .captured import Guards
-from .serialization import serialize
-from .tracing import Input, trace
+from .invocation import Input, Invocation
+from .program import EpilogueError
+from .staged import Staged, serialize_epilogue
+from .tracing import trace_invocation
 
 MAX_STATES, MAX_PROGRAMS = 8, 256
 
 _numbers = itertools.count()
+
+
+class Outcome(NamedTuple):
+    """The serialized epilogue, or else the `refusal`, which came after `progress` operations.
+
+    It is all strings and numbers, which torch.compile can hold as constants.
+    """
+
+    text: str = ""
+    draws: bool = False
+    refusal: str = ""
+    progress: int = 0
+
+
+def _outcome(invocation: Invocation) -> Outcome:
+    try:
+        traced = trace_invocation(invocation)
+    except EpilogueError as error:
+        return Outcome(refusal=str(error), progress=invocation.progress)
+    return Outcome(serialize_epilogue(traced), isinstance(traced, Staged) and traced.draws)
 
 
 class State:
@@ -18,7 +40,7 @@ class State:
 
     def __init__(self, guards: Guards) -> None:
         self.guards, self.number = guards, next(_numbers)
-        self.programs: dict[tuple[int, tuple[Input | None, ...]], str] = {}
+        self.programs: dict[tuple[int, tuple[Input | None, ...]], Outcome] = {}
 
 
 class TraceCache:
@@ -39,13 +61,13 @@ class TraceCache:
         self._states = (state, *(other for other in states if other is not state))[:MAX_STATES]
         return state
 
-    def program(self, function: Callable[..., Any], accumulators: int, inputs: tuple[Input | None, ...]) -> str:
+    def outcome(self, function: Callable[..., Any], accumulators: int, inputs: tuple[Input | None, ...]) -> Outcome:
         state = self.current(function)
-        if (program := state.programs.get((accumulators, inputs))) is None:
-            program = serialize(trace(function, accumulators, inputs))
+        if (outcome := state.programs.get((accumulators, inputs))) is None:
+            outcome = _outcome(Invocation(function, accumulators, inputs))
             if not state.guards.hold(function):  # it has effects of its own, such as counting its calls
                 state.guards = Guards(function)
             if len(state.programs) >= MAX_PROGRAMS:
                 state.programs.clear()
-            state.programs[accumulators, inputs] = program
-        return program
+            state.programs[accumulators, inputs] = outcome
+        return outcome

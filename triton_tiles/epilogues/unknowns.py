@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 import torch
 
-from .program import Program
 from .refusal import Refusal
 
 MAX_TRACES = 64
@@ -37,7 +36,7 @@ class Answers:
         return self._given[subject]
 
 
-def whatever_the_answers(trace: Callable[[Answers], Program]) -> Program:
+def whatever_the_answers(trace: Callable[[Answers], _T]) -> _T:
     program = trace(first := Answers())
     if not first.questions:
         return program

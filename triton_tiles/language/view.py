@@ -51,8 +51,7 @@ def pointers_at(view: View, coordinates: tl.tuple) -> tl.tensor:
     for axis in tl.static_range(len(coordinates)):
         if is_tuple(view.strides[axis]):
             pointers += _element_in_group(view.strides[axis], coordinates[axis]) * view.strides[axis].within
-            if view.strides[axis].between is not None:
-                pointers += coordinates[axis] // view.strides[axis].size * view.strides[axis].between
+            pointers += coordinates[axis] // view.strides[axis].size * view.strides[axis].between
         elif view.strides[axis] is not None:
             pointers += coordinates[axis] * view.strides[axis]
     return pointers

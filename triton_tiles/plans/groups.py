@@ -1,20 +1,31 @@
 """Plans an epilogue over groups of columns in a kernel of its own: in a copy, or after a product."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from ..epilogues.program import Output, Program
 from ..kernels.pointwise import pointwise_down_rows
-from ..runtime.plan import Int
+from ..runtime.plan import Int, Plan
 from .builder import PlanBuilder
 from .grouping import as_columns
+from .job import Job
+from .names import kernel_name
 from .pointwise import launch_pointwise, pointwise_tiling
-from .store import Store, store_stage
+from .store import Store, make_store, plan_empty, store_stage
 from .strided import Strided, ceil_div, merge_axes
 
-MOST_FUSED_COLUMNS = 256  # the widest wgmma
 _WARPS_PER_MULTIPROCESSOR = 32  # enough loads in flight, and few enough programs to leave few partial results
+
+
+def plan_grouped_copy(job: Job) -> Plan:
+    """The plan of the pointwise op, whose operand is (..., groups, width) like its arguments."""
+    builder, (*leading, groups, width) = PlanBuilder(job.device, job.slots), job.operands[0].shape
+    tensors = job.operands + job.arguments
+    store = make_store(builder, job.program, (*leading, groups * width), tensors, job.out, job.settings)
+    if 0 in store.shape:
+        plan_empty(builder, store)
+    else:
+        launch_groups(builder, store, f"groups of {width} columns")
+    return builder.finish()
 
 
 def launch_groups(builder: PlanBuilder, store: Store, why: str) -> None:
@@ -32,7 +43,8 @@ def launch_groups(builder: PlanBuilder, store: Store, why: str) -> None:
     with store_stage(builder, store, (tile[0] * steps, tile[1])) as stage:
         arguments = (tuple(map(Int, batch)), *stage.extent[-2:], Int(steps), stage, tile)
         options = {"num_warps": warps, **store.options, **builder.overlap}
-        builder.launch(pointwise_down_rows, strips * ceil_div(m, tile[0] * steps), arguments, why, **options)
+        name = kernel_name("pointwise_down_rows", tile, program=store.program)
+        builder.launch(pointwise_down_rows, strips * ceil_div(m, tile[0] * steps), arguments, why, name=name, **options)
 
 
 def _with_rows_merged(store: Store) -> Store:
@@ -48,24 +60,15 @@ def _with_rows_merged(store: Store) -> Store:
     )
 
 
-@contextmanager
-def second_kernel_if_needed(builder: PlanBuilder, store: Store) -> Iterator[Store]:
-    """The store for the product launched inside. If no tile of it can hold whole groups, it stores bare sums."""
+def through_workspace(builder: PlanBuilder, store: Store) -> tuple[Store, Store]:
+    """A store that writes the bare accumulators to workspaces, and one that reads them there and runs the epilogue."""
     count, size, filled = store.accumulators, store.group, store.filled
-    if size == filled and size * count <= MOST_FUSED_COLUMNS:
-        yield store
-        return
     dtype, (*leading, columns) = store.program.inputs[0], store.shape
     shape = (*leading, columns // size, filled)
     sums = [builder.workspace(shape, dtype) for _ in range(count)]
     bare = Program((dtype,) * count, (), tuple(Output(index, dtype) for index in range(count)))
-    yield Store(bare, (), tuple(_flattened(x) for x in sums))
     arguments = (*(as_columns(x, shape, size, 1) for x in sums), *store.arguments)
-    why = (
-        f"the epilogue, in a second kernel: its groups have {filled} columns, and a product's store stage takes powers "
-        f"of two up to {MOST_FUSED_COLUMNS // count}"
-    )
-    launch_groups(builder, store._replace(arguments=arguments), why)
+    return Store(bare, (), tuple(map(_flattened, sums))), store._replace(arguments=arguments)
 
 
 def _flattened(x: Strided) -> Strided:

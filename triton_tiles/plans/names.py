@@ -6,7 +6,7 @@ from ..epilogues.primitives import PRIMITIVES, REDUCTIONS
 from ..epilogues.program import Program
 
 _MOST_OPERATIONS = 4
-_ARITHMETIC = ("add", "sub", "mul", "div")
+_COMMON = ("add", "sub", "mul", "div", "detach", "bitwise_and", "ne")  # the last two select columns in a group
 
 
 def kernel_name(family: str, tile: Sequence[int] = (), *traits: str, program: Program | None = None) -> str:
@@ -21,6 +21,6 @@ def kernel_name(family: str, tile: Sequence[int] = (), *traits: str, program: Pr
 def _summary(program: Program) -> list[str]:
     """The first few operations, and the reductions. All are words of our own vocabulary, never the user's text."""
     operations = list(dict.fromkeys(node.op for node in program.nodes if node.op in PRIMITIVES))
-    if len(operations) > _MOST_OPERATIONS:  # nearly every long epilogue has arithmetic, so it tells none apart
-        operations = [op for op in operations if op not in _ARITHMETIC][:_MOST_OPERATIONS]
+    if len(operations) > _MOST_OPERATIONS:  # nearly every long epilogue has these, so they tell none apart
+        operations = [op for op in operations if op not in _COMMON][:_MOST_OPERATIONS]
     return operations + [name for name in REDUCTIONS if any(output.reduction == name for output in program.outputs)]

@@ -87,7 +87,7 @@ class Strided(NamedTuple):
 
         strides = [argument(stride, axis in spanned) for axis, stride in enumerate(self.strides)]
         if grouping := self.grouping:
-            between, within = argument(grouping.between, spans=False), argument(grouping.within, spans=True)
+            between, within = argument(grouping.between, spans=True), argument(grouping.within, spans=True)
             strides[-1] = grouping._replace(between=between, within=within)
         return View(self.pointer(), tuple(strides))
 

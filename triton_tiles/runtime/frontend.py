@@ -77,14 +77,14 @@ def as_tuple(value: Any, _semantic: Any = None) -> Any:
     return items if _semantic is None else _as_field(items)
 
 
-@_builtin
-def is_tensor(value: Any, _semantic: Any = None) -> Any:
-    return tl.constexpr(isinstance(value, tl.tensor))
+def inspecting(question: Callable[[Any], object]) -> Callable[..., Any]:
+    """A question about the form of a kernel's value, answered at compile time. A jit function would return a tensor."""
+    return _builtin(lambda value, _semantic=None: tl.constexpr(bool(question(value))))
 
 
-@_builtin
-def is_tuple(value: Any, _semantic: Any = None) -> Any:
-    return tl.constexpr(isinstance(value, tuple | tl.tuple))
+is_none = inspecting(lambda value: (value.value if isinstance(value, tl.constexpr) else value) is None)
+is_tensor = inspecting(lambda value: isinstance(value, tl.tensor))
+is_tuple = inspecting(lambda value: isinstance(value, tuple | tl.tuple))
 
 
 @_builtin

@@ -29,7 +29,7 @@ def widened_mma(a: tl.tensor, bs: tl.tuple, accumulators: tl.tuple, precision: t
 
 @triton.jit
 def emulated_int8_mma(a: tl.tensor, bs: tl.tuple, accumulators: tl.tuple, precision: tl.constexpr) -> tl.tuple:
-    """Multiplies int8 in fp32, where Triton has no int8 product. A step's sums stay under 2**24, so they are exact."""
+    """Multiplies int8 in fp32, where Triton has no int8 product. A step's sums are under 2**24, and so exact."""
     tl.static_assert(a.shape[1] <= 1024)
     sums: tl.tuple = ()
     for index in tl.static_range(len(bs)):

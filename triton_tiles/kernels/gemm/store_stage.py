@@ -11,23 +11,29 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
-from ...language import StoreStage, View
+from ...language import Result, StoreStage, View
 from ...language.reductions import combine
 from ...language.store_stage import reduce_tile
 from ...language.view import read, write
-from ...runtime.frontend import aggregate, length
+from ...runtime.frontend import aggregate, inspecting, is_none, is_tuple, length
 from ...runtime.gluon import barrier, reinterpret, tma_load, tma_store
 from .shared_memory import block_at, bytes_of, make_barriers, matrix_layout, stacked
 from .wgmma import accumulator_layout
 
 
 class Staging(NamedTuple):
-    """Descriptors of the epilogue's leading arguments and results. The `StoreStage` holds those that follow."""
+    """Descriptors of the epilogue's leading arguments and results. The `StoreStage` holds those that follow.
+
+    The epilogue runs on chunks that hold whole groups of columns, and results leave in blocks that may be narrower.
+    The first `shared` arguments are the same for every chunk of a row, as a rotary embedding's angles are.
+    """
 
     arguments: tuple[Any, ...]
     results: tuple[Any, ...]
     chunk_columns: int
+    block_columns: int
     slots: int
+    shared: int
 
 
 @gluon.constexpr_function
@@ -56,10 +62,21 @@ def _allocate(descriptor: gl.tensor, count: gl.constexpr) -> gl.shared_memory_de
     return gl.allocate_shared_memory(descriptor.dtype, stacked(count, descriptor.block_shape), descriptor.layout)
 
 
+@inspecting
+def _is_vector(view: View) -> bool:
+    """Whether an argument has one value in memory for each column."""
+    return is_none(view.strides[-2]) and not is_none(view.strides[-1]) and not is_tuple(view.pointer)
+
+
+@inspecting
+def _is_full_size(result: Result) -> bool:
+    return is_none(result.reduction) and not is_tuple(result.view.strides[-1])
+
+
 @gluon.jit
 def _allocate_vector(view: View, columns: gl.constexpr) -> gl.shared_memory_descriptor:
     """Room for an argument that has one value for each column."""
-    if view.strides[-2] is None and view.strides[-1] is not None:
+    if _is_vector(view):
         dtype: gl.constexpr = gl.int8 if view.pointer.dtype.element_ty.is_int1() else view.pointer.dtype.element_ty
         return gl.allocate_shared_memory(dtype, [_vector_size(columns)], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     else:
@@ -114,8 +131,9 @@ class Storer:
             mbarrier.expect(self.arrived.index(0), bytes_of(self.argument_buffers))
             for index in gl.static_range(len(self.argument_buffers)):
                 source = self.staging.arguments[index]
-                for chunk in gl.static_range(self.chunks):
-                    at = block_at(source, matrix, row, column + chunk * self.staging.chunk_columns)
+                for chunk in gl.static_range(1 if index < self.staging.shared else self.chunks):
+                    start = 0 if index < self.staging.shared else column + chunk * self.staging.chunk_columns
+                    at = block_at(source, matrix, row, start)
                     tma_load(source, at, self.arrived.index(0), self.argument_buffers[index].index(chunk))
         return [self.fetch_small(view, matrix, row, column) for view in self.stage.arguments]
 
@@ -124,7 +142,7 @@ class Storer:
         if view.strides[-1] is None:  # one value for each row, or for the whole tile
             layout: gl.constexpr = accumulator_layout(self.staging.chunk_columns, gl.num_warps())
             return read(view, self.coordinates(matrix, row, column, layout), self.stage.extent)
-        elif view.strides[-2] is None:  # one for each column: spread over the lanes, they take a register or two
+        elif _is_vector(view):  # spread over the lanes, they take a register or two
             size: gl.constexpr = _vector_size(self.chunks * self.staging.chunk_columns)
             columns = column + gl.arange(0, size, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
             return read(view, matrix + (row, column, row, columns), self.stage.extent)
@@ -137,7 +155,7 @@ class Storer:
         width: gl.constexpr = self.staging.chunk_columns
         if self.stage.arguments[index].strides[-1] is None:
             return fetched
-        elif self.stage.arguments[index].strides[-2] is None:
+        elif _is_vector(self.stage.arguments[index]):
             buffer = self.vector_buffers[index]
             if chunk == 0:
                 buffer.store(fetched.to(buffer.dtype))
@@ -163,30 +181,35 @@ class Storer:
         for chunk in gl.static_range(self.chunks):
             # A gated pair has twice the chunks: the first weight's, and then the second's.
             inputs = chunks[chunk :: self.chunks]
-            inputs += [_as_matrix(buffer, chunk).load(layout) for buffer in self.argument_buffers]
+            inputs += [_as_matrix(buffer, chunk % buffer.shape[0]).load(layout) for buffer in self.argument_buffers]
             for index in gl.static_range(len(fetched)):
                 inputs += (self.argument(index, fetched[index], chunk, self.coordinates(matrix, row, column, layout)),)
             values = self.stage.epilogue(*inputs)
-            self.store_staged(values, matrix, row, column, (done * self.chunks + chunk) % self.staging.slots)
+            self.store_staged(values, matrix, row, column, done * self.chunks + chunk)
             totals = self.store_unstaged(values, totals, matrix, row, column, chunk)
             column += width
 
     @gluon.jit
     def store_staged(
-        self, values: gl.tuple, matrix: gl.tuple, row: gl.tensor, column: gl.tensor, slot: gl.tensor
+        self, values: gl.tuple, matrix: gl.tuple, row: gl.tensor, column: gl.tensor, done: gl.tensor
     ) -> None:
+        """Store a chunk's results by TMA, block by block. This consumer has stored `done` chunks."""
         count: gl.constexpr = len(self.result_buffers)
         if count > 0:
             layout: gl.constexpr = accumulator_layout(self.staging.chunk_columns, gl.num_warps())
             shaped = gl.zeros((self.rows, self.staging.chunk_columns), gl.int1, layout)
-            tma.store_wait((self.staging.slots - 1) * count)
-            barrier()
-            for index in gl.static_range(count):
-                _as_matrix(self.result_buffers[index], slot).store(gl.broadcast(values[index], shaped)[0])
-            fence_async_shared()
-            barrier()
-            for index in gl.static_range(count):
-                tma_store(self.staging.results[index], matrix + (row, column), self.result_buffers[index].index(slot))
+            width: gl.constexpr = self.staging.block_columns
+            blocks = [_chunks(gl.broadcast(value, shaped)[0], width) for value in values[:count]]
+            for block in gl.static_range(len(blocks[0])):
+                slot, at = (done * len(blocks[0]) + block) % self.staging.slots, matrix + (row, column + block * width)
+                tma.store_wait((self.staging.slots - 1) * count)
+                barrier()
+                for index in gl.static_range(count):
+                    _as_matrix(self.result_buffers[index], slot).store(blocks[index][block])
+                fence_async_shared()
+                barrier()
+                for index in gl.static_range(count):
+                    tma_store(self.staging.results[index], at, self.result_buffers[index].index(slot))
 
     @gluon.jit
     def store_unstaged(
@@ -204,7 +227,7 @@ class Storer:
         carried: gl.tuple = ()
         for index in gl.static_range(length(self.stage.results)):
             value = values[len(self.result_buffers) + index]
-            if self.stage.results[index].reduction is None and len(value.shape) > 0:
+            if _is_full_size(self.stage.results[index]) and len(value.shape) > 0:
                 # In wgmma's layout a warp's store would touch eight rows.
                 value, at = gl.convert_layout(value, row_wise), self.coordinates(matrix, row, column, row_wise)
             else:
@@ -224,7 +247,8 @@ class Storer:
 @gluon.jit
 def make_storer(stage: StoreStage, staging: Staging, rows: gl.constexpr, columns: gl.constexpr) -> Storer:
     chunks: gl.constexpr = columns // staging.chunk_columns
-    arguments = [_allocate(descriptor, chunks) for descriptor in staging.arguments]
+    arguments = [_allocate(descriptor, 1) for descriptor in staging.arguments[: staging.shared]]
+    arguments += [_allocate(descriptor, chunks) for descriptor in staging.arguments[staging.shared :]]
     vectors = [_allocate_vector(view, columns) for view in stage.arguments]
     results = [_allocate(descriptor, staging.slots) for descriptor in staging.results]
     arrived = make_barriers(1) if len(arguments) > 0 else 0

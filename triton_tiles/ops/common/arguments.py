@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from ...epilogues.attempts import Given, find_trace
 from ...epilogues.decorator import Epilogue, by_key
-from ...epilogues.program import EpilogueError
 from .checks import check_argument, check_same_dtype
 from .torch_private import constant_under_compile
 
@@ -45,12 +45,13 @@ def _number_type(name: str, value: object) -> torch.dtype:
 
 
 @constant_under_compile
-def _traced(key: str, accumulators: int, inputs: tuple[Any, ...]) -> tuple[str, str]:
-    """The program, or why there is none. torch.compile would bury an exception from here in one of its own."""
-    try:
-        return by_key[key]._program(accumulators, inputs), ""
-    except EpilogueError as error:
-        return "", str(error)
+def _traced(key: str, accumulators: int, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(by_key[key]._trace(accumulators, inputs))
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """From torch's generator and on the device, so that every replay of a CUDA graph draws anew."""
+    return torch.randint(2**63 - 1, (), device=device)
 
 
 def lower_epilogue(
@@ -60,11 +61,13 @@ def lower_epilogue(
     device: torch.device,
     dtype: torch.dtype,
     accumulators: int = 1,
+    has_columns: bool = True,
 ) -> tuple[str | None, list[Tensor]]:
     """Check and trace a user's epilogue. Returns its program as text, and the arguments as tensors.
 
     The epilogue sees `accumulators` tensors of `shape` and `dtype`, and then the arguments. An argument that is None
-    reaches it as None, and takes no slot.
+    reaches it as None, and takes no slot. Dropout's seed comes last. Where the op `has_columns`, the epilogue may work
+    across the last axis.
     """
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple, not {type(args).__name__}; write args=(value,)")
@@ -76,24 +79,24 @@ def lower_epilogue(
         raise TypeError(f"epilogue must be a function decorated with @tt.epilogue, not {type(epilogue).__name__}")
 
     tensors = []
-    inputs: list[Any] = [(dtype, (True,) * len(shape))] * accumulators
+    given: list[Given | None] = []
     for index, value in enumerate(args):
         if value is None:
-            inputs.append(None)
+            given.append(None)
             continue
         tensor = as_tensor(f"args[{index}]", value)
-        check_argument(f"args[{index}]", tensor, shape, device)
-        # A branch, so that a compiler makes constants of symbolic comparisons.
-        spans = [False if tensor.shape[i] == 1 and shape[i] != 1 else True for i in range(-tensor.ndim, 0)]  # noqa: SIM211
+        check_argument(f"args[{index}]", tensor, tensor.shape, device)
         tensors.append(tensor)
         seen = accumulator_type(dtype) if tensor.is_floating_point() else tensor.dtype
-        inputs.append((seen, tuple(spans), tensor.dtype, not isinstance(value, Tensor)))
-    if not torch.compiler.is_dynamo_compiling():
-        return epilogue._program(accumulators, tuple(inputs)), tensors
-    program, refusal = _traced(epilogue._key, accumulators, tuple(inputs))
-    if refusal:
-        raise EpilogueError(refusal)
-    return program, tensors
+        given.append(Given(tensor.shape, seen, tensor.dtype, not isinstance(value, Tensor)))
+
+    def attempt(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        if torch.compiler.is_dynamo_compiling():
+            return _traced(epilogue._key, accumulators, inputs)
+        return epilogue._trace(accumulators, inputs)
+
+    text, draws = find_trace(attempt, accumulators, shape, dtype, given, has_columns)
+    return text, [*tensors, draw_seed(device)] if draws else tensors
 
 
 def unpack(results: Sequence[Tensor]) -> Results:

@@ -6,6 +6,7 @@ Otherwise, and whenever the backward pass is itself differentiated, the op runs 
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -137,7 +138,8 @@ def _recipe(program: Program, accumulators: int, needs: tuple[int, ...], dtype: 
         program.outputs[i].value for i in given if derivatives.needs_result(program.outputs[i])
     )
     used |= restated.intersection(range(len(program.inputs)))
-    full_size = [output.dtype for output in program.outputs if not output.reduction]
+    # Half the width counts, as of a gate whose halves lie side by side.
+    full_size = [x.dtype for x in program.outputs if not x.reduction and 2 * program.widths[x.value] >= program.group]
     if not (may_save and full_size and used.intersection(range(accumulators))):
         return _Recipe(program, frozenset(used))
 
@@ -152,6 +154,4 @@ def _recipe(program: Program, accumulators: int, needs: tuple[int, ...], dtype: 
     )
     extra = [Output(value, dtype if rounds else program.inputs[0]) for value in saved]
     outputs = (*program.outputs, *(output for output in extra if output not in program.outputs))
-    return _Recipe(
-        Program(program.inputs, program.nodes, outputs), frozenset(used), saved, (*map(outputs.index, extra),)
-    )
+    return _Recipe(replace(program, outputs=outputs), frozenset(used), saved, (*map(outputs.index, extra),))

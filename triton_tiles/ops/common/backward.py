@@ -13,7 +13,7 @@ from torch import Tensor
 from ...epilogues import derivative as derivatives
 from ...epilogues.derivative import Wanted, derive
 from ...epilogues.primitives import computed_in
-from ...epilogues.program import Output, Program
+from ...epilogues.program import FIRST_EXTREMES, Output, Program
 from .op import Call, FusedOp, Needs
 from .pointwise import pointwise
 
@@ -56,7 +56,8 @@ class Backward(NamedTuple):
         return [*found[:count], *map(of_arguments.get, range(len(call.args)))]
 
     def _broadcast_axes(self, argument: int) -> tuple[int, ...]:
-        shape, full = self.argument_shapes[argument], self.shape
+        shape = self.argument_shapes[argument]
+        full = self.call.program.shape_of(self.call.accumulators + argument, self.shape)
         return tuple(i for i in range(-len(full), 0) if (i < -len(shape) or shape[i] == 1) and full[i] != 1)
 
     def _seed(self, index: int, gradient: Tensor) -> list[Tensor]:
@@ -65,10 +66,10 @@ class Backward(NamedTuple):
         output = program.outputs[index]
         if not output.reduction:
             return [gradient]
-        dtype = computed_in(program.dtype_of(output.value))
-        gradient = gradient.reshape(output._replace(keepdim=True).shape(self.shape)).to(dtype)
+        dtype, full = computed_in(program.dtype_of(output.value)), program.shape_of(output.value, self.shape)
+        gradient = gradient.reshape(output._replace(keepdim=True).shape(full)).to(dtype)
         if output.reduction == "mean":
-            return [gradient / math.prod(self.shape[axis] for axis in output.axes)]
+            return [gradient / math.prod(full[axis] for axis in output.axes)]
         if not derivatives.needs_result(output):
             return [gradient]
         result = self.results[index].reshape(gradient.shape)
@@ -76,6 +77,8 @@ class Backward(NamedTuple):
             (result,) = self._run(derivatives.restated(program, output, self.saved), [])
         if output.reduction == "logsumexp":
             return [gradient, result]
+        if output.reduction in FIRST_EXTREMES:
+            return [gradient, *self._run(derivatives.first_tie(program, output, self.saved), [result])]
         (ties,) = self._run(derivatives.count_ties(program, output, self.saved), [result])
         return [gradient / ties, result]
 
@@ -110,12 +113,12 @@ class Backward(NamedTuple):
             # The op takes its shape and device from its operand. Unlike an argument, a gradient is never a number.
             anchor = len(inputs) - 1 if extra else 0
             used = [index for index in rest.used_inputs if index != anchor]
-            operand = inputs[anchor].expand(self.shape)
+            operand = inputs[anchor].expand(program.shape_of(anchor, self.shape))
             call = Call([operand], [inputs[index] for index in used], rest.taking((anchor, *used)), self.order)
             results = dict(zip(launched, pointwise(call), strict=True))
         return [
-            _expanded(inputs[output.value], self.shape) if passes_through(output) else results[name]
-            for name, output in zip(names, program.outputs, strict=True)
+            _expanded(inputs[x.value], program.shape_of(x.value, self.shape)) if passes_through(x) else results[name]
+            for name, x in zip(names, program.outputs, strict=True)
         ]
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...epilogues.attempts import broadcasts
 from ...epilogues.primitives import DTYPES, dtype_name
 
 
@@ -45,10 +46,7 @@ def check_argument(name: str, tensor: Tensor, shape: Sequence[int], device: torc
     check_tensor(name, tensor)
     if not is_number(tensor):
         check_device(name, tensor, device)
-    fits = tensor.ndim <= len(shape)
-    for axis in range(1, min(tensor.ndim, len(shape)) + 1):
-        fits = fits and (tensor.shape[-axis] == 1 or tensor.shape[-axis] == shape[-axis])
-    if not fits:
+    if not broadcasts(tensor.shape, shape):
         raise ValueError(
             f"{name} has shape {tuple(tensor.shape)}, which does not broadcast to the result's {tuple(shape)}"
         )

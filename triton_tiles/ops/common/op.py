@@ -87,7 +87,7 @@ class FusedOp(abc.ABC):
 
     @abc.abstractmethod
     def shape(self, call: Call) -> tuple[int, ...]:
-        """The accumulators' shape."""
+        """The accumulators' shape, which ends in (groups, width) for a program over groups of columns."""
 
     @abc.abstractmethod
     def plan(self, job: Job, config: Any = None) -> Plan:
@@ -138,8 +138,7 @@ class FusedOp(abc.ABC):
     def into(self, call: Call, out: Tensor) -> None:
         """Run the call, and write its one result into `out`."""
         tensors = [*call.tensors, out]
-        if needs_autograd(tensors):
-            raise RuntimeError("out= is not differentiable, and an input or out requires grad; use torch.no_grad()")
+        check_not_differentiated(tensors)
         if unchecked.get() or not torch_private.can_skip_dispatcher(tensors):
             self._check_out(call, out)
             self.out_op(*call.serialized(), out)
@@ -195,8 +194,14 @@ class FusedOp(abc.ABC):
     def _check_out(self, call: Call, out: Tensor) -> None:
         outputs = call.program.outputs
         if len(outputs) != 1 or outputs[0].reduction:
-            raise ValueError("out= needs an epilogue with exactly one result, of full size")
-        checks.check_out(out, self.shape(call), outputs[0].dtype, call.operands[0].device)
+            raise ValueError("the op writes into out exactly one result, of full size")
+        shape = call.program.result_shape(outputs[0], self.shape(call))
+        checks.check_out(out, shape, outputs[0].dtype, call.operands[0].device)
+
+
+def check_not_differentiated(tensors: Sequence[Tensor]) -> None:
+    if needs_autograd(tensors):
+        raise RuntimeError("out= is not differentiable, and an input or out requires grad; use torch.no_grad()")
 
 
 def needs_autograd(tensors: Sequence[Tensor]) -> bool:

@@ -1,4 +1,7 @@
-"""The op whose accumulator is its one operand, as loaded. `settings` give the results' order in memory, if any."""
+"""The op whose accumulator is its one operand, as loaded. `settings` give the results' order in memory, if any.
+
+For a program over groups of columns, the operand already has the shape (..., groups, width).
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from ...plans.copy import copy_candidates, plan_copy
+from ...plans.groups import plan_grouped_copy
 from ...plans.job import Job
 from ...runtime.plan import Plan
 from ...tuning.keys import bucket
@@ -19,6 +23,8 @@ class Pointwise(FusedOp):
         if len(call.operands) != 1 or call.accumulators != 1:
             raise ValueError(f"got {len(call.operands)} operands and a program for {call.accumulators}; both must be 1")
         check_tensor("the operand", call.operands[0])
+        if call.program.group and call.operands[0].ndim < 2:
+            raise ValueError(f"the operand has shape {tuple(call.operands[0].shape)}, and no axes for groups")
         if call.settings and sorted(call.settings) != list(range(call.operands[0].ndim)):
             raise ValueError(f"{call.settings} is not an order of {call.operands[0].ndim} axes")
 
@@ -29,10 +35,10 @@ class Pointwise(FusedOp):
         return call.settings or None
 
     def plan(self, job: Job, config: Any = None) -> Plan:
-        return plan_copy(job, config)
+        return plan_grouped_copy(job) if job.program.group else plan_copy(job, config)
 
     def candidates(self, job: Job) -> Mapping[str, Any]:
-        return copy_candidates(job)
+        return {} if job.program.group else copy_candidates(job)
 
     def tuning_sizes(self, job: Job) -> Sequence[int]:
         """Any axis but the last may count tokens."""

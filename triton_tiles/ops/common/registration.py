@@ -61,12 +61,16 @@ def checked(op: FusedOp, *serialized: Any) -> Call:
     """The call, with its operands cast. It may come from a stored model, so nothing about it is taken on trust."""
     call = op.cast(Call.parsed(*serialized))
     op.check(call)
-    shape = op.shape(call)
+    shape, program = op.shape(call), call.program
     for index, argument in enumerate(call.args):
-        checks.check_argument(f"args[{index}]", argument, shape, call.operands[0].device)
-    for output in call.program.outputs:
-        if output.dtype is None or min(output.axes, default=0) < -len(shape):
-            raise ValueError(f"the program's results do not fit a result of shape {shape}")
+        expected = program.shape_of(call.accumulators + index, shape)
+        checks.check_argument(f"args[{index}]", argument, expected, call.operands[0].device)
+    axes = [axis for output in program.outputs for axis in output.axes]
+    axes += [axis for node in program.nodes if node.op == "index" for axis in node.parameters]
+    if min(axes, default=0) < -len(shape) or any(output.dtype is None for output in program.outputs):
+        raise ValueError(f"the program's results do not fit a result of shape {shape}")
+    if program.group and set(program.input_widths[: call.accumulators]) != {shape[-1]}:
+        raise ValueError(f"the program's groups of {program.group} columns do not fit a result of shape {shape}")
     return call
 
 
@@ -96,7 +100,7 @@ def _fake(op: FusedOp, *serialized: Any) -> list[Tensor]:
     call = checked(op, *serialized)
     results = []
     for output in call.program.outputs:
-        shape = output.shape(op.shape(call))
+        shape = call.program.result_shape(output, op.shape(call))
         strides = dense_strides(shape, None if output.reduction else op.order(call))
         results.append(call.operands[0].new_empty_strided(shape, strides, dtype=output.dtype))
     return results

@@ -9,12 +9,12 @@ from torch import Tensor
 from ...epilogues import composition
 from ...epilogues.decorator import Epilogue
 from ...epilogues.primitives import DTYPES, computed_in
-from ...epilogues.serialization import parse
+from ...epilogues.staged import first_program, parse_epilogue
 from ..common import checks
 from ..common.arguments import Argument, Results, lower_epilogue
 from ..common.call_builder import Viewed, ViewedCall, build_call
 from ..common.distributed import check_not_distributed
-from ..common.entry_point import EntryPoint
+from ..common.entry_point import EntryPoint, OutEntryPoint
 from ..common.pointwise import pointwise
 from ..common.registration import define
 
@@ -41,7 +41,7 @@ def copy(
 ) -> Results:
     """`epilogue(x, *args)` in a new tensor of `memory_format`, or in `out`. `copy(x.t())` is a transpose.
 
-    With no epilogue and no cast, every bit is kept. `out=` is not differentiable.
+    With no epilogue and no cast, every bit is kept. `out=` takes the first result, and is not differentiable.
     """
     if out is None and not (isinstance(x, Tensor) and x.dtype in _MOVED_AS):
         return _COPY.run((x,), memory_format, epilogue, args, out_dtype)
@@ -52,9 +52,7 @@ def copy(
         if memory_format != torch.contiguous_format:
             raise ValueError(f"memory_format is {memory_format}, but out has strides of its own; pass only one")
         if x.dtype not in _MOVED_AS:
-            *checked, _ = _check(x, memory_format, epilogue, args, out_dtype)
-            (_copy_out_op if torch.compiler.is_compiling() else _copy_out)(*checked, out)  # type: ignore[call-arg]
-            return out
+            return _COPY_INTO.run_into(out, (x,), memory_format, epilogue, args, out_dtype)
 
     if epilogue is not None or out_dtype not in (None, x.dtype) or (x.requires_grad and torch.is_grad_enabled()):
         raise TypeError(f"x has dtype {x.dtype}, which is copied only as it is: no epilogue, cast or gradient")
@@ -106,16 +104,21 @@ def _order(x: Tensor, memory_format: torch.memory_format) -> list[int]:
 
 
 def _call(x: Tensor, text: str | None, args: list[Tensor], dtype: torch.dtype | None, order: list[int]) -> ViewedCall:
-    program = composition.identity(x.dtype) if text is None else parse(text)
+    traced = composition.identity(x.dtype) if text is None else parse_epilogue(text)
     # An epilogue's results that have no type yet are floating, as when it divides an image by 255.
     default = dtype or (x.dtype if text is None or x.is_floating_point() else torch.float32)
-    return build_call(pointwise, [Viewed.of(x)], order, program, args, default)
+    operand = Viewed.of(x)
+    if (program := first_program(traced)).group:
+        operand = Viewed(x, program.in_groups(x.shape))
+        order = [axis for old in order for axis in ([old, x.ndim] if old == x.ndim - 1 else [old])]
+    return build_call(pointwise, [operand], order, traced, args, default)
 
 
 def _copy_out(x: Tensor, epilogue: str | None, args: list[Tensor], dtype: torch.dtype | None, out: Tensor) -> None:
-    pointwise.into(_call(x, epilogue, args, dtype, []).call, out)
+    _call(x, epilogue, args, dtype, []).into(out)
 
 
 _PARAMETERS = "Tensor x, str? epilogue, Tensor[] args, ScalarType? out_dtype"
 _COPY = EntryPoint(f"copy({_PARAMETERS}, int[] order) -> Tensor[]", _check, _call)
+_COPY_INTO = OutEntryPoint(f"copy_into(Tensor(a!) out, {_PARAMETERS}, int[] order) -> Tensor[]", _check, _call)
 _copy_out_op = define(f"copy_out({_PARAMETERS}, Tensor(a!) out) -> ()", _copy_out)

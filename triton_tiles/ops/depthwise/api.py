@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...epilogues import composition
 from ...epilogues.decorator import Epilogue
-from ...epilogues.serialization import parse
+from ...epilogues.staged import parse_epilogue
 from ...plans.depthwise import Settings
 from ..common import checks
 from ..common.arguments import (
@@ -89,7 +89,7 @@ def _check(
     strides, dilations = _integers("stride", stride, axes, 1), _integers("dilation", dilation, axes, 1)
     sides = _sides(padding, weight.shape[2:], strides, dilations)
     shape = _result_shape(x, weight, _settings(x, weight, strides, sides, dilations))
-    program, tensors = lower_epilogue(epilogue, args, shape, x.device, accumulator_type(x.dtype))
+    program, tensors = lower_epilogue(epilogue, args, shape, x.device, accumulator_type(x.dtype), has_columns=False)
     if out_dtype is not None:
         checks.check_dtype("out_dtype", out_dtype)
     return x, weight, bias, strides, sides, dilations, program, tensors, out_dtype
@@ -186,7 +186,7 @@ def _call(
         forward,
         [images, filters],
         _settings(x, weight, stride, padding, dilation),
-        composition.identity(accumulator_type(x.dtype)) if epilogue is None else parse(epilogue),
+        composition.identity(accumulator_type(x.dtype)) if epilogue is None else parse_epilogue(epilogue),
         args,
         out_dtype or cast_to or x.dtype,
         before=[("add", [] if bias is None else [Viewed(bias, (bias.numel(), *[1] * axes))])],

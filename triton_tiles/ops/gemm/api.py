@@ -1,6 +1,7 @@
 """`matmul` and `linear`, and the checks of their arguments. torch.compile traces these."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -9,12 +10,12 @@ from torch import Tensor
 from ...epilogues.decorator import Epilogue
 from ..common import checks
 from ..common.arguments import OPERAND_TYPES, Argument, Results, as_tensor, check_matching_dtype, lower_epilogue
-from ..common.entry_point import EntryPoint
+from ..common.entry_point import EntryPoint, OutEntryPoint
 from ..common.registration import define
 from ..copy.packing import Packed
 from .op import EIGHT_BIT_TYPES, are_both_fp8, product_shape
 from .packed import packing_spec, stored
-from .spec import SCHEMA_TAIL, epilogue_input_type, linear_call, matmul_call, matmul_into
+from .spec import SCHEMA_TAIL, epilogue_input_type, linear_call, matmul_call, uncast_call
 
 OneOrPair: TypeAlias = Tensor | Sequence[Tensor]
 Scale: TypeAlias = Tensor | float
@@ -35,14 +36,11 @@ def matmul(
     """`epilogue(torch.matmul(a, b) * scale_a * scale_b, *args)` in one kernel, with nothing rounded in between.
 
     `b` may be a pair, and the epilogue then gets two accumulators. Matrices from `pack` are read as they lie.
-    `fast_accum` lets fp8 sums lose precision for speed. `out=` is not differentiable.
+    `fast_accum` lets fp8 sums lose precision for speed. `out=` takes the first result, and is not differentiable.
     """
     if out is None:
         return _MATMUL.run((a, b, scale_a, scale_b), fast_accum, epilogue, args, out_dtype)
-    checked = _check_matmul(a, b, scale_a, scale_b, fast_accum, epilogue, args, out_dtype, casts=False)
-    checks.check_tensor("out", out)
-    (_matmul_out_op if torch.compiler.is_compiling() else matmul_into)(out, *checked)
-    return out
+    return _MATMUL_INTO.run_into(out, (a, b, scale_a, scale_b), fast_accum, epilogue, args, out_dtype)
 
 
 def linear(
@@ -164,7 +162,7 @@ def _check_store_stage(
     if out_dtype is not None:
         checks.check_dtype("out_dtype", out_dtype)
     seen = epilogue_input_type(a.dtype, scaled=scale_a is not None or scale_b is not None)
-    program, tensors = lower_epilogue(epilogue, args, shape, a.device, seen, len(bs))
+    program, tensors = lower_epilogue(epilogue, args, shape, a.device, seen, len(bs), has_columns=bs[0].ndim > 1)
     # A vector operand leaves the result without its axis.
     column_axis = -1 if bs[0].ndim > 1 else None
     row_axis = None if a.ndim == 1 else -2 if column_axis else -1
@@ -180,4 +178,13 @@ def _check_store_stage(
 
 _MATMUL = EntryPoint(f"matmul(Tensor a, Tensor[] b, {SCHEMA_TAIL}) -> Tensor[]", _check_matmul, matmul_call, bool)
 _LINEAR = EntryPoint(f"linear(Tensor x, Tensor[] weight, {SCHEMA_TAIL}) -> Tensor[]", _check_linear, linear_call, bool)
-_matmul_out_op = define(f"matmul_out(Tensor(a!) out, Tensor a, Tensor[] b, {SCHEMA_TAIL}) -> ()", matmul_into)
+_INTO = f"(Tensor(a!) out, Tensor a, Tensor[] b, {SCHEMA_TAIL})"
+_MATMUL_INTO = OutEntryPoint(f"matmul_into{_INTO} -> Tensor[]", partial(_check_matmul, casts=False), uncast_call, bool)
+
+
+def _matmul_out(out: Tensor, *given: Any) -> None:
+    """`matmul_into` for one result, as stored models name it."""
+    uncast_call(*given).into(out)
+
+
+define(f"matmul_out{_INTO} -> ()", _matmul_out)

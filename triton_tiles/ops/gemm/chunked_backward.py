@@ -23,6 +23,8 @@ def _allocate(operands: list[Tensor], args: list[Tensor], program: str, flags: l
     derivative = checked(gemm, operands, args, program, [])
     shape, a = gemm.shape(derivative), derivative.operands[0]
     outputs, count = derivative.program.outputs, derivative.accumulators
+    if derivative.program.group or derivative.program.reads_indices:
+        raise ValueError("a program that has groups of columns or reads indices cannot run in chunks")
     if [(output.dtype, output.reduction) for output in outputs[:count]] != [(a.dtype, None)] * count:
         raise ValueError("the program's first results must be the gradients of the accumulators")
     gradients = [

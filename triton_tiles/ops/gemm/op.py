@@ -65,7 +65,7 @@ class Gemm(FusedOp):
             raise ValueError(f"the program does not take {len(bs)} accumulator(s) and {len(call.args)} argument(s)")
 
     def shape(self, call: Call) -> tuple[int, ...]:
-        return product_shape(call.operands[0].shape, call.operands[1].shape)
+        return call.program.in_groups(product_shape(call.operands[0].shape, call.operands[1].shape))
 
     def plan(self, job: Job, config: Any = None) -> Plan:
         return plan_gemm(job, config)
@@ -94,13 +94,16 @@ class Gemm(FusedOp):
     def operand_gradients(self, call: Call, gradients: Sequence[Tensor], needs: Needs) -> list[Tensor | None]:
         if any(needs) and call.operands[0].dtype in FP8_TYPES:
             raise RuntimeError("fp8 operands have no gradient; detach them")
+        if call.program.group:
+            gradients = [x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1]) for x in gradients]
         found: list[Tensor | None] = [None] * len(needs)
         for index, left, right in terms(call.operands, gradients, needs):
             found[index] = contract(left, right, call.operands[index], found[index], needs[index])
         return found
 
     def recomputed_gradients(self, derivative: Call, needs: Needs) -> list[Tensor | None]:
-        if torch.is_grad_enabled() or torch_private.transforms_are_active() or not any(needs):
+        has_chunks = not (derivative.program.group or derivative.program.reads_indices)
+        if torch.is_grad_enabled() or torch_private.transforms_are_active() or not (any(needs) and has_chunks):
             return super().recomputed_gradients(derivative, needs)
         dtype = derivative.operands[0].dtype
         flags = tuple(0 if need is None else IN_FP32 if need == torch.float32 != dtype else 1 for need in needs)

@@ -57,7 +57,7 @@ class PackedGemm(FusedOp):
 
     def shape(self, call: Call) -> tuple[int, ...]:
         (_, a), (_, b), *_ = _forms(call)
-        return product_shape(a, b)
+        return call.program.in_groups(product_shape(a, b))
 
     def plan(self, job: Job, config: Any = None) -> Plan:
         return plan_gemm(job)

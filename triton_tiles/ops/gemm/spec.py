@@ -2,24 +2,23 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...epilogues import composition
-from ...epilogues.program import Program
-from ...epilogues.serialization import parse
+from ...epilogues.program import EpilogueError, Program
+from ...epilogues.staged import first_program, parse_epilogue
 from ...plans.gemm.spec import GemmSpec, Packing
-from ..common import checks
 from ..common.arguments import accumulator_type, operand_dtype
 from ..common.call_builder import Viewed, ViewedCall, build_call
 from ..common.distributed import any_distributed
-from .op import EIGHT_BIT_TYPES, gemm, product_shape, sum_type
+from .op import EIGHT_BIT_TYPES, gemm, sum_type
 from .packed import packed_gemm
 from .sharding import sharded_gemm
 
-# What the composite ops `matmul`, `linear` and `matmul_out` take after their operands.
+# What the composite ops `matmul`, `linear` and `matmul_into` take after their operands.
 SCHEMA_TAIL = (
     "Tensor[] bias, str? epilogue, Tensor[] args, ScalarType? out_dtype, "
     "Tensor? scale_a, Tensor[] scale_b, bool fast_accum, int[] packing"
@@ -66,9 +65,9 @@ def gemm_call(
     dtype = cast_to or a.data.dtype
     seen = epilogue_input_type(dtype, scaled=any(scales))
     default = dtype if dtype not in EIGHT_BIT_TYPES else torch.bfloat16 if seen.is_floating_point else seen
-    program = composition.identity(seen) if epilogue is None else parse(epilogue)
+    program = composition.identity(seen) if epilogue is None else parse_epilogue(epilogue)
     if out_dtype is None and not default.is_floating_point:
-        _check_not_truncated(program)
+        _check_not_truncated(first_program(program))
 
     # A vector becomes a matrix of one column or row.
     (left, *rights), new_axes = (Viewed.of(x.data, x.transposed) for x in (a, *bs)), []
@@ -90,7 +89,9 @@ def gemm_call(
         operand_dtype=cast_to,
     )
     is_sharded = not spec.is_packed and any_distributed(viewed.call.tensors)
-    return viewed._replace(op=sharded_gemm) if is_sharded else viewed
+    if is_sharded and viewed.later:
+        raise EpilogueError("on DTensors, an epilogue must be elementwise but for its last reductions; use to_local()")
+    return viewed._replace(op=sharded_gemm) if is_sharded and autocasts else viewed
 
 
 def matmul_call(
@@ -115,13 +116,4 @@ def matmul_call(
 
 
 linear_call = partial(matmul_call, transposed=True)
-
-
-def matmul_into(out: Tensor, a: Tensor, b: Sequence[Tensor], *rest: Any) -> None:
-    """The composite op `matmul_out`. Autocast leaves it alone."""
-    op, call, _, _ = matmul_call(a, b, *rest, autocasts=False)  # type: ignore[misc]
-    if a.ndim == 1 or b[0].ndim == 1:
-        checks.check_out(out, product_shape(a.shape, b[0].shape), out.dtype, a.device)
-        out = out.unsqueeze(-1) if b[0].ndim == 1 else out
-        out = out.unsqueeze(-2) if a.ndim == 1 else out
-    (packed_gemm if op is packed_gemm else gemm).into(call, out)
+uncast_call = partial(matmul_call, autocasts=False)  # autocast leaves a call with `out=` alone

@@ -7,10 +7,11 @@ import torch
 from ...runtime.device import Device
 from ...runtime.plan import Plan
 from ..builder import PlanBuilder
+from ..groups import launch_groups
 from ..job import Job
 from .cost_model import ranked_hopper_configs
 from .portable import PortableConfig, choose_portable, launch_portable, neighbours
-from .problem import Problem, make_problem
+from .problem import Problem, make_problem, widest_group
 from .realignment import is_readable, realigned
 from .sm90 import launch_hopper
 from .sm90_config import MOST_BATCH_AXES, HopperConfig
@@ -85,7 +86,17 @@ class PortableBackend:
 
     def candidates(self, device: Device, problem: Problem) -> list[PortableConfig]:
         chosen = choose_portable(device, problem)
-        return [chosen, *neighbours(chosen, problem)]
+        return [self._holding_groups(config, problem) for config in (chosen, *neighbours(chosen, problem))]
+
+    @staticmethod
+    def _holding_groups(config: PortableConfig, problem: Problem) -> PortableConfig:
+        """With a tile as wide as a group of columns, and as much lower, which keeps its registers and memory."""
+        rows, columns, depth = config.tile
+        if (factor := problem.store.group // columns) <= 1:
+            return config
+        return config._replace(
+            tile=(max(rows // factor, 16), columns * factor, max(depth // factor, 32 // problem.a.dtype.itemsize, 16))
+        )
 
     def launch(self, builder: PlanBuilder, problem: Problem, config: PortableConfig, why: str) -> None:
         launch_portable(builder, problem, config, f"portable kernel: {why}")
@@ -101,6 +112,10 @@ def plan_gemm(job: Job, config: HopperConfig | PortableConfig | None = None) -> 
         backend, why = _choose_backend(job.device, problem, config)
         chosen = config if isinstance(config, backend.config_type) else backend.candidates(job.device, problem)[0]
         backend.launch(builder, problem, chosen, why)
+        if second := problem.second_kernel:
+            widest = widest_group(len(problem.bs), problem.promotes)
+            why = f"its groups have {second.filled} columns, and a tile takes powers of two up to {widest}"
+            launch_groups(builder, second, f"the epilogue, in a second kernel: {why}")
     return builder.finish()
 
 

@@ -60,6 +60,11 @@ def _tiles(problem: Problem, config: HopperConfig) -> int:
 
 
 def _whole_k(problem: Problem) -> list[HopperConfig]:
+    """The tiles whose every panel holds whole groups of columns."""
+    return [config for config in _menu(problem) if config.panel_widths[-1] >= problem.store.group * len(problem.bs)]
+
+
+def _menu(problem: Problem) -> list[HopperConfig]:
     gated = len(problem.bs) > 1
     if problem.promotes:  # two accumulators must fit in registers
         return [_SQUARE, _MEDIUM] if gated or problem.store.program.is_bit_sensitive else [_SQUARE, _MEDIUM, _SMALL]

@@ -10,6 +10,7 @@ import torch
 from ...epilogues.primitives import FP8_TYPES
 from ...epilogues.program import Output, Program
 from ..builder import PlanBuilder
+from ..groups import through_workspace
 from ..job import Job
 from ..pointwise import launch_pointwise
 from ..store import Store, make_store, plan_empty
@@ -28,6 +29,7 @@ class Problem(NamedTuple):
     tf32: bool = False  # whether fp32 operands are rounded to TF32
     # Of `a` and of `bs`, where they are interleaved. The stride along that axis is then from one group to the next.
     layouts: tuple[PackedLayout | None, PackedLayout | None] = (None, None)
+    second_kernel: Store | None = None  # the epilogue, where no tile holds its groups and `store` writes bare sums
 
     def rows(self, start: int, count: int) -> "Problem":
         store = self.store.reshaped(lambda tensor: tensor.narrowed(-2, start, count))
@@ -50,6 +52,11 @@ class Problem(NamedTuple):
         return math.prod((*self.batch, *self.mnk, len(self.bs)))
 
 
+def widest_group(weights: int, promotes: bool) -> int:
+    """The most columns in a group that a tile holds. Promotion needs registers for a second accumulator."""
+    return (128 if promotes else 256) // weights
+
+
 def make_problem(builder: PlanBuilder, job: Job) -> Problem | None:
     """Allocate the job's results, and describe its product. None if they are empty: the plan is then complete."""
     spec = GemmSpec.decode(job.settings)
@@ -60,8 +67,12 @@ def make_problem(builder: PlanBuilder, job: Job) -> Problem | None:
     if 0 in shape:
         plan_empty(builder, store)
         return None
+    promotes, second_kernel = a.dtype in FP8_TYPES and not spec.fast_accum, None
+    if store.group != store.filled or store.group > widest_group(len(bs), promotes):
+        store, second_kernel = through_workspace(builder, store)
     return _with_merged_axes(a, bs, store)._replace(
-        promotes=a.dtype in FP8_TYPES and not spec.fast_accum,
+        promotes=promotes,
+        second_kernel=second_kernel,
         in_place=bool(job.out and store.arguments),
         tf32=job.tf32 and a.dtype == torch.float32 and job.device.has_tf32,
         layouts=(a_layout, b_layout),

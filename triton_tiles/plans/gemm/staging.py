@@ -13,6 +13,7 @@ from .sm90_config import HopperConfig
 
 _BARRIER_BYTES = 512
 _FEWEST_STAGES, _MOST_STAGES = 3, 8
+_NARROWEST_CHUNK, _WIDEST_CHUNK = 32, 64  # columns, unless a group has more
 
 
 class MemoryDivision(NamedTuple):
@@ -22,6 +23,7 @@ class MemoryDivision(NamedTuple):
     arguments: list[int]
     results: list[int]
     chunk_columns: int
+    block_columns: int
     slots: int
 
 
@@ -29,12 +31,23 @@ def _is_stageable(tensor: Strided) -> bool:
     return tensor.suits_tma and tensor.strides[-1] == 1 and tensor.strides[-2] != 0
 
 
+def _one_group(tensor: Strided) -> Strided | None:
+    """If every group of a row reads the same elements and TMA can move them, just those."""
+    grouping = tensor.grouping
+    if not grouping or grouping.between or grouping.width != grouping.size or grouping.size < _NARROWEST_CHUNK:
+        return None
+    group = tensor._replace(shape=(*tensor.shape[:-1], grouping.size), grouping=None)
+    return group if _is_stageable(group) else None
+
+
 def divide_memory(available: int, store: Store, config: HopperConfig, stage_bytes: int) -> MemoryDivision:
     """Stage as many tensors as leaves the pipeline enough stages, each of `stage_bytes`."""
     columns = config.columns // store.accumulators
     full_size = [index for index, output in enumerate(store.program.outputs) if not output.reduction]
-    arguments = [index for index, argument in enumerate(store.arguments) if _is_stageable(argument)]
-    vectors = sum(x.dtype.itemsize for x in store.arguments if x.strides[-1] and not x.strides[-2])
+    full_size = [index for index in full_size if not store.results[index].grouping]
+    shared = [index for index, argument in enumerate(store.arguments) if _one_group(argument)]
+    arguments = shared + [index for index, argument in enumerate(store.arguments) if _is_stageable(argument)]
+    vectors = sum(x.dtype.itemsize for x in store.arguments if x.alignment and x.strides[-1] and not x.strides[-2])
     # A TMA store writes on to the next 16 bytes, so rows must end there.
     results = [
         index
@@ -43,9 +56,13 @@ def divide_memory(available: int, store: Store, config: HopperConfig, stage_byte
         and result.shape[-1] * result.dtype.itemsize % VECTOR_BYTES == 0
     ]
 
-    def with_buffers(chunk: int, slots: int) -> MemoryDivision:
-        per_row = columns * sum(store.arguments[index].dtype.itemsize for index in arguments)
-        per_row += slots * chunk * sum(store.results[index].dtype.itemsize for index in results)
+    def with_buffers(block: int, slots: int) -> MemoryDivision:
+        chunk = store.group if shared else max(block, store.group)
+        block = min(block, chunk)
+        per_row = sum(
+            (chunk if index in shared else columns) * store.arguments[index].dtype.itemsize for index in arguments
+        )
+        per_row += slots * block * sum(store.results[index].dtype.itemsize for index in results)
         # The compiler takes scratch memory to change a layout, and to reduce across warps.
         converted = [store.results[index].dtype.itemsize for index in full_size if index not in results]
         reduced = [
@@ -55,11 +72,12 @@ def divide_memory(available: int, store: Store, config: HopperConfig, stage_byte
         ]
         scratch = chunk * max(config.rows * max(converted, default=0), config.consumer_warps * max(reduced, default=0))
         left = available - _BARRIER_BYTES - config.consumers * (config.rows * per_row + scratch + 256 * vectors)
-        return MemoryDivision(min(left // stage_bytes, _MOST_STAGES), [*arguments], [*results], chunk, slots)
+        return MemoryDivision(min(left // stage_bytes, _MOST_STAGES), [*arguments], [*results], chunk, block, slots)
 
-    widest = min(64, config.panel_widths[-1] // store.accumulators)
+    widest = min(_WIDEST_CHUNK, config.panel_widths[-1] // store.accumulators)
+    narrowest = min(widest, _NARROWEST_CHUNK)
     while True:
-        choices = [with_buffers(*buffers) for buffers in ((widest, 2), (min(widest, 32), 2), (min(widest, 32), 1))]
+        choices = [with_buffers(*buffers) for buffers in ((widest, 2), (narrowest, 2), (narrowest, 1))]
         best = max(choices, key=lambda memory: min(memory.stages, 4))
         if best.stages >= _FEWEST_STAGES or not (arguments or results):
             return best
@@ -69,12 +87,14 @@ def divide_memory(available: int, store: Store, config: HopperConfig, stage_byte
 def staged(store: Store, memory: MemoryDivision, rows: int) -> tuple[Store, Staging]:
     """Put first the arguments and results that TMA moves, and describe them to it."""
     store = store.reordered(
-        sorted(range(len(store.arguments)), key=lambda index: index not in memory.arguments),
+        [*memory.arguments, *(index for index in range(len(store.arguments)) if index not in memory.arguments)],
         sorted(range(len(store.results)), key=lambda index: index not in memory.results),
     )
-    arguments = tuple(x.descriptor(rows, memory.chunk_columns) for x in store.arguments[: len(memory.arguments)])
-    results = tuple(x.descriptor(rows, memory.chunk_columns) for x in store.results[: len(memory.results)])
-    return store, Staging(arguments, results, memory.chunk_columns, memory.slots)
+    moved = store.arguments[: len(memory.arguments)]
+    arguments = tuple((_one_group(x) or x).descriptor(rows, memory.chunk_columns) for x in moved)
+    results = tuple(x.descriptor(rows, memory.block_columns) for x in store.results[: len(memory.results)])
+    shared = sum(x.grouping is not None for x in moved)
+    return store, Staging(arguments, results, memory.chunk_columns, memory.block_columns, memory.slots, shared)
 
 
 def unstaged(stage: StoreStage, staging: Staging) -> StoreStage:
