@@ -1,42 +1,38 @@
-"""Each copy, pointwise and finishing kernel once, on ragged shapes, for compute-sanitizer.
+"""Every kernel at least once, on ragged shapes, for compute-sanitizer. docs/architecture.md has the command.
 
-Every tensor ends where its allocation does, so that an access past it shows. docs/architecture.md has the command.
+Without torch's caching allocator every tensor ends where its allocation does, so an access past it shows.
 """
+
+import importlib
+import math
+import pkgutil
+from functools import partial
 
 import pytest
 import torch
+import triton
 
 import triton_tiles as tt
-from tests.support import DEVICE, kernels_of, quarters, recording
+from tests.ops.depthwise import helpers as depthwise
+from tests.ops.loss import reference as losses
+from tests.support import DEVICE, configured, kernels_of, laid_out, quarters, recording
+from triton_tiles import lanes
+from triton_tiles.inspection import TileCopy
+from triton_tiles.plans.gemm.portable import PortableConfig
+from triton_tiles.plans.gemm.sm90_config import HopperConfig
+
+HALF, BRAIN = torch.float16, torch.bfloat16
+assert_equal = partial(torch.testing.assert_close, rtol=0, atol=0, equal_nan=True, check_device=False)
 
 
-@pytest.mark.parametrize(
-    ("kernel", "shape", "order", "dtype"),
-    [
-        ("transpose", (2, 72, 136), (0, 2, 1), torch.bfloat16),
-        ("transpose", (144, 272), (1, 0), torch.int8),
-        ("transpose_to_odd_rows", (137, 131), (1, 0), torch.bfloat16),
-        ("move_runs", (2, 9, 5, 24), (0, 2, 1, 3), torch.float16),
-        ("split_channels", (2, 272, 3), (0, 2, 1), torch.int8),
-        ("merge_channels", (2, 3, 264), (0, 2, 1), torch.bfloat16),
-        ("pointwise", (3, 5, 301), (1, 0, 2), torch.float32),
-    ],
-    ids=str,
-)
-def test_each_permutation(kernel, shape, order, dtype):
+def permutation(shape, order, dtype):
     x = torch.randint(-128, 128, shape).to(dtype)
-    with recording() as plans:
-        found = tt.copy(x.to(DEVICE).permute(order))
-    assert kernels_of(plans) == [kernel]
-    assert torch.equal(found.cpu(), x.permute(order))
+    assert_equal(tt.copy(x.to(DEVICE).permute(order)), x.permute(order))
 
 
-def test_unaligned_rows_up_to_the_last_byte():
+def unaligned_rows():
     x = torch.randint(256, (37, 563), dtype=torch.uint8)
-    with recording() as plans:
-        found = tt.copy(x.to(DEVICE)[:, 3:])
-    assert kernels_of(plans) == ["realign"]
-    assert torch.equal(found.cpu(), x[:, 3:])
+    assert_equal(tt.copy(x.to(DEVICE)[:, 3:]), x[:, 3:])
 
 
 @tt.epilogue
@@ -45,9 +41,161 @@ def with_reductions(x, bias):
     return y, y.sum(0), y.amax(1)
 
 
-def test_reductions_over_several_tiles():
+def reductions():
     x, bias = quarters(261, 75, device="cpu"), quarters(75, device="cpu")
+    assert_equal(tt.copy(x.to(DEVICE), epilogue=with_reductions, args=(bias.to(DEVICE),)), with_reductions(x, bias))
+
+
+def tile_copy():
+    x = quarters(64, 128)
+    assert_equal(TileCopy(lanes.PitchLinearStripminedThreadMap((64, 32), 128, 4))(x), x)
+
+
+def product(config, m, n, k, dtype=BRAIN, layouts="nt", batch=()):
+    a, b = (4 * quarters(*batch, *shape, device="cpu") for shape in [(m, k), (k, n)])
+    with configured(config):
+        y = tt.matmul(*(laid_out(layout, x).to(dtype).to(DEVICE) for layout, x in zip(layouts, (a, b), strict=True)))
+    assert_equal(y, (a @ b).to(y.dtype))
+
+
+@tt.epilogue
+def with_sums(acc, residual):
+    y = acc.relu() + residual
+    return y, y.sum(-1)
+
+
+def fused_product(config, n, k):
+    x, weight, residual = (quarters(*size, dtype=BRAIN, device="cpu") for size in [(131, k), (n, k), (131, n)])
+    with configured(config):
+        found = tt.linear(x.to(DEVICE), weight.to(DEVICE), epilogue=with_sums, args=(residual.to(DEVICE),))
+    y, sums = with_sums(x.float() @ weight.float().t(), residual)
+    assert_equal(found, (y.bfloat16(), sums))
+
+
+@tt.epilogue
+def gated(gate, up):
+    return gate.relu() * up
+
+
+def gated_pair():
+    x, weights, biases = (quarters(*size, device="cpu") for size in [(131, 136), (2, 72, 136), (2, 72)])
+    pairs = ([each.to(DEVICE, BRAIN) for each in pair] for pair in (weights, biases))
+    y = tt.linear(x.to(DEVICE, BRAIN), *pairs, epilogue=gated)
+    assert_equal(y, gated(*(x @ weights.mT + biases[:, None])).bfloat16())
+
+
+@tt.epilogue
+def over_groups(x, gain):
+    groups = x.unflatten(-1, (-1, len(gain)))
+    return ((groups - groups.amax(-1, keepdim=True)) * gain).flatten(-2)
+
+
+def groups(config, size):
+    """The gain's gradient is a reduction down the rows."""
+
+    def passes(function, x, weight, gain):
+        y = function(x, weight, gain.requires_grad_())
+        return y, *torch.autograd.grad(y, gain, torch.ones_like(y))
+
+    inputs = [quarters(*shape, dtype=HALF, device="cpu") for shape in [(131, 8), (3 * size, 8), (size,)]]
+    exact = passes(lambda x, weight, gain: over_groups(x @ weight.t(), gain), *(x.float() for x in inputs))
+    with configured(config):
+        found = passes(
+            lambda x, weight, gain: tt.linear(x, weight, epilogue=over_groups, args=(gain,)),
+            *(x.to(DEVICE) for x in inputs),
+        )
+    assert_equal(found, [each.half() for each in exact])
+
+
+def packed_product():
+    a, b = quarters(21, 37, device="cpu"), quarters(37, 19, device="cpu")
+    assert_equal(tt.matmul(a.to(DEVICE), tt.pack(b.to(DEVICE), tt.layouts.RowMajorInterleaved(4))), a @ b)
+
+
+def convolution(shape, taps, name, stride):
+    def passes(function, x, weight):
+        y = function(x.requires_grad_(), weight.requires_grad_(), None, stride, tuple(size // 2 for size in taps))
+        return y, *torch.autograd.grad(y, (x, weight), torch.ones_like(y))
+
+    x, weight, _ = depthwise.operands(shape, taps, name, BRAIN, grad=False, device="cpu")
+    x[-1, -1, -1, -1] = math.nan  # for the tensor cores' second way through a tile
+    exact = passes(depthwise.reference, x.double(), weight.double())
+    with depthwise.tiles():
+        found = passes(depthwise.ours, x.to(DEVICE), weight.to(DEVICE))
+    assert_equal(found, [each.bfloat16() for each in exact])
+
+
+def loss(dtype):
+    x, matrix, _, target = losses.problem((5,), 75, 24, dtype)
+    found = torch.autograd.grad(3 * tt.linear_cross_entropy(x, matrix, target), (x, matrix))
+    expected = torch.autograd.grad(3 * losses.reference(x, matrix, target), (x, matrix))
+    torch.testing.assert_close(found, expected, rtol=0.05, atol=0.02)
+
+
+def case(name, kernels, check, *arguments, **options):
+    """`check` must launch each of `kernels`."""
+    needs = {"hopper_gemm": "hopper", "tile_copy": "gpu", "gemm": "triton_version", "entropy": "triton_version"}
+    marks = [getattr(pytest.mark, mark) for word, mark in needs.items() if word in kernels]
+    return pytest.param(set(kernels.split()), partial(check, *arguments, **options), id=name, marks=marks)
+
+
+def hopper(name, config, *arguments, **options):
+    return case(name, "hopper_gemm", product, config, *arguments, **options)
+
+
+CASES = [
+    case("transpose of a batch", "transpose", permutation, (2, 72, 136), (0, 2, 1), BRAIN),
+    case("transpose of bytes", "transpose", permutation, (144, 272), (1, 0), torch.int8),
+    case("odd rows", "transpose_to_odd_rows", permutation, (137, 131), (1, 0), BRAIN),
+    case("runs", "move_runs", permutation, (2, 9, 5, 24), (0, 2, 1, 3), HALF),
+    case("to planes", "split_channels", permutation, (2, 272, 3), (0, 2, 1), torch.int8),
+    case("from planes", "merge_channels", permutation, (2, 3, 264), (0, 2, 1), BRAIN),
+    case("long rows", "pointwise", permutation, (3, 5, 301), (1, 0, 2), torch.float32),
+    case("unaligned rows up to the last byte", "realign", unaligned_rows),
+    case("reductions over several tiles", "finish_reduction", reductions),
+    case("a lane model's copy", "tile_copy", tile_copy),
+    case("portable", "portable_gemm pointwise", fused_product, PortableConfig((64, 64, 32), splits=2), 75, 77),
+    case("packed", "portable_gemm", packed_product),
+    case("cooperative", "hopper_gemm finish_reduction", fused_product, HopperConfig(128, 256), 264, 136),
+    case("ping-pong, plain stores", "hopper_gemm", fused_product, HopperConfig(128, 128, consumers=2), 267, 136),
+    case("a gated pair with biases", "hopper_gemm", gated_pair),
+    case("groups in the store stage", "hopper_gemm", groups, HopperConfig(128, 128), 64),
+    case("groups in a second kernel", "pointwise pointwise_down_rows", groups, None, 24),
+    hopper("split-K", HopperConfig(64, 128, splits=3), 131, 264, 328),
+    hopper("uneven split-K", HopperConfig(128, 192, uneven=2), 131, 264, 328),
+    hopper(
+        "a tail, realigned", HopperConfig(128, 256, tail=(128, HopperConfig(64, 64)), realigned="ab"), 131, 264, 136
+    ),
+    hopper("clusters of two", HopperConfig(64, 64), 250, 1224, 136),
+    hopper("few rows", HopperConfig(64, 64), 3, 264, 136),
+    hopper("a batch with K outermost", HopperConfig(128, 128), 136, 264, 75, layouts="tn", batch=(3,)),
+    hopper("odd pitches", None, 515, 517, 519),
+    hopper("fp8", HopperConfig(128, 128), 131, 264, 528, torch.float8_e4m3fn),
+    case("channels last", "tiled_convolution tiled_weight_gradient", convolution, (3, 12, 7, 9), (3, 3), "nhwc", 1),
+    case("long stride", "tiled_convolution direct_convolution", convolution, (3, 5, 11, 12), (2, 3), "nchw", (5, 1)),
+    case(
+        "long filter",
+        "shift_filters banded_convolution banded_weight_gradient",
+        convolution,
+        *((5, 1, 17, 40), (3, 11), "nchw", 1),
+    ),
+    case("loss from exponentials", "cross_entropy_gradient scale_unless_one", loss, BRAIN),
+    case("loss from logits", "cross_entropy_gradient scale_unless_one", loss, HALF),
+]
+
+
+@pytest.mark.parametrize(("kernels", "check"), CASES)
+def test_case(kernels, check):
     with recording() as plans:
-        found = tt.copy(x.to(DEVICE), epilogue=with_reductions, args=(bias.to(DEVICE),))
-    assert kernels_of(plans)[1:] == ["finish_reduction"] * 2
-    torch.testing.assert_close([each.cpu() for each in found], list(with_reductions(x, bias)), rtol=0, atol=0)
+        check()
+    assert kernels <= set(kernels_of(plans))
+
+
+def test_every_kernel_has_a_case():
+    """A kernel is a public jit function that returns nothing, and that no other calls."""
+    found = pkgutil.walk_packages(tt.__path__, "triton_tiles.")
+    modules = [importlib.import_module(x.name) for x in found if x.name.split(".")[1] in ("kernels", "inspection")]
+    functions = {x.fn for module in modules for x in vars(module).values() if isinstance(x, triton.JITFunction)}
+    called = {name for function in functions for name in function.__code__.co_names}
+    procedures = {x.__name__ for x in functions if x.__annotations__["return"] is None and x.__name__[0] != "_"}
+    assert procedures - called == {kernel for each in CASES for kernel in each.values[0]}
