@@ -28,7 +28,7 @@ class Case:
     @property
     def contenders(self) -> list[str]:
         takes_part = {
-            OURS_LOGITS: self.network.is_causal and self.mode == TRAINING,
+            OURS_LOGITS: self.network.is_language_model and self.mode == TRAINING,
             COMPILED: self.mode != DECODING,  # every token changes the cache's shape
             LIGER: self.network.group == DECODERS,
         }

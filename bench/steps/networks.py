@@ -26,7 +26,7 @@ class Network:
     build: Callable[[bool], Workload]
     """Takes whether to make the tiny size."""
     autocast: bool = True
-    is_causal: bool = False
+    is_language_model: bool = False
     adapted: bool = False
     """Whether it trains LoRA adapters on frozen weights."""
 
@@ -106,7 +106,7 @@ def classifier(name: str, batch: int, options: dict[str, Any], tiny_options: dic
     )
 
 
-_decoder = partial(Network, group=DECODERS, autocast=False, is_causal=True)
+_decoder = partial(Network, group=DECODERS, autocast=False, is_language_model=True)
 _llama = partial(decoder, "llama", 32, 128256, (4096, 14336, 32, 8, 128))
 _gemma = partial(decoder, "gemma3_text", 26, 262144, (1152, 6912, 4, 1, 256), tied=True, sliding_window=512)
 _tiny_vit = {"depth": 1, "embed_dim": 32, "num_heads": 2, "img_size": 32}
@@ -120,8 +120,8 @@ NETWORKS = [
     _decoder("Phi-3-mini", build=partial(decoder, "phi3", 32, 32064, (3072, 8192, 32, 32, 96))),
     _decoder("Llama-3-8B", build=_llama),
     _decoder("Llama-3-8B with LoRA", build=_llama, autocast=True, adapted=True),
-    Network("GPT-2", ENCODERS, gpt2, is_causal=True),
-    Network("BERT-large", ENCODERS, bert_large),
+    Network("GPT-2", ENCODERS, gpt2, is_language_model=True),
+    Network("BERT-large", ENCODERS, bert_large, is_language_model=True),
     Network("ViT-L", ENCODERS, partial(classifier, "vit_large_patch16_224", 128, {"depth": LAYERS}, _tiny_vit)),
     # At its initial scale of 1e-6 no block would show in the result, right or wrong.
     Network("ConvNeXt-T", CONVNETS, partial(classifier, "convnext_tiny", 128, {"ls_init_value": 0.1}, _tiny_convnext)),

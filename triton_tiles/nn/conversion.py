@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..ops.common.arguments import OPERAND_TYPES
 from ..ops.common.distributed import any_distributed
 from ..ops.depthwise.op import MOST_TAPS
-from . import foreign, layers
+from . import foreign, fused_loss, layers
 from .report import Outcome, describe, warning_for
 from .subclasses import Mixin, subclass_of, type_name
 
@@ -20,12 +20,13 @@ _OURS = (layers.Linear, layers.DepthwiseConv1d, layers.DepthwiseConv2d, Mixin)
 _CONV1D = "transformers.pytorch_utils.Conv1D"
 
 
-def convert(model: _Model, *, report: bool = False) -> _Model:
+def convert(model: _Model, *, report: bool = False, fuse_loss: bool = False) -> _Model:
     """Put the model's linear layers, depthwise convolutions and known MLP blocks on our kernels, and return it.
 
     It works in place, and only on exact types. Parameters, ties, hooks and `state_dict` keys stay as they are.
     With `report`, it prints what will run on our kernels, and why the rest will not. Without, it warns of layers
-    that someone else's change keeps off them.
+    that someone else's change keeps off them. With `fuse_loss`, a language model of transformers that is called
+    with labels computes its loss with `linear_cross_entropy`, and returns no logits.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -37,6 +38,13 @@ def convert(model: _Model, *, report: bool = False) -> _Model:
         print(describe(model, outcomes))
     elif warning := warning_for(outcomes):
         warnings.warn(warning, stacklevel=2)
+    if fuse_loss:
+        losses = [outcome for module in model.modules() if (outcome := fused_loss.fuse_loss(module))]
+        outcome = losses[0] if losses else "skipped, as there is no language model of transformers with a head"
+        if report:
+            print(f"The loss: {outcome}.")
+        elif outcome != "fused":
+            warnings.warn(f"fuse_loss: {outcome}", stacklevel=2)
     return model
 
 
