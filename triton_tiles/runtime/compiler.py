@@ -98,7 +98,9 @@ class Variant(NamedTuple):
         source = source_type(self.kernel, dict(zip(self.kernel.arg_names, types, strict=True)), constants, attributes)
         if self.name:
             _rename(source, self.name)
-        return triton.compile(source, _target(arch), {"enable_fp_fusion": True, **dict(self.options)})
+        # By default libdevice reads a subnormal as zero, so that floor(-1e-40) is 0 and log(1e-40) is -Inf.
+        options = {"enable_fp_fusion": True, "enable_reflect_ftz": False, **dict(self.options)}
+        return triton.compile(source, _target(arch), options)
 
 
 def _rename(source: ASTSource, name: str) -> None:
