@@ -149,6 +149,17 @@ def test_format_version_1_opens(monkeypatch):
     assert cache.read(KEY) == "128x192"
 
 
+def test_an_entry_of_release_9cffb4d_opens_and_outlasts_tuning(folder, clock):
+    (stored,) = (Path(__file__).parents[1] / "data" / "9cffb4d" / "tuning" / "v1").iterdir()
+    folder.mkdir(parents=True)
+    (folder / stored.name).write_bytes(stored.read_bytes())
+    assert cache.read(json.loads(stored.read_text())["key"]) == "default"
+    torch.cuda.get_device_name.return_value = "NVIDIA H200"
+    tuner.tune(gemm, job(1024, 1024, 1024), [mock.Mock(device=GPU)], None)
+    assert clock.called  # the entry is for other kernel source
+    assert (folder / stored.name).read_bytes() == stored.read_bytes()
+
+
 @pytest.mark.parametrize("damage", [b"", b"\xff\x00", b'{"version": 1', b"[]", b"[" * 100_000, b'{"version": 2}'])
 def test_a_damaged_file_costs_only_its_own_entry(folder, damage):
     cache.write(KEY, "first", {})

@@ -149,8 +149,8 @@ def test_compiled_autocast():
 
 
 def test_a_refusal_comes_through_the_compiler():
-    epilogue = tt.epilogue(lambda acc: acc.softmax(-1))
-    with pytest.raises(tt.EpilogueError, match="softmax"):
+    epilogue = tt.epilogue(lambda acc: acc.cumsum(-1))
+    with pytest.raises(tt.EpilogueError, match="cumsum"):
         torch.compile(lambda a, b: tt.matmul(a, b, epilogue=epilogue), backend="eager")(*leaves((3, 4), (4, 5)))
 
 

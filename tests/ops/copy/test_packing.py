@@ -65,7 +65,7 @@ def test_matmul_reads_packed_operands_in_one_kernel(a_layout, b_layout, shape):
     operands = held(a, a_layout), held(b, b_layout)
     with recording() as plans:
         result = tt.matmul(*operands)
-    assert kernels_of(plans) == ["portable_gemm"]
+    assert kernels_of(plans) in (["portable_gemm"], ["hopper_gemm"])  # a single group of rows is a plain matrix
     assert torch.equal(result.double(), a.double() @ b.double())
 
 

@@ -38,7 +38,7 @@ CALLS = {
     r"out overlaps an input of shape \(3, 4\)": lambda: tt.matmul(C[:, :4], B, out=C),
     r"out overlaps an input of shape \(5,\)": lambda: tt.addmm(C[0], A, B, out=C),
     r"out overlaps an input of shape \(5, 5\)": lambda: tt.matmul(SQUARE, SQUARE, out=SQUARE.t()),
-    "out= needs an epilogue with exactly one result": lambda: tt.matmul(A, B, epilogue=summed, out=C),
+    "first result, which must not be a reduction": lambda: tt.matmul(A, B, epilogue=summed, out=C),
     "out= is not differentiable": lambda: tt.matmul(A.clone().requires_grad_(), B, out=C),
     r"x has shape \(3, 4\) and weight \(4, 5\)": lambda: tt.linear(A, B),
     r"bias has shape \(4,\)": lambda: tt.linear(A, B.t(), A[0]),
