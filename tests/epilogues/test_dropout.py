@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import triton_tiles as tt
-from tests.support import DEVICE, assert_accurate, launching, randn
+from tests.support import DEVICE, assert_accurate, assert_matches, launching, randn
 
 BOTH_KERNELS = pytest.mark.parametrize(
     ("dtype", "kernel"), [(torch.bfloat16, "hopper_gemm"), (torch.float64, "portable_gemm")]
@@ -83,6 +83,44 @@ def test_a_module_is_followed_into_and_out_of_training():
 @pytest.mark.parametrize(("p", "values"), [(0.0, [1]), (0.5, [0, 2]), (1.0, [0])])
 def test_the_probability_may_be_an_argument(p, values):
     assert masks(tt.epilogue(F.dropout), (4, 32), (p,)).unique().tolist() == values
+
+
+@pytest.mark.parametrize("p", [-0.5, 1.5])
+def test_an_argument_that_is_no_probability_gives_nan(p):
+    assert masks(tt.epilogue(F.dropout), (4, 32), (p,)).isnan().all()
+
+
+@pytest.mark.parametrize("function", [lambda y: y.square().sum(-1), lambda y: F.layer_norm(y, (24,)).flip(-1)])
+def test_a_recomputed_product_and_a_second_kernel_find_the_same_mask(function):
+    x, weight = randn(9, 16, dtype=torch.float64, grad=True), randn(24, 16, dtype=torch.float64, grad=True)
+
+    def seeded(epilogue, x, weight):
+        with torch.random.fork_rng():
+            torch.manual_seed(3)
+            return tt.linear(x, weight, epilogue=epilogue)
+
+    kept, epilogue = seeded(dropped, x, weight) != 0, tt.epilogue(lambda acc: function(dropped(acc)))
+    assert_matches(
+        lambda *inputs: seeded(epilogue, *inputs),
+        lambda *inputs: function(F.linear(*inputs) * kept / 0.75),
+        x,
+        weight,
+        roundings=8,
+    )
+
+
+def test_an_exported_program_draws_from_the_generator():
+    class Dropping(nn.Module):
+        def forward(self, x):
+            return tt.copy(x, epilogue=dropped)
+
+    x = torch.ones(8, 40, device=DEVICE)
+    exported, found = torch.export.export(Dropping(), (x,)).module(), []
+    for module in (exported, Dropping()):
+        torch.manual_seed(0)
+        found.append([module(x), module(x)])
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+    assert not torch.equal(*found[0])
 
 
 def test_dropout_within_groups_differs_from_group_to_group():

@@ -36,6 +36,7 @@ REFUSED = {
     "`size`": lambda acc, arg: acc / acc.size(0),
     "`numel`": lambda acc, arg: acc / acc.numel(),
     "`rand_like`.*random": lambda acc, arg: acc + torch.rand_like(acc),
+    "mask for each row": lambda acc, arg: acc * acc.new_empty(acc.shape[0], 1).bernoulli_(0.5),
     "`rrelu`.*random": lambda acc, arg: F.rrelu(acc, training=True),
     "`__bool__`.*branches": lambda acc, arg: acc if acc.sum() > 0 else -acc,
     "`item`": lambda acc, arg: acc * arg.item(),
@@ -59,6 +60,29 @@ def test_names_the_operation_and_the_line(message):
     line = (Custom.forward if "Function" in message else function).__code__.co_firstlineno
     assert f'File "{__file__}", line {line}\n' in str(caught.value)
     assert not plans
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda acc, size: acc.unflatten(-1, (-1, size)),
+        lambda acc, size: acc.narrow(-1, 0, size),
+        lambda acc, size: acc.roll(size, -1),
+    ],
+)
+def test_a_size_cannot_be_an_argument(function):
+    with pytest.raises(tt.EpilogueError, match=r"needs a constant.*closure"):
+        tt.matmul(A, B, epilogue=tt.epilogue(function), args=(2,))
+
+
+def test_cross_entropy_names_the_call_to_use():
+    with pytest.raises(tt.EpilogueError, match=r"use tt\.linear_cross_entropy"):
+        tt.matmul(A, B, epilogue=tt.epilogue(F.cross_entropy), args=(torch.zeros(6, dtype=torch.int64),))
+
+
+def test_limit_on_a_groups_columns():
+    with pytest.raises(tt.EpilogueError, match=r"works across 32769 columns.*32768.*finish outside"):
+        tt.copy(torch.ones(1, 32769), epilogue=tt.epilogue(lambda acc: acc.softmax(-1)))
 
 
 def test_quotes_the_line_inside_a_helper():

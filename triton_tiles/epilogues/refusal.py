@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from traceback import FrameSummary
 
+NEEDS_CONSTANT = "it needs a constant where it was given a run-time value; read that from a closure, not from `args`"
+
 
 class Refusal(Exception):
     """Why an operation cannot be part of an epilogue. The tracer adds which one it was, and where."""

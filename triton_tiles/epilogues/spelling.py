@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from .primitives import computed_in
 from .python_numbers import Number
 from .recorder import Recorder
-from .refusal import Refusal
+from .refusal import NEEDS_CONSTANT, Refusal
 from .unknowns import Answers
 
 MAX_OPERATIONS = 512
@@ -33,7 +33,9 @@ def flattened(arguments: Iterable[Any]) -> list[Any]:
     return [item for value in arguments for item in (value if isinstance(value, tuple | list) else [value])]
 
 
-def _check_spelling(name: str) -> None:
+def _check_spelling(name: str, args: tuple[Any, ...]) -> None:
+    if name in ("cross_entropy", "nll_loss") and not args[1].is_floating_point():
+        raise Refusal("it picks a column by its index; use tt.linear_cross_entropy")
     if name in _VALUES:
         raise Refusal("it branches on a value or reads one; use torch.where")
     if name.endswith("=") and name != "requires_grad=":
@@ -105,11 +107,15 @@ class Spelling(TorchFunctionMode):
 
     def _call(self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         recorder = self._recorder
-        _check_spelling(name)
-        result = self._run(name, func, args, kwargs)
+        _check_spelling(name, args)
+        try:
+            result = self._run(name, func, args, kwargs)
+        except Exception:
+            if not recorder.unclaimed_marks:  # or else torch's complaint is about the mark, which no user wrote
+                raise
         self.operations += 1
         if recorder.unclaimed_marks:
-            raise Refusal("it needs a constant where it was given a run-time value")
+            raise Refusal(NEEDS_CONSTANT)
         if len(recorder.builder.nodes) > 16 * MAX_OPERATIONS:  # an endless loop ends here
             raise Refusal(f"the epilogue has more than {MAX_OPERATIONS} operations")
         if not any(isinstance(value, Tensor) for value in flattened([result])):

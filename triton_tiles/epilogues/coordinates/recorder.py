@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ..operations import CONSTANTS, COPIES
 from ..primitives import REDUCTIONS, computed_in
 from ..recorder import Recorder, storage_key
-from ..refusal import Refusal
+from ..refusal import NEEDS_CONSTANT, Refusal
 from . import reductions
 from . import tags as tagging
 from .decompositions import DECOMPOSITIONS, WITH_DETACH
@@ -229,7 +229,7 @@ class CoordinateRecorder(Recorder):
 
     def _arange(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         if any(isinstance(x, Tensor) for x in args):
-            raise Refusal("it needs a constant where it was given a run-time value")
+            raise Refusal(NEEDS_CONSTANT)
         graph, named = self.builder, {"start": 0, "step": 1} | _named(func, args, kwargs)
         if abs(named["end"] - named["start"]) > tagging.MAX_COLUMNS * abs(named["step"]):
             raise Refusal(f"it counts more than {tagging.MAX_COLUMNS} columns")

@@ -100,7 +100,11 @@ class CoordinateSpelling(Spelling):
 
 
 def _dropout(input: Tensor, p: Any = 0.5, training: Any = True, inplace: bool = False, *, train: Any = None) -> Tensor:
-    """`F.dropout`, where the probability or the mode is known only when the kernel runs."""
+    """`F.dropout`, where the probability or the mode is known only when the kernel runs.
+
+    A kernel cannot raise an error, so a probability outside [0, 1] gives NaN.
+    """
     keep = 1 - torch.as_tensor(p * (training if train is None else train))
-    factor = torch.empty_like(input).bernoulli_(keep) * torch.where(keep == 0, 0, keep.reciprocal())
+    scale = torch.where((keep < 0) | (keep > 1), torch.nan, torch.where(keep == 0, 0, keep.reciprocal()))
+    factor = torch.empty_like(input).bernoulli_(keep) * scale
     return input.mul_(factor) if inplace else input * factor

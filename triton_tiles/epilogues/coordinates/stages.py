@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from ..factoring import Factored, factor
-from ..lowering import lower
+from ..lowering import MAX_GROUP, columns_needed, lower
 from ..program import Builder, Output
 from ..refusal import Refusal
 from ..spelling import MAX_OPERATIONS
@@ -88,7 +88,12 @@ class Stages:
             program, shapes = factor(program, max(len(accumulators), 1), [total.width for total, _ in stored])
         else:
             program, shapes = Factored(replace(program, input_widths=()), ((),) * len(inputs))
-        lower(program)  # it refuses groups that are too wide
+        if columns_needed(program) > MAX_GROUP:
+            raise Refusal(
+                f"works across {max(program.widths)} columns at once, and a kernel holds at most {MAX_GROUP} with "
+                "padding; split them into equal groups, or return a reduction and finish outside"
+            )
+        lower(program)  # it refuses too many slices
         return Stage(program, tuple(map(self._source, leaves, shapes[len(accumulators) :])), spans)
 
     def _output(self, total: Total, value: int, dtype: torch.dtype | None) -> Output:

@@ -88,7 +88,13 @@ def _wanted(recorder: CoordinateRecorder, position: int, result: Tensor, is_expl
     by_row = tags.reshape(len(rows), -1) if tags.size and tags.size % len(rows) == 0 else None
     if by_row is not None and (tagging.rows_of(by_row) & ~rows[:, None]).any():
         raise Refusal(f"returns as result {position} a value whose rows have moved; transpose it outside")
-    if by_row is None or (tagging.columns_of(by_row) != tagging.columns_of(by_row[0])).any():
+    differs = by_row is not None and (tagging.columns_of(by_row) != tagging.columns_of(by_row[0])).any()
+    if differs and origin:
+        raise Refusal(
+            f"returns as result {position} a value whose rows are not computed alike; "
+            "pass what differs between them, such as a mask for each row, in `args`"
+        )
+    if differs or by_row is None:
         raise Refusal(f"returns as result {position} a value smaller than the op's result; compute it outside")
     value = graph.gather([value], tagging.columns_of(by_row[0]).tolist())
     is_reduced = origin & Origin.TOTAL or (origin == Origin.ACCUMULATORS and graph.widths[value] < graph.widths[0])
