@@ -267,6 +267,36 @@ def test_block_fp8_scales_the_last_block_by_its_own_columns(columns):
     torch.testing.assert_close(y[:, 128:].float() * scale[:, 1:], x[:, 128:], rtol=2**-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("columns", [256, 200])
+def test_block_fp8_passes_a_gradient_through_its_rounding(columns):
+    x, weight = operands(5, n=columns)
+    y, scale = tt.linear(x, weight, epilogue=tt.epilogues.block_fp8)
+    seed = quarters(5, columns, dtype=torch.float64).to(y.dtype)
+    exact = F.linear(x, weight) / scale.detach().repeat_interleave(128, -1)[:, :columns]
+    found, expected = torch.autograd.grad(y, (x, weight), seed), torch.autograd.grad(exact, (x, weight), seed.double())
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-3)  # the scale was rounded to fp32
+
+
+def test_queries_keys_and_values_from_one_product():
+    @tt.epilogue
+    def epilogue(acc, cos, sin):
+        queries, keys, values = acc.split([32, 16, 16], -1)
+        return tt.epilogues.rotary(queries, cos, sin), tt.epilogues.rotary(keys, cos, sin), values
+
+    assert_fuses(epilogue, *operands(2, 3, n=64), *tables(3, size=8, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("shape", [(4, 8), (4, 1), (4, 4, 1), (4, 1, 8)])
+def test_an_argument_broadcasts_where_it_is_used_though_tokens_and_heads_are_as_many(shape):
+    argument = randn(*shape, dtype=torch.float64, grad=True)
+    assert_fuses(in_heads(8, lambda heads, x: heads * x), *operands(4, 4, n=32), argument)
+
+
+def test_groups_of_the_bias_where_the_product_is_empty():
+    bias = randn(16, dtype=torch.float64, grad=True)
+    assert_fuses(in_heads(4, lambda heads: heads.softmax(-1)), *operands(3, n=16, k=0), bias=bias)
+
+
 def test_none_is_an_argument():
     epilogue = tt.epilogue(lambda acc, gain, shift: acc * (2 if gain is None else gain) + shift)
     assert_fuses(epilogue, *operands(5, n=8), None, randn(8, dtype=torch.float64, grad=True))

@@ -76,6 +76,20 @@ def test_exported_and_loaded_without_the_function(tmp_path):
     run_script(script, tmp_path)
 
 
+@pytest.mark.parametrize("columns", [256, 200])
+def test_block_fp8_compiled_and_exported(columns):
+    class Quantising(nn.Module):
+        def forward(self, x):
+            y, scale = tt.copy(x, epilogue=tt.epilogues.block_fp8)
+            return y.float(), scale
+
+    torch._dynamo.reset()
+    module, x = Quantising(), randn(7, columns)
+    exported = torch.export.export(module, (randn(5, columns),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    for call in (torch.compile(module, backend="aot_eager", fullgraph=True, dynamic=True), exported.module()):
+        torch.testing.assert_close(call(x), module(x), rtol=0, atol=0)
+
+
 def test_vmap():
     layer, (x, cos, sin) = Layer(), inputs(5)
     torch.testing.assert_close(torch.vmap(layer, (0, None, None))(x, cos, sin), layer(x, cos, sin))

@@ -139,7 +139,14 @@ def test_nan_in_a_token_spoils_what_it_does_in_torch():
     check(x, matrix, bias, target, reduction="none")
 
 
-@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("dtype", [bf16, torch.float32])
+@pytest.mark.parametrize("shift", [-1e4, 1e4])
+def test_every_logit_far_from_zero(shift, dtype):
+    x, matrix, bias, target = problem(dtype=dtype)
+    check(x, matrix, torch.full_like(bias, shift).requires_grad_(), target)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_all_ignored(reduction):
     x, matrix, bias, target = problem()
     check(x, matrix, bias, torch.full_like(target, -100), reduction=reduction)
