@@ -8,7 +8,9 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
+from functorch.compile import make_boxed_func
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 
 import triton_tiles as tt
 from tests.support import DEVICE, recording
@@ -332,8 +334,20 @@ def test_evaluation_needs_no_gradients():
 
 def test_compile_keeps_the_loss_fused():
     model = build("gemma2")
-    compiled = torch.compile(fused_twin(model), backend="aot_eager", fullgraph=True)
-    assert assert_same_training(compiled, model, batch() | {"use_cache": False}).logits is None
+    twin, arguments, shapes = fused_twin(model), batch() | {"use_cache": False}, set()
+
+    def note_shapes(graph, inputs):
+        shapes.update(getattr(node.meta.get("val"), "shape", None) for node in graph.graph.nodes)
+        return make_boxed_func(graph)
+
+    compiled = torch.compile(twin, backend=aot_autograd(fw_compiler=note_shapes), fullgraph=True)
+    assert assert_same_training(compiled, model, arguments).logits is None
+    assert (CLASSES, 16) in shapes
+    assert not shapes & {(2, 6, CLASSES), (12, CLASSES)}
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert compiled(**arguments).logits is None
+    assert isinstance(twin(arguments["input_ids"]).logits, torch.Tensor)
+    twin.lm_head.register_forward_hook(lambda *_: None).remove()
 
 
 @pytest.mark.parametrize("name", ["scaled and capped", "z-loss"])

@@ -3,7 +3,6 @@
 The model's own `forward` still runs. In a call with labels, its head returns `DeferredLogits`.
 """
 
-import contextlib
 import functools
 import inspect
 import threading
@@ -15,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..ops.common.arguments import OPERAND_TYPES
-from ..ops.common.torch_private import PLAIN_TYPES
+from ..ops.common.torch_private import PLAIN_TYPES, set_forward_hooks
 from .children import has_own_forward, is_watched
 from .deferred_logits import DeferredLogits, Form, HeadCall
 from .layers import Linear
@@ -66,12 +65,11 @@ def _forward_of(original: Any) -> Any:
         heads = [_DeferringForward(layer) for layer in _last_layers(self.get_output_embeddings())]
         try:
             for head in heads:
-                head.layer.forward = head
+                head.attach()
             result = _without_stand_ins(original.forward(self, *args, **kwargs))
         finally:
             for head in heads:
-                with contextlib.suppress(AttributeError):  # another thread's call may have ended first
-                    del head.layer.forward
+                head.detach()
         calls = [call for head in heads for call in head.calls]
         if needs := [call.needed_by for call in calls if call.needed_by]:
             _warn(self, f"its logits are needed, by {needs[0]}")
@@ -89,6 +87,19 @@ class _DeferringForward:
         self.layer = layer
         self.calls: list[HeadCall] = []
         self._thread = None if torch.compiler.is_compiling() else threading.get_ident()
+
+    def attach(self) -> None:
+        """Dynamo ignores a `forward` that is set while it traces, but follows a hook, and drops the unused logits."""
+        if self._thread is None:
+            set_forward_hooks(self.layer, lambda layer, args, logits: self(*args) if args else logits)
+        else:
+            self.layer.forward = self
+
+    def detach(self) -> None:
+        if self._thread is None:
+            set_forward_hooks(self.layer)
+        else:
+            vars(self.layer).pop("forward", None)  # another thread's call may have ended first
 
     def __call__(self, input: Tensor) -> Any:
         if not torch.compiler.is_compiling() and self._thread not in (None, threading.get_ident()):

@@ -1,6 +1,7 @@
 """Every private torch API that the ops use."""
 
 import contextlib
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -84,6 +85,11 @@ def release_saved_tensors(ctx: Any) -> None:
 
 def tf32_is_allowed() -> bool:
     return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+
+
+def set_forward_hooks(module: torch.nn.Module, *hooks: Callable[..., Any]) -> None:
+    """Replace all of a module's forward hooks. Dynamo traces this, but not `register_forward_hook`."""
+    module._forward_hooks = OrderedDict(enumerate(hooks))
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
