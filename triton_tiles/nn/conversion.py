@@ -11,6 +11,8 @@ from ..ops.common.arguments import OPERAND_TYPES
 from ..ops.common.distributed import any_distributed
 from ..ops.depthwise.op import MOST_TAPS
 from . import foreign, fused_loss, layers
+from .blocks.candidates import may_be_block
+from .blocks.module import Block
 from .report import Outcome, describe, warning_for
 from .subclasses import Mixin, subclass_of, type_name
 
@@ -32,8 +34,8 @@ def convert(model: _Model, *, report: bool = False, fuse_loss: bool = False) -> 
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     outcomes = [found for name, module in model.named_modules() if (found := _convert_layer(name, module))]
     for module in model.modules():
-        if (mixin := foreign.MIXINS.get(type_name(type(module)))) and mixin is not layers.Conv1D:
-            _change_class(module, subclass_of(mixin, type(module)))
+        if may_be_block(module):
+            _change_class(module, subclass_of(foreign.MIXINS.get(type_name(type(module)), Block), type(module)))
     if report:
         print(describe(model, outcomes))
     elif warning := warning_for(outcomes):

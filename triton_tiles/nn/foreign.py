@@ -1,7 +1,6 @@
-"""Subclasses of the modules of transformers and timm, made on first use, because neither library is a dependency.
+"""The MLPs of transformers and timm that stay fused under torch.compile and other tracers, where no schedule runs.
 
-A block looks at its children on every call, since hooks and wrappers come and go. Where it cannot fuse, the library's
-own `forward` runs.
+They are known by name, and look at their children on every call. Where they cannot fuse, the library's `forward` runs.
 """
 
 import importlib
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from ..epilogues import geglu, gelu, gelu_tanh, relu, silu, swiglu
 from ..epilogues.decorator import epilogue
 from . import layers
+from .blocks.module import Block
 from .children import as_gated_layers, as_layer, does_nothing, is_watched
 from .fusion import Fusion, fused_mlp, fusion_of
 from .subclasses import Mixin, is_as_shipped, is_patched, subclass_of, type_name
@@ -50,35 +50,27 @@ def _parts(first: nn.Module, activation: nn.Module, second: nn.Module) -> Any:
     return None if inner is None or fusion is None or outer is None else ((inner,), fusion, outer)
 
 
-class _GPT2MLP(Mixin):
-    def _fused_parts(self: Any) -> Any:
-        return _parts(self.c_fc, self.act, self.c_proj)
-
-    def forward(self: Any, hidden_states: Tensor) -> Tensor:
-        if is_patched(self) or (parts := self._fused_parts()) is None:
-            return super().forward(hidden_states)  # type: ignore[misc]
-        return self.dropout(fused_mlp(hidden_states, *parts))
+class _GPT2MLP(Block):
+    def _unfused(self: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_patched(self) or kwargs or (parts := _parts(self.c_fc, self.act, self.c_proj)) is None:
+            return original.forward(self, *args, **kwargs)
+        return self.dropout(fused_mlp(*args, *parts))
 
 
-class _LlamaMLP(Mixin):
-    def _fused_parts(self: Any) -> Any:
+class _LlamaMLP(Block):
+    def _unfused(self: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         found, fusion = as_gated_layers(self), _fusion(self.act_fn, _GATED)
-        return None if found is None or fusion is None else (found[0], fusion, found[1])
-
-    def forward(self: Any, x: Tensor) -> Tensor:
-        if is_patched(self) or (parts := self._fused_parts()) is None:
-            return super().forward(x)  # type: ignore[misc]
-        return fused_mlp(x, *parts)
+        if is_patched(self) or kwargs or found is None or fusion is None:
+            return original.forward(self, *args, **kwargs)
+        return fused_mlp(args[0], found[0], fusion, found[1])
 
 
-class _Mlp(Mixin):
-    def _fused_parts(self: Any) -> Any:
-        return _parts(self.fc1, self.act, self.fc2) if does_nothing(self.drop1) and does_nothing(self.norm) else None
-
-    def forward(self: Any, x: Tensor) -> Tensor:
-        if is_patched(self) or (parts := self._fused_parts()) is None:
-            return super().forward(x)  # type: ignore[misc]
-        return self.drop2(fused_mlp(x, *parts))
+class _Mlp(Block):
+    def _unfused(self: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        parts = _parts(self.fc1, self.act, self.fc2) if does_nothing(self.drop1) and does_nothing(self.norm) else None
+        if is_patched(self) or kwargs or parts is None:
+            return original.forward(self, *args, **kwargs)
+        return self.drop2(fused_mlp(*args, *parts))
 
 
 MIXINS: dict[str, type[Mixin]] = {

@@ -127,8 +127,8 @@ class FusedOp(abc.ABC):
     def __call__(self, call: Call) -> Sequence[Tensor]:
         """Run the call, with autograd. It goes through the dispatcher unless its tensors are plain eager ones."""
         tensors = call.tensors
-        if isinstance(first := tensors[0], Described):
-            return first.launches.append(self.executable(call), tensors)
+        if isinstance(tensors[0], Described):
+            return self.run(call)
         if unchecked.get() or not torch_private.can_skip_dispatcher(tensors):
             return self.op(*call.serialized())
         if needs_autograd(tensors):
@@ -146,8 +146,11 @@ class FusedOp(abc.ABC):
             self.run_into(call, out)
 
     def run(self, call: Call, out: Tensor | None = None) -> list[Tensor]:
-        """Launch the call, unchecked, on real tensors and below autograd."""
-        return self.executable(call, out)(call.tensors if out is None else [*call.tensors, out])
+        """Launch the call, unchecked, and below autograd. On descriptions, the launch joins their list."""
+        executable, tensors = self.executable(call, out), call.tensors if out is None else [*call.tensors, out]
+        if isinstance(first := tensors[0], Described):
+            return first.launches.append(executable, tensors)
+        return executable(tensors)
 
     def executable(self, call: Call, out: Tensor | None = None) -> Executable:
         """The call's plan, ready to run."""

@@ -1,0 +1,157 @@
+"""A block's `forward` as a graph of calls, whose leading sizes are symbols."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+from torch import Tensor
+
+
+class Untraceable(BaseException):
+    """The `forward` does what a graph cannot hold. Not an `Exception`, which that `forward` might catch."""
+
+
+class Node:
+    """A call, or with no `function`, one of the graph's inputs. Its `value` is a fake tensor, if it is a tensor."""
+
+    def __init__(self, function: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None) -> None:
+        self.function, self.args, self.kwargs = function, tuple(args), kwargs or {}
+        self.name: str = getattr(function, "__name__", "").strip("_")
+        self.value: Any = None
+        self.is_parameter = False  # a module's tensor, or computed from those alone
+        self.users: list[Node] = []
+        self.inputs = list(dict.fromkeys(x for x in leaves((self.args, self.kwargs)) if isinstance(x, Node)))
+
+    def replace_input(self, old: "Node", new: "Node") -> None:
+        self.args, self.kwargs = mapped(lambda x: new if x is old else x, (self.args, self.kwargs))
+        self.inputs = [new if x is old else x for x in self.inputs]
+
+
+class Monomial(NamedTuple):
+    """`factor` times some of the symbolic sizes."""
+
+    factor: int
+    symbols: tuple[int, ...]
+
+    def evaluate(self, sizes: Sequence[int]) -> int:
+        return self.factor * math.prod([sizes[symbol] for symbol in self.symbols])
+
+
+class Comparison(NamedTuple):
+    """What the `forward` asked about sizes, and the answer that the graph relies on."""
+
+    compare: Callable[[int, int], bool]
+    left: Monomial
+    right: Monomial
+    answer: bool
+
+    def holds(self, sizes: Sequence[int]) -> bool:
+        return self.compare(self.left.evaluate(sizes), self.right.evaluate(sizes)) == self.answer
+
+
+class Symbols:
+    """In the fake tensors, a large prime stands for each symbolic size. So every size shows what it is made of."""
+
+    def __init__(self, sizes: Sequence[int], avoided: Sequence[int]) -> None:
+        """`sizes` are those of the call that is traced. No prime divides one of the `avoided`."""
+        primes = (
+            n for n in range(1009, 9999) if all(n % d for d in range(2, 100)) and all(x % n for x in avoided if x)
+        )
+        self.sizes, self.primes = sizes, [next(primes) for _ in sizes]
+        self.comparisons: list[Comparison] = []
+
+    def monomial(self, size: int) -> Monomial:
+        size, symbols = int.__int__(size), []
+        for symbol, prime in enumerate(self.primes):
+            while size and size % prime == 0:
+                size //= prime
+                symbols.append(symbol)
+        return Monomial(size, tuple(symbols))
+
+    def symbols_in(self, shape: Sequence[int]) -> set[int]:
+        return {symbol for size in shape for symbol in self.monomial(size).symbols}
+
+    def size(self, value: int) -> int:
+        """The size as the `forward` gets it."""
+        return Size(value, self) if self.monomial(value).symbols else value
+
+    def compare(self, compare: Callable[[int, int], bool], left: "Size", right: Any) -> Any:
+        if not isinstance(right, int):
+            refuse(f"compares a size with {type(right).__name__}")
+        sides = self.monomial(left), self.monomial(right) if isinstance(right, Size) else Monomial(right, ())
+        answer = compare(*(side.evaluate(self.sizes) for side in sides))
+        self.comparisons.append(Comparison(compare, *sides, answer))
+        return answer
+
+
+class Size(int):
+    """A symbolic size. It can be passed on, multiplied and compared."""
+
+    symbols: Symbols
+
+    def __new__(cls, value: int, symbols: Symbols) -> "Size":
+        self = super().__new__(cls, value)
+        self.symbols = symbols
+        return self
+
+    def __mul__(self, other: Any) -> int:
+        if not isinstance(other, int):
+            refuse("computes with a size")
+        return self.symbols.size(int.__mul__(self, other))
+
+    __rmul__ = __mul__
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+
+def refuse(reason: str) -> NoReturn:
+    raise Untraceable(f"its forward {reason}")
+
+
+def _comparing(compare: Callable[[int, int], bool]) -> Callable[[Size, Any], bool]:
+    return lambda size, other: size.symbols.compare(compare, size, other)
+
+
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(Size, f"__{_name}__", _comparing(getattr(operator, _name)))
+for _name in ("add", "sub", "floordiv", "truediv", "mod", "divmod", "pow", "lshift", "rshift", "and", "or", "xor"):
+    for _side in ("", "r"):
+        setattr(Size, f"__{_side}{_name}__", lambda *_: refuse("computes with a size"))
+for _name in ("neg", "abs", "invert", "int", "float", "hash", "round", "ceil", "floor"):
+    setattr(Size, f"__{_name}__", lambda *_: refuse("computes with a size"))
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    if type(tree) in (tuple, list):
+        for each in tree:
+            yield from leaves(each)
+    elif type(tree) is dict:
+        yield from leaves(list(tree.values()))
+    elif type(tree) is slice:
+        yield from (tree.start, tree.stop, tree.step)
+    else:
+        yield tree
+
+
+def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Unlike torch's pytrees, this looks into slices and into no one's registered classes."""
+    if type(tree) in (tuple, list):
+        return type(tree)([mapped(function, each) for each in tree])
+    if type(tree) is dict:
+        return {key: mapped(function, each) for key, each in tree.items()}
+    if type(tree) is slice:
+        return slice(function(tree.start), function(tree.stop), function(tree.step))
+    return function(tree)
+
+
+def is_view(node: Node) -> bool:
+    """Whether the node's tensors all share memory with its first input."""
+    source = node.inputs[0].value if node.inputs else None
+    results = list(leaves(node.value))
+    if type(source) in (tuple, list):
+        return node.function is operator.getitem
+    return isinstance(source, Tensor) and all(
+        isinstance(x, Tensor) and x.untyped_storage() is source.untyped_storage() and x is not source for x in results
+    )

@@ -1,0 +1,105 @@
+"""Sums of products and tensors that are not computed yet, so that whatever comes next can be their epilogue.
+
+All of this only calls ops and takes views, so it runs on tensors and on a launch list's descriptions alike.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...epilogues.composition import identity
+from ...epilogues.program import Builder, Program
+from ...ops.common.arguments import accumulator_type
+from ...ops.common.op import Call, FusedOp
+from ...ops.common.pointwise import pointwise
+from ...ops.gemm.op import gemm
+from ...plans.gemm.problem import widest_group
+
+
+class Sum(NamedTuple):
+    """`left @ right` for each of the `terms`, plus the `addends`. The largest term comes last."""
+
+    terms: tuple[tuple[Tensor, Tensor], ...] = ()
+    addends: tuple[Tensor, ...] = ()
+
+    @classmethod
+    def of(cls, x: Tensor) -> "Sum":
+        return cls((), (x,))
+
+
+def evaluate(
+    sums: Sequence[Sum], program: Program, args: Sequence[Tensor] = (), out: Tensor | None = None
+) -> list[Tensor]:
+    """`program(*sums, *args)`, with the first result in `out`. A pair of sums shares its last term's left operand."""
+    sums = [_with_one_term(each) for each in sums]
+    if sums[0].terms and not fits_in_a_tile(program, len(sums)):
+        sums = [Sum.of(computed(each, each.terms[0][0].dtype)) for each in sums]
+    if sums[0].terms:
+        op: FusedOp = gemm
+        operands, leading = [sums[0].terms[0][0], *(each.terms[0][1] for each in sums)], []
+        addends = [each.addends for each in sums]
+    else:
+        first, *leading = (in_groups(each.addends[0], program) for each in sums)
+        op, operands, addends = pointwise, [first], [each.addends[1:] for each in sums]
+    program = _adding_first(program, tuple(map(len, addends)))
+    call = Call(operands, [*leading, *(in_groups(x, program) for each in addends for x in each), *args], program)
+    return list(op(call)) if out is None else [out, *op.run(call, in_groups(out, program))]
+
+
+def computed(total: Sum, dtype: torch.dtype) -> Tensor:
+    if not total.terms and len(total.addends) == 1 and total.addends[0].dtype == dtype:
+        return total.addends[0]
+    return evaluate([total], identity(accumulator_type(dtype), dtype))[0]
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return computed(Sum.of(x), dtype)
+
+
+def fits_in_a_tile(program: Program, accumulators: int) -> bool:
+    """Otherwise the product stores its rounded sums, which is half of what the op's own second kernel would read."""
+    return program.group <= widest_group(accumulators, promotes=False) and program.group & (program.group - 1) == 0
+
+
+def in_groups(x: Tensor, program: Program) -> Tensor:
+    return x.view(program.in_groups(x.shape)) if program.group else x
+
+
+def reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """`x.reshape(shape)`, with our own copy where that takes one."""
+    try:
+        torch.empty_strided(x.shape, x.stride(), device="meta").view(shape)
+    except RuntimeError:
+        (x,) = pointwise(Call([x], [], identity(x.dtype, x.dtype)))
+    return x.view(shape)
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    """Without the axis that a program's groups add."""
+    return x.view(x.shape[0], -1) if x.ndim > 2 else x
+
+
+def _with_one_term(total: Sum) -> Sum:
+    if len(total.terms) < 2:
+        return total
+    earlier = computed(Sum(total.terms[:-1]), total.terms[0][0].dtype)
+    return Sum(total.terms[-1:], (*total.addends, earlier))
+
+
+@functools.lru_cache(4096)
+def _adding_first(program: Program, counts: tuple[int, ...]) -> Program:
+    """With `counts[i]` new inputs added to input i. The new inputs follow those that they are added to."""
+    sums, new = len(counts), sum(counts)
+    types = program.inputs[:sums] + program.inputs[:1] * new + program.inputs[sums:]
+    builder, addends = (
+        Builder(types, program.input_widths[:1] * new + program.input_widths),
+        iter(range(sums, sums + new)),
+    )
+    totals = list(range(sums))
+    for index, count in enumerate(counts):
+        for _ in range(count):
+            totals[index] = builder.emit("add", types[0], totals[index], next(addends))
+    return builder.finish(builder.inline(program, [*totals, *range(sums + new, len(types))]))
