@@ -16,6 +16,7 @@ from triton_tiles.tuning.tuner import forget_plans
 
 gated = tt.epilogue(lambda acc, residual, scale: acc.relu() * scale + residual)
 summed = tt.epilogue(lambda acc, scale: (acc * acc * scale).sum(-1))
+in_groups = tt.epilogue(lambda acc, gain: (acc.unflatten(-1, (-1, 4)).softmax(-1) * gain).flatten(-2))
 
 # Each takes `tuple` or `list`, with which it spells its sequences, and then tensors of these shapes.
 CALLS = {
@@ -23,6 +24,7 @@ CALLS = {
     "pair": (lambda s, x, w, v: tt.linear(x, s((w, v)), epilogue=tt.epilogues.swiglu), "6,8 8,8 8,8"),
     "vector": (lambda s, a, b, r: tt.matmul(a, b, epilogue=gated, args=s((r, 2))), "8 8,8 8"),
     "reduction": (lambda s, a, b, r: tt.matmul(a, b, epilogue=summed, args=s((r,))), "6,8 8,8 8"),
+    "groups": (lambda s, x, w, g: tt.linear(x, w, epilogue=in_groups, args=s((g,))), "6,8 8,8 4"),
     "packed": (lambda s, a, b: tt.matmul(a, tt.pack(b, RowMajorInterleaved(4))), "6,8 8,8"),
     "addmm": (lambda s, c, a, b: tt.addmm(c, a, b, beta=0.3), "6,8 6,8 8,8"),
     "copy": (lambda s, x, r: tt.copy(x.t(), epilogue=gated, args=s((r, 0.3))), "8,6 8"),
@@ -129,3 +131,17 @@ def test_the_planned_backward_pass_launches_what_the_rule_does():
     assert len(planned) == 3
     assert planned == direct
     assert_same_bits(found, torch.autograd.grad(F.linear(*inputs).relu(), inputs, seed), "torch")
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_every_route_of_the_loss_gives_the_same_bits(reduction, autocast):
+    def loss(x, weight, bias):
+        return tt.linear_cross_entropy(x, weight, target, linear_bias=bias, reduction=reduction)
+
+    inputs = [randn(*shape, grad=True) for shape in ((4, 8), (9, 8), (9,))]
+    target = torch.tensor([8, -100, 0, 3], device=DEVICE)
+    forget_plans()
+    first = outcome(loss, inputs, autocast)
+    for route, context in (("repeated", contextlib.nullcontext), ("no cache", without_launch_cache), ("mode", watched)):
+        assert_same_bits(outcome(loss, inputs, autocast, context, context), first, route)
