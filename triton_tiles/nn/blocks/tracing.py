@@ -137,6 +137,8 @@ class _Tracer(TorchFunctionMode):
                 result = self.watcher.attribute(self._block._original, "forward")(
                     self.watcher.watch(self._block), *args, **kwargs
                 )
+        if any(variable.values for variable in self.watcher.variables):
+            refuse("sets a context variable")
         self._add(Node(None, [mapped(self._recorded, result)]))
         return Graph(self._inputs, self._nodes, self.symbols)
 

@@ -10,6 +10,7 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from itertools import repeat
 from operator import is_
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType
@@ -69,6 +70,7 @@ class Watcher:
 
     def __init__(self, root: nn.Module, recorder: Recorder) -> None:
         self.guards, self.recorder = Guards(), recorder
+        self.variables: list[_Variable] = []
         self._root, self._weak_root = root, weakref.proxy(root)
         self._stand_ins: dict[int, tuple[Any, Any]] = {}
 
@@ -111,6 +113,15 @@ class Watcher:
     def _stand_in(self, value: Any) -> Any:
         if value is type:
             return lambda x: self.watch(x.__class__)
+        if value is id:
+            return lambda x: id(real(x)) if type(x) is _Watched else refuse("calls id")
+        if type(value) is dict:
+            return _Items(self, value)
+        if type(value) is list and all(isinstance(x, _CONSTANTS) for x in value):
+            return self.guards.ask(tuple, value)
+        if type(value) is ContextVar:
+            self.variables.append(variable := _Variable(self, value))
+            return variable
         if isinstance(value, functools.partial):
             keywords = {name: self.watch(x) for name, x in value.keywords.items()}
             return functools.partial(self.watch(value.func), *self.watch(value.args), **keywords)
@@ -163,7 +174,7 @@ def _assigns_outside(code: CodeType) -> bool:
 
 
 class _Namespace:
-    """Shows a function's globals as attributes."""
+    """Shows a dictionary's items as attributes."""
 
 
 class _Globals(dict):
@@ -179,6 +190,57 @@ class _Globals(dict):
         if name in vars(self._namespace):
             return self._watcher.attribute(self._namespace, name)
         return self._watcher.watch(vars(builtins)[name])
+
+
+class _Items:
+    """A dictionary whose items can be read by name."""
+
+    def __init__(self, watcher: Watcher, items: dict[str, Any]) -> None:
+        self._watcher, self._namespace = watcher, _Namespace()
+        self._namespace.__dict__ = items
+
+    def get(self, name: str, default: Any = None) -> Any:
+        if not isinstance(name, str) or hasattr(_Namespace, name):
+            self._refuse()
+        try:
+            return self._watcher.attribute(self._namespace, name)
+        except AttributeError:
+            return default
+
+    def __contains__(self, name: str) -> bool:
+        return self.get(name, _MISSING) is not _MISSING
+
+    def __getitem__(self, name: str) -> Any:
+        return self.get(name) if name in self else self._refuse()
+
+    def _refuse(self, *_: Any) -> Any:
+        refuse("changes a dictionary, or reads all of it")
+
+    __getattr__ = __setitem__ = __delitem__ = __iter__ = __len__ = __eq__ = __hash__ = _refuse
+    __class__ = dict  # type: ignore[assignment]
+
+
+class _Variable:
+    """A context variable. What the `forward` sets stays in `values`, which it must have reset by its end."""
+
+    def __init__(self, watcher: Watcher, variable: ContextVar[Any]) -> None:
+        self._watcher, self._variable, self.values = watcher, variable, list[Any]()
+
+    def get(self) -> Any:
+        if self.values:
+            return self.values[-1]
+        return None if self._watcher.guards.ask(_is_unset, self._variable) else refuse(f"reads {self._variable.name}")
+
+    def set(self, value: Any) -> int:
+        self.values.append(value)
+        return len(self.values) - 1
+
+    def reset(self, token: int) -> None:
+        del self.values[token:]
+
+
+def _is_unset(variable: ContextVar[Any]) -> bool:
+    return variable.get() is None
 
 
 class _Watched:
