@@ -112,7 +112,8 @@ def integer_power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
     """By squaring. As in torch it wraps, and a negative exponent gives 0 unless the base is 1 or -1."""
     one = constant(1, base.dtype)
     power = tl.where((exponent < 0) & (tl.abs(base) != one), one - one, one)
-    for _ in tl.static_range(base.dtype.primitive_bitwidth):
+    bits: tl.constexpr = base.dtype.primitive_bitwidth
+    for _ in tl.static_range(bits):
         power = tl.where((exponent & one) != 0, power * base, power)
         base, exponent = base * base, exponent >> one
     return power
