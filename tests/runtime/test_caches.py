@@ -6,7 +6,6 @@ from pathlib import Path
 import triton_tiles
 
 ROOT = Path(triton_tiles.__file__).parent
-FEW_KEYS = {"identity"}
 
 
 def unbounded_caches():
@@ -18,5 +17,5 @@ def unbounded_caches():
                     yield node.name
 
 
-def test_only_a_function_of_few_possible_arguments_has_an_unbounded_cache():
-    assert set(unbounded_caches()) == FEW_KEYS
+def test_no_function_with_arguments_has_an_unbounded_cache():
+    assert list(unbounded_caches()) == []

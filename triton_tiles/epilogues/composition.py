@@ -8,7 +8,7 @@ import torch
 from .program import Builder, Output, Program
 
 
-@functools.cache
+@functools.lru_cache(256)
 def identity(dtype: torch.dtype, stored_as: torch.dtype | None = None) -> Program:
     return Program((dtype,), (), (Output(0, stored_as),))
 
@@ -35,7 +35,7 @@ def taking_accumulators(program: Program, dtype: torch.dtype, accumulators: int)
     return builder.finish(builder.inline(program, range(len(program.inputs))))
 
 
-@functools.cache
+@functools.lru_cache(256)
 def linear_combination(dtype: torch.dtype, scales_product: bool, reads_c: bool, scales_c: bool) -> Program:
     """alpha * acc + beta * c, of the inputs (acc, c, alpha, beta). With beta = 0, `c` is not read: it may hold NaN."""
     acc, c, alpha, beta = range(4)

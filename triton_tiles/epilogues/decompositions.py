@@ -38,7 +38,7 @@ def _divided(x: Tensor, y: Value) -> Tensor:
     return x / (y if y.ndim else y.double().to(y.dtype))
 
 
-@functools.cache
+@functools.lru_cache(8)
 def _first_takes_ties(function: Callable[..., Tensor], tensor_bound: bool = True) -> bool:
     """Whether all the gradient of `function(x, bound)` goes to x where the two are equal. Newer torch says no."""
 

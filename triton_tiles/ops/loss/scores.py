@@ -36,7 +36,7 @@ def _row_dot(x: Tensor, y: Tensor) -> Tensor:
 capped, exponentials, row_dot = map(Epilogue, (_capped, _exponentials, _row_dot))
 
 
-@functools.cache
+@functools.lru_cache(2)
 def _reductions(smooths: bool) -> Epilogue:
     def reductions(logits: Tensor, classes: Tensor, label: Tensor, weights: Tensor, *softcap: Tensor) -> Any:
         logits = _capped(logits, *softcap) if softcap else logits
