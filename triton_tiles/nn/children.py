@@ -18,14 +18,16 @@ def is_watched(module: nn.Module) -> bool:
     return has_hooks(module) or has_own_forward(module)
 
 
-def as_layer(module: Any) -> Layer | None:
+def is_plain_layer(module: Any) -> bool:
     """A wrapper such as LoRA, a parametrization and FSDP each give the child another type."""
-    transposed = type(module) is not Linear
-    if is_watched(module) or (transposed and Conv1D not in type(module).__bases__) or module._is_patched():
+    is_ours = type(module) is Linear or Conv1D in type(module).__bases__
+    return is_ours and not is_watched(module) and not module._is_patched()
+
+
+def as_layer(module: Any) -> Layer | None:
+    if not is_plain_layer(module) or not isinstance(weight := module.weight, Tensor):  # a proxy under torch.fx
         return None
-    if not isinstance(weight := module.weight, Tensor):  # torch.fx is tracing
-        return None
-    return Layer(weight.t() if transposed else weight, module.bias)
+    return Layer(weight if type(module) is Linear else weight.t(), module.bias)
 
 
 def as_gated_layers(block: Any) -> tuple[tuple[Layer, Layer], Layer] | None:

@@ -13,6 +13,7 @@ from ..ops.depthwise.op import MOST_TAPS
 from . import foreign, fused_loss, layers
 from .blocks.candidates import may_be_block
 from .blocks.module import Block
+from .precompile import compile_at_first_call
 from .report import Outcome, describe, warning_for
 from .subclasses import Mixin, subclass_of, type_name
 
@@ -47,6 +48,7 @@ def convert(model: _Model, *, report: bool = False, fuse_loss: bool = False) -> 
             print(f"The loss: {outcome}.")
         elif outcome != "fused":
             warnings.warn(f"fuse_loss: {outcome}", stacklevel=2)
+    compile_at_first_call(model)
     return model
 
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..children import as_layer, is_watched
+from ..children import is_plain_layer, is_watched
 from ..layers import Conv1D, Linear
 from ..subclasses import as_shipped, type_name
 
@@ -30,8 +30,12 @@ def is_linear(module: nn.Module) -> bool:
 def parts_of(module: Any) -> LinearParts | None:
     """None unless calling the module comes to just these parts. Each call of a block asks again."""
     if isinstance(module, Linear | Conv1D):
-        return LinearParts(module) if _is_plain(module) else None
-    if is_watched(module) or as_shipped(type(module)) is None or not _is_plain(base := module._modules["base_layer"]):
+        return LinearParts(module) if is_plain_layer(module) else None
+    if (
+        is_watched(module)
+        or as_shipped(type(module)) is None
+        or not is_plain_layer(base := module._modules["base_layer"])
+    ):
         return None
     if module.disable_adapters or module.merged:
         return None if module.disable_adapters and module.merged else LinearParts(base)  # the call would unmerge it
@@ -44,10 +48,6 @@ def parts_of(module: Any) -> LinearParts | None:
         return None
     rate = dropout.p if type(dropout) is nn.Dropout and dropout.training else 0.0
     return LinearParts(base, Lora(down, up, scale, rate)) if isinstance(scale, int | float) else None
-
-
-def _is_plain(module: nn.Module) -> bool:
-    return as_layer(module) is not None
 
 
 def _is_matrix(module: Any) -> bool:

@@ -13,11 +13,11 @@ from ...ops.common import torch_private
 from ..subclasses import Mixin
 from .branch import Branch
 from .graph import Comparison, Untraceable
+from .guards import Guards
 from .partition import partition
 from .schedule import Schedule
 from .signature import Signature, describe_call
 from .tracing import Parameter, kind_of, trace
-from .watching import Guards
 
 MOST_TRACES = 32  # for one block. Past that, something that it reads keeps changing, and tracing cannot pay.
 
@@ -68,8 +68,9 @@ class Traces:
 
 
 def takes_images(block: nn.Module) -> bool:
-    first = next((x for x in block.modules() if x._parameters and x is not block), None)
-    return isinstance(first, nn.Conv2d)
+    """Whether channels are likely to come first. A wrong guess only ends the trace."""
+    first = next((x for x in block.modules() if x._parameters and x is not block), block)
+    return any(kind.__name__.endswith("2d") for kind in type(first).__mro__)
 
 
 def fuse(block: Any, signature: Signature, sizes: Sequence[int]) -> Outcome:

@@ -15,10 +15,12 @@ from ...ops.common.arguments import OPERAND_TYPES, autocast_type
 from ...ops.common.torch_private import PLAIN_TYPES
 from ..layers import Conv1D, DepthwiseConv2d
 from ..subclasses import type_name
+from .containers import WatchedList
 from .graph import Comparison, Node, Size, Symbols, Untraceable, is_view, leaves, mapped, refuse
+from .guards import Guards
 from .linear import LinearParts, is_linear, parts_of
 from .signature import OpaqueInput, Signature, TensorInput
-from .watching import Guards, Watcher, real
+from .watching import Watcher, real
 
 MOST_NODES = 2000
 
@@ -172,7 +174,7 @@ class _Tracer(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, function.__name__
         name = function.__self__.__name__ if name == "__get__" else name
-        if name in _FACTS:
+        if name in _FACTS or name == "_assert":
             return function(*args, **kwargs)
         if name in ("shape", "size", "numel"):
             size = function(*args, **kwargs)
@@ -278,6 +280,8 @@ class _Tracer(TorchFunctionMode):
             return x._node
         if type(x) is Size:
             return self.symbols.monomial(x)
+        if type(x) is WatchedList:
+            return list(x)
         if id(x) in self._node_of:
             return self._node_of[id(x)]
         return x if type(x) in _CONSTANTS else refuse(f"passes on a {x.__class__.__name__}")

@@ -7,12 +7,11 @@ import builtins
 import dis
 import enum
 import functools
+import inspect
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
-from itertools import repeat
-from operator import is_
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType
 from typing import Any, Protocol
 
@@ -20,13 +19,14 @@ import torch
 from torch import Tensor, nn
 
 from ..children import is_watched
+from .containers import Namespace, WatchedDict, WatchedList, WatchedVariable
 from .graph import refuse
+from .guards import MISSING, Guards
 
-_MISSING = object()
 _CONSTANTS = (type(None), bool, int, float, str, enum.Enum, torch.dtype, torch.device, torch.memory_format)
 _PURE_BUILTINS = "abs all any bool dict enumerate float getattr hasattr int isinstance len list max min reversed"
 _PURE = {id(getattr(builtins, name)) for name in f"{_PURE_BUILTINS} slice str sum tuple zip callable".split()}
-_PURE |= {id(x) for x in (Tensor, torch.finfo, *vars(math).values())}
+_PURE |= {id(x) for x in (Tensor, torch.finfo, functools.partial, *vars(math).values())}
 # The tracer sees every call of these modules' functions that involves a tensor.
 _TORCH = {"torch", "torch._C", "torch._C._nn", "torch._C._special", "torch.functional", "torch.nn.functional"}
 
@@ -38,39 +38,12 @@ class Recorder(Protocol):
         """For an object whose calls are recorded whole, or else None."""
 
 
-class Guards:
-    """What was read, and a quick way to tell that it still reads the same."""
-
-    def __init__(self) -> None:
-        self._attributes: dict[tuple[int, str], Any] = {}
-        self._owners: list[Any] = []
-        self._names: list[str] = []
-        self._states: list[tuple[Callable[[Any], Any], Any, Any]] = []
-
-    def read(self, owner: Any, name: str) -> Any:
-        """The attribute, or `_MISSING`."""
-        if (id(owner), name) not in self._attributes:
-            self._attributes[id(owner), name] = getattr(owner, name, _MISSING)
-            self._owners.append(owner)
-            self._names.append(name)
-        return self._attributes[id(owner), name]
-
-    def ask(self, question: Callable[[Any], Any], subject: Any) -> Any:
-        """For an answer that is compared by value."""
-        self._states.append((question, subject, answer := question(subject)))
-        return answer
-
-    def hold(self) -> bool:
-        found = map(getattr, self._owners, self._names, repeat(_MISSING))
-        return all(map(is_, found, self._attributes.values())) and all(f(x) == was for f, x, was in self._states)
-
-
 class Watcher:
     """Makes the stand-ins of one trace. Guards hold the `root` weakly, as it holds them."""
 
     def __init__(self, root: nn.Module, recorder: Recorder) -> None:
         self.guards, self.recorder = Guards(), recorder
-        self.variables: list[_Variable] = []
+        self.variables: list[WatchedVariable] = []
         self._root, self._weak_root = root, weakref.proxy(root)
         self._stand_ins: dict[int, tuple[Any, Any]] = {}
 
@@ -92,13 +65,13 @@ class Watcher:
         return self._weak_root if value is self._root else value
 
     def attribute(self, owner: Any, name: str) -> Any:
-        found = getattr(owner, name, _MISSING)
+        found = getattr(owner, name, MISSING)
         if isinstance(found, Tensor):
             return self.recorder.parameter(self.held(owner), name)
         if isinstance(found, MethodType) and found.__self__ is owner:  # a new object at each read
             self.guards.ask(functools.partial(_function_of, name), self.held(owner))
             return MethodType(self.watch(found.__func__), self.watch(owner))
-        if self.guards.read(self.held(owner), name) is _MISSING:
+        if self.guards.read(self.held(owner), name) is MISSING:
             raise AttributeError(name)
         return self.watch(found)
 
@@ -115,12 +88,14 @@ class Watcher:
             return lambda x: self.watch(x.__class__)
         if value is id:
             return lambda x: id(real(x)) if type(x) is _Watched else refuse("calls id")
+        if value is inspect.signature:
+            return self._signature
         if type(value) is dict:
-            return _Items(self, value)
+            return WatchedDict(self, value)
         if type(value) is list and all(isinstance(x, _CONSTANTS) for x in value):
-            return self.guards.ask(tuple, value)
+            return WatchedList(self.guards.ask(list, value))
         if type(value) is ContextVar:
-            self.variables.append(variable := _Variable(self, value))
+            self.variables.append(variable := WatchedVariable(self, value))
             return variable
         if isinstance(value, functools.partial):
             keywords = {name: self.watch(x) for name, x in value.keywords.items()}
@@ -129,6 +104,12 @@ class Watcher:
             return (not isinstance(value, nn.Module) and self.recorder.stand_in_for(value)) or _Watched(self, value)
         function, original = getattr(value, "_stands_for", (None, None))  # `functools.wraps` copies the attribute
         return self.attribute(original, "forward") if function is value else self._rebuilt(value)
+
+    def _signature(self, function: Any) -> inspect.Signature:
+        is_bound = type(function) is MethodType
+        return inspect.signature(
+            MethodType(self.unwatch(function.__func__), self) if is_bound else self.unwatch(function)
+        )
 
     def _rebuilt(self, function: FunctionType) -> Any:
         """The same code, with watched globals, closure and defaults."""
@@ -173,15 +154,10 @@ def _assigns_outside(code: CodeType) -> bool:
     ) or any(_assigns_outside(x) for x in code.co_consts if isinstance(x, CodeType))
 
 
-class _Namespace:
-    """Shows a dictionary's items as attributes."""
-
-
 class _Globals(dict):
     def __init__(self, watcher: Watcher, function: FunctionType) -> None:
         super().__init__(__builtins__={"__import__": lambda name, *_: self._import(name)})
-        self._watcher, self._namespace = watcher, _Namespace()
-        self._namespace.__dict__ = function.__globals__
+        self._watcher, self._namespace = watcher, Namespace(function.__globals__)
 
     def _import(self, name: str) -> Any:
         return self._watcher.watch(torch) if name == "torch" else refuse(f"imports {name}")
@@ -190,57 +166,6 @@ class _Globals(dict):
         if name in vars(self._namespace):
             return self._watcher.attribute(self._namespace, name)
         return self._watcher.watch(vars(builtins)[name])
-
-
-class _Items:
-    """A dictionary whose items can be read by name."""
-
-    def __init__(self, watcher: Watcher, items: dict[str, Any]) -> None:
-        self._watcher, self._namespace = watcher, _Namespace()
-        self._namespace.__dict__ = items
-
-    def get(self, name: str, default: Any = None) -> Any:
-        if not isinstance(name, str) or hasattr(_Namespace, name):
-            self._refuse()
-        try:
-            return self._watcher.attribute(self._namespace, name)
-        except AttributeError:
-            return default
-
-    def __contains__(self, name: str) -> bool:
-        return self.get(name, _MISSING) is not _MISSING
-
-    def __getitem__(self, name: str) -> Any:
-        return self.get(name) if name in self else self._refuse()
-
-    def _refuse(self, *_: Any) -> Any:
-        refuse("changes a dictionary, or reads all of it")
-
-    __getattr__ = __setitem__ = __delitem__ = __iter__ = __len__ = __eq__ = __hash__ = _refuse
-    __class__ = dict  # type: ignore[assignment]
-
-
-class _Variable:
-    """A context variable. What the `forward` sets stays in `values`, which it must have reset by its end."""
-
-    def __init__(self, watcher: Watcher, variable: ContextVar[Any]) -> None:
-        self._watcher, self._variable, self.values = watcher, variable, list[Any]()
-
-    def get(self) -> Any:
-        if self.values:
-            return self.values[-1]
-        return None if self._watcher.guards.ask(_is_unset, self._variable) else refuse(f"reads {self._variable.name}")
-
-    def set(self, value: Any) -> int:
-        self.values.append(value)
-        return len(self.values) - 1
-
-    def reset(self, token: int) -> None:
-        del self.values[token:]
-
-
-def _is_unset(variable: ContextVar[Any]) -> bool:
-    return variable.get() is None
 
 
 class _Watched:
