@@ -68,7 +68,13 @@ def _start_total(result: Result, tile: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def pointwise_down_rows(
-    batch: tl.tuple, m: tl.tensor, n: tl.tensor, steps: tl.tensor, stage: StoreStage, tile: tl.constexpr
+    batch: tl.tuple,
+    m: tl.tensor,
+    n: tl.tensor,
+    steps: tl.tensor,
+    stage: StoreStage,
+    tile: tl.constexpr,
+    stages: tl.constexpr,
 ) -> None:
     """A program takes `steps` tiles, one below the other, and carries the reductions over rows in its registers.
 
@@ -81,7 +87,7 @@ def pointwise_down_rows(
     totals: tl.tuple = ()
     for index in tl.static_range(length(stage.results)):
         totals += (_start_total(stage.results[index], tile),)
-    for step in range(steps):
+    for step in tl.range(steps, num_stages=stages):
         rows = indices(row * steps + step, m, tile[0])[:, None]
         values = run_epilogue(stage, place + (rows, columns), ())
         carried: tl.tuple = ()

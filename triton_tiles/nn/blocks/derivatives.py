@@ -20,10 +20,11 @@ def derivative_of(
     where it `restates`, the epilogue's own result.
     """
     program, count = product.epilogue.program, max(len(product.columns), 1)
+    width = product.columns[0].stop - product.columns[0].start if product.columns else None
     wanted = [Wanted(index, dtype) for index in range(count)]
     for index, (place, shape) in enumerate(product.epilogue.arguments, count):
         if needs[place]:
-            wanted.append(Wanted(index, tensors[place].dtype, _broadcast_axes(program, index, shape)))
+            wanted.append(Wanted(index, tensors[place].dtype, _broadcast_axes(program, index, shape, width)))
     biases = [
         (index, tensors[bias].dtype)
         for index, columns in enumerate(product.columns)
@@ -32,9 +33,11 @@ def derivative_of(
     return _derivative(program, tuple(wanted), tuple(biases), restates)
 
 
-def _broadcast_axes(program: Program, index: int, shape: Sequence[int]) -> tuple[int, ...]:
+def _broadcast_axes(program: Program, index: int, shape: Sequence[int], width: int | None) -> tuple[int, ...]:
     rank = 3 if program.group else 2
     axes = [axis for axis in range(-rank, 0) if axis < -len(shape) or shape[axis] == 1]
+    if axes == [-2] and program.group == width:  # a sum over the only group would be a copy
+        return ()
     return tuple(axis for axis in axes if not (axis == -1 and program.group and program.widths[index] == 1))
 
 

@@ -10,6 +10,8 @@ from .branch import INPUT, Branch, Columns, Product, Step, TracedEpilogue, layer
 from .derivatives import derivative_of
 from .sums import Sum, as_matrix, cast, computed, evaluate, fits_in_a_tile, reshaped
 
+_SPILLING_GROUP = 128
+
 
 class Pass:
     """What both passes need: the branch's tensors, which of them want gradients, and what the forward pass `saved`."""
@@ -77,7 +79,8 @@ class Forward(Pass):
         sums = [self._accumulator(columns, x) for columns in product.columns]
         read = derivative_of(product, self.tensors, self.needs, dtype, restates).used_inputs if any(self.needs) else ()
         kept = [index for index in range(len(sums)) if index in read]
-        if fits_in_a_tile(program, len(sums)):
+        # A group that waits for its own reduction and is then also stored would not fit in registers.
+        if fits_in_a_tile(program, len(sums)) and not (kept and program.group >= _SPILLING_GROUP):
             saving = program.giving([*program.outputs, *(Output(index, dtype) for index in kept)])
             result, *accumulators = evaluate(sums, saving, args)
         else:

@@ -1,9 +1,11 @@
 """Runs a block's `forward` on fake tensors, and records its calls of torch, of linear layers and of attention."""
 
+import logging
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -70,7 +72,9 @@ def trace(block: Any, signature: Signature, sizes: Sequence[int]) -> Trace:
     tracer = _Tracer(block, Symbols(sizes, [size for x in block.parameters() for size in x.shape]))
     graph: Graph | str
     try:
-        graph = tracer.run(signature)
+        # Fake tensors would log each error before they raise it.
+        with mock.patch.object(logging.getLogger(FakeTensorMode.__module__), "disabled", True):
+            graph = tracer.run(signature)
     except Untraceable as refusal:
         graph = str(refusal)
     except Exception as error:  # if the input is at fault, the block's own forward will say so

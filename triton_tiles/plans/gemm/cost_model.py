@@ -69,7 +69,9 @@ def _menu(problem: Problem) -> list[HopperConfig]:
     if problem.promotes:  # two accumulators must fit in registers
         return [_SQUARE, _MEDIUM] if gated or problem.store.program.is_bit_sensitive else [_SQUARE, _MEDIUM, _SMALL]
     # A gated pair shares one panel.
-    return [_LARGE, _PING_PONG, _MEDIUM] if gated else [_LARGE, _TWO_PANELS, _PING_PONG, _MEDIUM, _SMALL]
+    menu = [_LARGE, _PING_PONG, _MEDIUM] if gated else [_LARGE, _TWO_PANELS, _PING_PONG, _MEDIUM, _SMALL]
+    # A lone warpgroup holds twice the rows of a wide group, and spills. It lost in every case that was timed.
+    return [config for config in menu if config != _PING_PONG or problem.store.group < 64]
 
 
 def _candidates(device: Device, problem: Problem) -> Iterator[HopperConfig]:
