@@ -43,6 +43,19 @@ def is_differentiable(program: Program, output: Output) -> bool:
     return program.dtype_of(output.value).is_floating_point and (output.dtype or torch.float32).is_floating_point
 
 
+def detached_results(program: Program, inputs: Sequence[int]) -> tuple[int, ...]:
+    """The results that are made from a detached value, and that these inputs reach in no other way.
+
+    A comparison does not count as a detach: `sign` is made of comparisons, and in torch its result requires a gradient.
+    """
+    attached, detaches = set(inputs), [value for value, node in program.numbered_nodes() if node.op == "detach"]
+    for value, node in program.numbered_nodes():
+        if node.op != "detach" and attached.intersection(node.operands):
+            attached.add(value)
+    detached = program.dependents_of(detaches) - attached
+    return tuple(index for index, output in enumerate(program.outputs) if output.value in detached)
+
+
 def preactivations(program: Program, accumulators: int) -> tuple[int, ...]:
     """For each accumulator, the last value on the way from it that has only had arguments added, such as a bias.
 

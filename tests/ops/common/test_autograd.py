@@ -7,7 +7,7 @@ from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.utils.checkpoint import checkpoint
 
 import triton_tiles as tt
-from tests.support import DEVICE, assert_matches, launching, quarters, randn, recording
+from tests.support import DEVICE, as_tuple, assert_matches, launching, quarters, randn, recording
 from triton_tiles.ops.gemm import chunked_backward
 
 BRAIN = torch.bfloat16
@@ -61,6 +61,29 @@ def test_one_gradient_from_one_result(needed, result):
     function, shapes = CASES["block"]
     inputs = [randn(*s, dtype=torch.float64, grad=i == needed, device="cpu") for i, s in enumerate(shapes)]
     assert_matches(lambda *x: function(*x)[result], lambda *x: block(F.linear(*x[:3]), *x[3:])[result], *inputs)
+
+
+DETACHING = {
+    "all": lambda acc, gain: (acc.detach() * 2,),
+    "a statistic": lambda acc, gain: (acc.tanh(), acc.detach().abs().amax()),
+    "times an argument": lambda acc, gain: (acc, acc.detach() * gain),
+    "in groups": lambda acc, gain: (acc.softmax(-1), acc.unflatten(-1, (-1, 2)).detach().amax(-1)),
+    "after a reduction": lambda acc, gain: (acc, acc.square().sum(-1).detach().sqrt()),
+    "nothing": lambda acc, gain: (acc.sign(), acc.floor(), acc**0, acc.max(-1)[0]),
+}
+
+
+@pytest.mark.parametrize("gain_learns", [False, True])
+@pytest.mark.parametrize("name", DETACHING)
+def test_a_detached_result_requires_no_gradient(name, gain_learns):
+    def ours(x, gain):
+        return as_tuple(tt.copy(x, epilogue=epilogue, args=(gain,)))
+
+    epilogue, inputs = tt.epilogue(DETACHING[name]), (randn(3, 4, grad=True), randn(4, grad=gain_learns))
+    torch.compiler.reset()
+    for call in (ours, ours, torch.compile(ours, backend="aot_eager", fullgraph=True)):
+        assert [y.requires_grad for y in call(*inputs)] == [y.requires_grad for y in epilogue(*inputs)]
+    assert_matches(ours, epilogue, *inputs, roundings=4)
 
 
 def test_forward_mode_raises():

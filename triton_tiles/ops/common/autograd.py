@@ -42,6 +42,8 @@ class FusedFunction(torch_private.SingleLevelFunction):
         ctx.derivation = derivation
         ctx.save_for_backward(*derivation.select_saved([*tensors, *results, None]))
         ctx.set_materialize_grads(False)
+        if derivation.detached:
+            ctx.mark_non_differentiable(*(results[index] for index in derivation.detached))
         return tuple(results[: derivation.results])
 
     @staticmethod
@@ -79,6 +81,7 @@ class Derivation:
         may_save = op is not pointwise and not torch_private.transforms_are_active()
         recipe = _recipe(call.program, accumulators, wanted, tensors[0].dtype, may_save)
         self.is_cached, self.forward_program, self.results = is_cached, recipe.program, len(call.program.outputs)
+        self.detached = recipe.detached
 
         recomputes = any(index in recipe.used for index in range(accumulators))
         # An operand's gradient needs only the other operands, so frozen weights do not keep the input alive.
@@ -126,6 +129,7 @@ class _Recipe(NamedTuple):
 
     program: Program
     used: frozenset[int]
+    detached: tuple[int, ...]  # the results that have no gradient
     saved: tuple[int, ...] = ()
     saved_at: tuple[int, ...] = ()  # among the results, where one of the user's own may already be the value
 
@@ -133,7 +137,7 @@ class _Recipe(NamedTuple):
 @functools.lru_cache(4096)
 def _recipe(program: Program, accumulators: int, needs: tuple[int, ...], dtype: torch.dtype, may_save: bool) -> _Recipe:
     wanted, given = tuple(Wanted(index, dtype) for index in needs), differentiable_results(program)
-    used = set(derive(program, wanted, given, ()).used_inputs)
+    used, detached = set(derive(program, wanted, given, ()).used_inputs), derivatives.detached_results(program, needs)
     restated = program.sources_of(
         program.outputs[i].value for i in given if derivatives.needs_result(program.outputs[i])
     )
@@ -141,7 +145,7 @@ def _recipe(program: Program, accumulators: int, needs: tuple[int, ...], dtype: 
     # Half the width counts, as of a gate whose halves lie side by side.
     full_size = [x.dtype for x in program.outputs if not x.reduction and 2 * program.widths[x.value] >= program.group]
     if not (may_save and full_size and used.intersection(range(accumulators))):
-        return _Recipe(program, frozenset(used))
+        return _Recipe(program, frozenset(used), detached)
 
     saved = derivatives.preactivations(program, accumulators)
     # Eager torch keeps a rounded pre-activation too. It serves unless a result is more precise than the operands.
@@ -154,4 +158,4 @@ def _recipe(program: Program, accumulators: int, needs: tuple[int, ...], dtype: 
     )
     extra = [Output(value, dtype if rounds else program.inputs[0]) for value in saved]
     outputs = (*program.outputs, *(output for output in extra if output not in program.outputs))
-    return _Recipe(replace(program, outputs=outputs), frozenset(used), saved, (*map(outputs.index, extra),))
+    return _Recipe(replace(program, outputs=outputs), frozenset(used), detached, saved, (*map(outputs.index, extra),))
