@@ -1,10 +1,14 @@
 """An epilogue follows the Python values that it reads from outside, and refuses those that it cannot follow."""
 
+import contextvars
 import functools
 import random
+import threading
 import time
+import weakref
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -13,6 +17,7 @@ import triton_tiles as tt
 from tests.support import DEVICE, quarters
 
 SCALE = 2.0
+OF_CONTEXT, OF_THREAD = contextvars.ContextVar("scale", default=1.0), threading.local()
 
 
 def of_a_global():
@@ -43,6 +48,17 @@ def of_a_module():
     return lambda acc: module(acc), functools.partial(setattr, module, "negative_slope")
 
 
+def of_an_array():
+    scales = np.zeros(2)
+    return lambda acc: acc * float(scales[0]), scales.fill
+
+
+def of_a_weak_reference():
+    module = nn.LeakyReLU()
+    owner = weakref.ref(module)
+    return lambda acc: acc * owner().negative_slope, functools.partial(setattr, module, "negative_slope")
+
+
 def of_a_groups_size():
     config = SimpleNamespace(size=None)
 
@@ -54,7 +70,11 @@ def of_a_groups_size():
 
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(
-    "make", [of_a_global, of_an_attribute, of_a_dictionary, of_a_helper, of_a_module, of_a_groups_size]
+    "make",
+    [
+        *(of_a_global, of_an_attribute, of_a_dictionary, of_a_helper, of_a_module),
+        *(of_an_array, of_a_weak_reference, of_a_groups_size),
+    ],
 )
 def test_a_changed_value_is_followed(make, compiled):
     (function, change), x = make(), quarters(4, 8)
@@ -71,12 +91,37 @@ def test_a_changed_value_is_followed(make, compiled):
         assert torch.equal(call(x), function(x))
 
 
+def test_a_value_that_the_function_imports_is_followed(monkeypatch):
+    @tt.epilogue
+    def scaled(acc):
+        from tests.support import SCALE
+
+        return acc * SCALE
+
+    for value in (2.0, 4.0):
+        monkeypatch.setattr("tests.support.SCALE", value, raising=False)
+        assert tt.copy(torch.ones(1, 1, device=DEVICE), epilogue=scaled).item() == value
+
+
+def test_the_default_type_is_followed():
+    epilogue, x = tt.epilogue(lambda acc: acc.to(torch.get_default_dtype())), quarters(4, 8)
+    try:
+        for dtype in (torch.float32, torch.float64):
+            torch.set_default_dtype(dtype)
+            assert tt.copy(x, epilogue=epilogue).dtype == dtype
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 @pytest.mark.parametrize(
     ("name", "function"),
     [
         ("random", lambda acc, flag: acc * random.random()),
         ("time", lambda acc, flag: acc * time.time()),
         ("is_grad_enabled", lambda acc, flag: acc if torch.is_grad_enabled() else -acc),
+        ("get", lambda acc, flag: acc * OF_CONTEXT.get()),
+        ("OF_THREAD", lambda acc, flag: acc * getattr(OF_THREAD, "scale", 1.0)),
+        ("globals", lambda acc, flag: acc * globals()["SCALE"]),
         ("is", lambda acc, flag: acc if flag is True else -acc),
     ],
 )

@@ -79,6 +79,7 @@ QUESTIONS = {
     "is_leaf": lambda acc, number: acc.is_leaf,
     "type": lambda acc, number: type(number) is float,
     "hasattr": lambda acc, number: hasattr(number, "shape"),
+    "getattr": lambda acc, number: getattr(number, "shape", None) is None,
 }
 
 

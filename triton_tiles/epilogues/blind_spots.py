@@ -18,7 +18,7 @@ from .captured import Guards
 from .python_numbers import Number
 from .refusal import Refusal
 
-_INSPECTIONS = ("type", "hasattr", "id")
+_INSPECTIONS = ("type", "hasattr", "getattr", "id")
 _APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 
 

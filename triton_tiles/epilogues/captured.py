@@ -5,19 +5,22 @@ it can read, as paths such as `self.config.scale`. Where a path ends in a helper
 the search goes on inside it. A guard holds a path and never an object on it, so it keeps no model alive.
 """
 
+import contextvars
 import dis
 import enum
 import functools
+import importlib.util
 import inspect
 import numbers
 import os
 import random
 import sys
+import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from operator import getitem
+from operator import call, getitem
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -32,6 +35,7 @@ _BY_VALUE = (numbers.Number, str, bytes, range, np.generic, torch.dtype, torch.d
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "triton"}
 _CALLED_BY_MODULES = ("forward", "_forward_pre_hooks", "_forward_hooks")
 _MODE_QUERIES = (torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.is_autocast_enabled)
+_READS_ANY_GLOBAL = ("globals", "eval")
 _DYNAMIC_LOOKUPS = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "__getattr__", "__getattribute__"}
 
 
@@ -80,6 +84,15 @@ def _steps(instructions: list[dis.Instruction], position: int) -> Iterator[_Step
             return
 
 
+def _imports(code: CodeType) -> Iterator[str]:
+    """The names of the modules that the code imports, with leading dots if they are relative."""
+    if dis.opmap["IMPORT_NAME"] in code.co_code[::2]:
+        instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
+        for level, instruction in zip(instructions, instructions[2:], strict=False):
+            if instruction.opname == "IMPORT_NAME":
+                yield "." * level.argval + instruction.argval
+
+
 def _is_library(value: Any) -> bool:
     """Whether a function, class or module is Python's or torch's. Their insides are taken not to change."""
     if isinstance(value, FunctionType):
@@ -90,16 +103,21 @@ def _is_library(value: Any) -> bool:
 
 
 def _is_unpredictable(function: Any) -> bool:
-    """Whether it draws a random number, reads the clock, or asks about a mode of the calling thread."""
+    """Whether it draws a random number, reads the clock, or asks about the state of the calling thread."""
     if not inspect.isroutine(function):
-        return False
+        return isinstance(function, threading.local)
     owner = getattr(function, "__self__", None)
     draws = isinstance(owner, random.Random | np.random.RandomState | np.random.Generator)
-    return draws or owner is time or any(function is query for query in _MODE_QUERIES)
+    asks_thread = isinstance(owner, contextvars.ContextVar) or any(function is query for query in _MODE_QUERIES)
+    return draws or owner is time or asks_thread
 
 
 def _global(function: FunctionType, name: str) -> Any:
     return function.__globals__.get(name, _MISSING)
+
+
+def _imported(function: FunctionType, name: str) -> ModuleType:
+    return sys.modules[importlib.util.resolve_name(name, function.__globals__.get("__package__"))]
 
 
 def _cell(function: Any, index: int) -> Any:
@@ -227,7 +245,9 @@ class _Search:
             self._pin(self._read(index, getattr, "dtype"))
             self._pin(self._read(index, getattr, "ndim"))
         elif isinstance(value, np.ndarray):
-            self._follow(index, (_applied, _contents))
+            self._follow(self._read(index, _applied, _contents))
+        elif isinstance(value, weakref.ref):
+            self._follow(index, (_applied, call))
         elif isinstance(value, type | ModuleType):
             self._pin(index)
             if not _is_library(value):
@@ -240,6 +260,8 @@ class _Search:
         function = self._values[index]
         if function.__self__ is None or isinstance(function.__self__, ModuleType):
             self._pin(index)
+            if function is torch.get_default_dtype:
+                self._follow(index, (_applied, call))
         else:  # a method, such as a dictionary's `get`
             self._pin(self._read(index, getattr, "__name__"))
             self._follow(index, (getattr, "__self__"))
@@ -307,6 +329,8 @@ class _Search:
         for inner in _code_objects(code):
             self.codes.add(inner)
             self._names.update(inner.co_names, (text for text in inner.co_consts if isinstance(text, str)))
+            for name in () if is_library else _imports(inner):
+                self._follow(index, (_imported, name))
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name):
                 self._follow(index, (getattr, name))
@@ -318,8 +342,8 @@ class _Search:
                 found = self._follow(index, (_cell, code.co_freevars.index(variable)), *steps)
             elif not is_global and receiver is not None and variable == code.co_varnames[0]:
                 found = self._follow(receiver, *steps)
-            if _is_unpredictable(found):
-                self.unpredictable[place] = found.__name__
+            if _is_unpredictable(found) or (found is _MISSING and variable in _READS_ANY_GLOBAL):
+                self.unpredictable[place] = getattr(found, "__name__", variable)
         if receiver is not None and "super" in code.co_names:
             self._follow(receiver)
             self._follow(receiver, (_inherited, code.co_name))
