@@ -75,6 +75,21 @@ def test_a_size_cannot_be_an_argument(function):
         tt.matmul(A, B, epilogue=tt.epilogue(function), args=(2,))
 
 
+class Reversal(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x)
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
+reverse = Reversal.apply
+
+
+@pytest.mark.parametrize("function", [lambda acc: Reversal.apply(acc), lambda acc: reverse(acc)])
+def test_a_function_that_only_changes_the_gradient_is_refused(function):
+    with pytest.raises(tt.EpilogueError, match=r"autograd\.Function, whose gradient is lost") as caught:
+        tt.matmul(A, B, epilogue=tt.epilogue(function))
+    assert f'File "{__file__}"' in str(caught.value)
+
+
 def test_cross_entropy_names_the_call_to_use():
     with pytest.raises(tt.EpilogueError, match=r"use tt\.linear_cross_entropy"):
         tt.matmul(A, B, epilogue=tt.epilogue(F.cross_entropy), args=(torch.zeros(6, dtype=torch.int64),))

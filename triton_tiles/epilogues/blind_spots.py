@@ -7,6 +7,7 @@ differ at every call. The bytecode shows where such an expression is, and a trac
 import contextlib
 import dis
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
@@ -19,7 +20,6 @@ from .python_numbers import Number
 from .refusal import Refusal
 
 _INSPECTIONS = ("type", "hasattr", "getattr", "id")
-_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 
 
 def _variables(instruction: dis.Instruction) -> tuple[str, ...]:
@@ -61,16 +61,25 @@ def _holds_number(value: Any) -> bool:
     return any(type(item) is Number for item in items)
 
 
+def _forward_passes(base: Any = torch.autograd.Function) -> Iterator[CodeType]:
+    """Of every autograd.Function. A trace function cannot see `apply` itself, which newer torch has in C++."""
+    for kind in base.__subclasses__():
+        if code := getattr(inspect.unwrap(kind.forward), "__code__", None):
+            yield code
+        yield from _forward_passes(kind)
+
+
 @contextlib.contextmanager
 def watching(function: Callable[..., Any], has_numbers: bool) -> Iterator[None]:
     """Check `function` while it runs in this thread. Most functions need no check, and run without one."""
     guards = Guards(function)
     watched = {code for code, _ in guards.unpredictable}
     watched |= {code for code in guards.codes if has_numbers and _inspections(code)}
+    forward_passes = set(_forward_passes()) if "apply" in guards.names else set()
 
     def on_call(frame: FrameType, event: str, argument: Any) -> Any:
-        if frame.f_code is _APPLY:
-            return on_apply
+        if frame.f_code in forward_passes:
+            return on_forward
         frame.f_trace_opcodes = frame.f_code in watched
         return on_instruction if frame.f_trace_opcodes else None
 
@@ -83,12 +92,12 @@ def watching(function: Callable[..., Any], has_numbers: bool) -> Iterator[None]:
                 raise Refusal(f"cannot use `{name}` on a number in `args`; use isinstance, or torch.where")
         return on_instruction
 
-    def on_apply(frame: FrameType, event: str, result: Any) -> Any:
-        if event == "return" and result is not None:  # its forward pass called nothing, or was refused already
+    def on_forward(frame: FrameType, event: str, result: Any) -> Any:
+        if event == "return" and result is not None:  # otherwise it has been refused already
             raise Refusal("cannot use an autograd.Function, whose gradient is lost; use detach")
-        return on_apply
+        return on_forward
 
-    if not watched and not any("apply" in code.co_names for code in guards.codes):
+    if not watched and not forward_passes:
         yield
         return
     previous = sys.gettrace()

@@ -154,7 +154,7 @@ class Guards:
         search = _Search(function)
         self._reads = tuple(search.reads)
         self.is_complete = len(self._reads) < MAX_READS
-        self.codes, self.unpredictable = search.codes, search.unpredictable
+        self.codes, self.names, self.unpredictable = search.codes, search.names, search.unpredictable
 
     def hold(self, function: Callable[..., Any]) -> bool:
         values = [function]
@@ -188,7 +188,7 @@ class _Search:
         self._searched: dict[Hashable, int] = {}
         # An object that is passed on or called may have any attribute read that the code mentions anywhere.
         self._objects: list[int] = []
-        self._names: set[str] = {"__call__", "__getitem__", "__iter__", "__len__", "__bool__", "__float__"}
+        self.names: set[str] = {"__call__", "__getitem__", "__iter__", "__len__", "__bool__", "__float__"}
         self._pending = deque([0])
         while self._pending and len(self.reads) < MAX_READS:
             while self._pending and len(self.reads) < MAX_READS:
@@ -263,6 +263,7 @@ class _Search:
             if function is torch.get_default_dtype:
                 self._follow(index, (_applied, call))
         else:  # a method, such as a dictionary's `get`
+            self.names.add(function.__name__)
             self._pin(self._read(index, getattr, "__name__"))
             self._follow(index, (getattr, "__self__"))
 
@@ -292,7 +293,7 @@ class _Search:
             self._objects.append(index)
 
     def _search_attributes(self, index: int) -> None:
-        value, names = self._values[index], set(self._names)
+        value, names = self._values[index], set(self.names)
         if names & _DYNAMIC_LOOKUPS:
             names |= {name for name in getattr(value, "__dict__", ()) if not name.startswith("__")}
         for name in sorted(names):
@@ -328,7 +329,7 @@ class _Search:
             self._pin(self._read(index, getattr, "__code__"))
         for inner in _code_objects(code):
             self.codes.add(inner)
-            self._names.update(inner.co_names, (text for text in inner.co_consts if isinstance(text, str)))
+            self.names.update(inner.co_names, (text for text in inner.co_consts if isinstance(text, str)))
             for name in () if is_library else _imports(inner):
                 self._follow(index, (_imported, name))
         for name in ("__defaults__", "__kwdefaults__"):
