@@ -62,7 +62,7 @@ def find_trace(
         else:
             continue
         for counts in splits:
-            inputs = [(dtype, (True,) * len(rows), None, False, columns)] * accumulators
+            inputs: list[Any] = [(dtype, (True,) * len(rows), None, False, columns)] * accumulators
             inputs += [x and _input(x, rows, count, columns is not None) for x, count in zip(args, counts)]  # noqa: B905
             text, draws, why, progress = attempt(tuple(inputs))
             if text:

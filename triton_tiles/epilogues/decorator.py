@@ -92,7 +92,8 @@ class Epilogue(Wrapper):
 
     def _trace(self, accumulators: int, inputs: tuple[tuple[Any, ...] | None, ...]) -> Outcome:
         """Each of `inputs` is None or holds the fields of an `Input`."""
-        return self._traces.outcome(self._function, accumulators, tuple(given and Input(*given) for given in inputs))
+        described = tuple(None if given is None else Input(*given) for given in inputs)
+        return self._traces.outcome(self._function, accumulators, described)
 
 
 def epilogue(function: Callable[..., Any]) -> Epilogue:

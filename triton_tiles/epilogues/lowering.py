@@ -139,7 +139,7 @@ class _GroupLowering:
             return np.where(placement < 0, -1, self._columns & ~((period - 1) * repeat) | placement * repeat)
 
         def moves(repeat: int) -> int:
-            return sum(np.count_nonzero((sources(repeat, x) != self._columns) & (x >= 0)) for x in wanted.values())
+            return sum(int(((sources(repeat, x) != self._columns) & (x >= 0)).sum()) for x in wanted.values())
 
         most = 1 if self._program.widths[value] == self._program.group else self._size // period  # as accumulators come
         repeat = min((1 << power for power in range(most.bit_length())), key=moves)

@@ -57,11 +57,12 @@ class Number:
         function, order = getattr(operator, f"__{name}__"), -1 if reflected else 1
         if isinstance(other, Tensor):
             if name == "truediv" and not reflected:  # as `Tensor.__rtruediv__` has it
-                return other.reciprocal() * self
+                return operator.mul(other.reciprocal(), self)
             return function(*(self.beside([other]), other)[::order])
         if not isinstance(other, int | float):
             return NotImplemented
-        left, right = (self, other)[::order]
+        operands: tuple[Any, ...] = self, other
+        left, right = operands[::order]
         may_be_fraction = name == "truediv" or (name == "pow" and (type(right) is Number or right < 0))
         if may_be_fraction or isinstance(left, float) or isinstance(right, float):
             dtype = torch.float64

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
 
-Dims: TypeAlias = int | Sequence[int] | None
+Dims: TypeAlias = int | list[int] | None
 Detach: TypeAlias = Callable[[Tensor], Tensor]
 
 

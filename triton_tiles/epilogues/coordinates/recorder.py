@@ -121,7 +121,8 @@ class CoordinateRecorder(Recorder):
     def _joined(self, values: Sequence[int], tags: np.ndarray) -> tuple[int, np.ndarray]:
         """One value for tags whose columns count through those of the `values`, laid end to end, and its own tags."""
         first, columns = tagging.distinct(columns_of(tags))
-        table, operands, start = columns_of(tags).ravel()[first], [], 0
+        table, start = columns_of(tags).ravel()[first], 0
+        operands: list[int] = []
         for value in values:
             end = start + self.builder.widths[value]
             if ((table >= start) & (table < end)).any():

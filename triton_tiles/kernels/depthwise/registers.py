@@ -90,7 +90,7 @@ def filter_taps(
 @triton.jit
 def load_strip(row: TileIterator, strip: tl.constexpr) -> tl.tuple:
     """Load the pixels that `strip.reads` lists around each lane's own: a block for each, with 0 outside the image."""
-    pixels = []
+    pixels = []  # type: ignore[var-annotated]
     for index in tl.static_range(len(strip.reads)):
         run = row.load_halo(
             1, strip.reads[index].offset, not strip.reads[index].may_overhang, access_size=strip.reads[index].width

@@ -33,7 +33,7 @@ def _produce(scheduler: PersistentScheduler, pipeline: Pipeline, parts: Parts) -
     state = pipeline.producer_start()
     for index in range(scheduler.start, scheduler.end(), scheduler.stride):
         work = scheduler.work_tile(index)
-        loaders = (parts.make_a_tiles(pipeline.a, work),) + [parts.make_b_tiles(b, work) for b in pipeline.bs]
+        loaders = [parts.make_a_tiles(pipeline.a, work)] + [parts.make_b_tiles(b, work) for b in pipeline.bs]
         for _ in range(loaders[0].tiles()):
             full = pipeline.producer_acquire(state)
             for operand in gl.static_range(len(pipeline.bs) + 1):

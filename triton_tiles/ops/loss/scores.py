@@ -33,7 +33,7 @@ def _row_dot(x: Tensor, y: Tensor) -> Tensor:
     return (x * y).sum(-1)
 
 
-capped, exponentials, row_dot = map(Epilogue, (_capped, _exponentials, _row_dot))
+capped, exponentials, row_dot = Epilogue(_capped), Epilogue(_exponentials), Epilogue(_row_dot)
 
 
 @functools.lru_cache(2)
@@ -93,6 +93,7 @@ class Scores:
 
     def _product(self, rows: slice, columns: slice, out: Tensor) -> list[Tensor]:
         spec, x, out = self._spec, self._x[rows], out[:, columns]
+        epilogue: Epilogue | None
         args: Sequence[Argument]
         if self.shift is not None:
             epilogue, args = exponentials, (self._classes[columns], self._label[rows], self.shift[rows, None])

@@ -128,6 +128,7 @@ class TokenWeights:
     def loss(self, statistics: Statistics) -> Tensor:
         losses = self.label_weight * statistics.nll
         if self.smoothing_weight is not None:
+            assert statistics.smoothed_nll is not None
             losses += self.smoothing_weight * statistics.smoothed_nll
         if self.z_weight is not None:
             losses += self.z_weight * statistics.logsumexp.square()
