@@ -107,6 +107,7 @@ EXACT = [
             "copy_": copy_into,
             "x[:] = y": assign,
             "x[mask] = value": assign_masked,
+            "index_put": lambda x: x.index_put((x > 0,), x.new_ones(())),
             "full_like": lambda x, value: torch.full_like(x, value),
             "empty_like": lambda x: torch.empty_like(x).fill_(1),
             "new constants": lambda x: x.maximum(x.new_zeros(()) + x.new_ones(1) + x.new_full((), 2)),
@@ -144,6 +145,8 @@ ROUNDED = [
         operator,
         "pow",
         2,
+        # Only newer torch keeps an integer exponent odd past 2**24.
+        skips=lambda x, y: (x <= 0) & (y.abs() > 2**24) & (y % 2 == 1),
         gradient_skips=lambda x, y: (x < 0) & (y.abs() > 2**24),  # torch rounds y and y - 1 to the same even number
         omits=lambda kinds: kinds == (torch.bool, bool),
     ),

@@ -9,7 +9,7 @@ import torch
 
 import triton_tiles as tt
 from tests.epilogues.samples import assign, copy_into
-from tests.support import DEVICE, quarters
+from tests.support import DEVICE, assert_matches, quarters
 from triton_tiles.epilogues.trace_cache import MAX_STATES
 
 
@@ -57,6 +57,19 @@ def test_logaddexp_keeps_a_small_term_and_has_gradients_at_infinity():
     y = through(torch.logaddexp, a, b)
     assert y[0, 0].item() == pytest.approx(math.log1p(math.exp(-20)), rel=1e-6, abs=0)
     assert [gradient[0, 1].item() for gradient in torch.autograd.grad(y.sum(), (a, b))] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda acc, bound: acc.clip(-bound, bound),
+        lambda acc, bound: (acc * 1).clamp_max_(bound),
+        lambda acc, bound: acc.flip(-1).clamp(min=bound),
+    ],
+)
+def test_the_gradient_at_a_bound_in_args_is_torchs(function):
+    x = torch.tensor([[-2.0, -1, 0, 1, 2]], device=DEVICE, requires_grad=True)
+    assert_matches(lambda x: through(function, x, 1.0), lambda x: function(x, 1.0), x)
 
 
 def test_a_branch_on_a_python_type_is_followed():

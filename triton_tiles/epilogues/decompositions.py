@@ -73,8 +73,18 @@ def _bounded(x: Tensor, bound: Value, below: bool) -> Tensor:
 
 
 def _clamp(x: Tensor, min: Value | None = None, max: Value | None = None) -> Tensor:
-    x = x if min is None else _bounded(x, min, below=True)
-    return x if max is None else _bounded(x, max, below=False)
+    y = x if min is None else _bounded(x, min, below=True)
+    y = y if max is None else _bounded(y, max, below=False)
+    between_tensors = x.is_floating_point() and isinstance(min, Tensor) and isinstance(max, Tensor)
+    if between_tensors and not _first_takes_ties(torch.clamp):
+        return where((x == min) & (x == max), x, y)  # a tie of all three is not shared
+    return y
+
+
+def stop_gradient_at(clamped: Tensor, number: Tensor) -> None:
+    """Newer torch's `clamp` passes no gradient at a bound that is a number, but half at one that is a tensor."""
+    if clamped.is_floating_point() and not _first_takes_ties(torch.clamp, tensor_bound=False):
+        clamped.copy_(where(clamped == number, number.to(clamped.dtype), clamped))
 
 
 def _extreme_of_numbers(x: Tensor, y: Tensor, largest: bool) -> Tensor:

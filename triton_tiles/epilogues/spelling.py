@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .decompositions import stop_gradient_at
 from .primitives import computed_in
 from .python_numbers import Number
 from .recorder import Recorder
@@ -20,6 +21,7 @@ _SIZES = {"shape", "size", "numel", "nelement", "__len__", "stride", "nbytes", "
 _VALUES = {"__bool__", "__float__", "__int__", "__index__", "item", "tolist", "numpy", "__array__", "is_nonzero"}
 _RESHAPES = {"view", "reshape", "expand", "broadcast_to", "unflatten"}
 _CASTS = {"float", "double", "half", "bfloat16", "type", "type_as"}
+_CLAMPS = {"clamp", "clip", "clamp_min", "clamp_max"}
 # All that may give something other than tensors, because a stand-in's answer is also the real tensor's.
 _KNOWN = {
     *("dtype", "ndim", "dim", "ndimension", "is_floating_point", "is_complex", "is_signed", "result_type"),
@@ -75,7 +77,12 @@ class Spelling(TorchFunctionMode):
         try:
             self._check_shapes(name, args, operands)
             args = tuple(self._plain(value, operands) for value in args)
-            return self._call(name, func, args, {key: self._plain(value, operands) for key, value in kwargs.items()})
+            result = self._call(name, func, args, {key: self._plain(value, operands) for key, value in kwargs.items()})
+            if name.removesuffix("_") in _CLAMPS and Number in map(type, operands[1:]):
+                for bound in self._plain(operands[1:], operands):
+                    if isinstance(bound, Tensor) and not bound.ndim:  # beside a number, torch reads it as one too
+                        stop_gradient_at(result, bound)
+            return result
         except Refusal as refusal:
             raise Refusal(f"cannot use `{name}`: {refusal}") from None
 
