@@ -1,45 +1,54 @@
 # Each target sets up what it needs in .venv. TORCH picks the torch release, which brings its own Triton.
 PYTHON ?= python3
 TORCH ?= torch
-BIN := .venv/bin
+VENV := .venv
+BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m uv pip install --quiet --python $(BIN)/python
+QUICK_SET := tests/test_stored_files.py tests/ops/loss/test_transforms.py \
+	$(patsubst %,tests/epilogues/test_%.py,captured conformance dropout known_values refusals) \
+	$(patsubst %,tests/ops/common/test_%.py,launch_cache routes transforms) \
+	$(patsubst %,tests/nn/test_%.py,convert fused_loss modules)
 
-.PHONY: demo test lint test-install test-triton-3.9 notebooks bench
+.PHONY: demo test lint test-install test-triton-3.9 test-torch-2.16 notebooks bench
 
-demo: .venv/package
+demo: $(VENV)/package
 	$(BIN)/triton-tiles demo
 
-test: .venv/extra-test
-	$(BIN)/pytest -q -n auto --maxprocesses 8
+test: $(VENV)/extra-test
+	$(BIN)/pytest -q -n auto --maxprocesses 8 $(TESTS)
 
-lint: .venv/extra-test
+lint: $(VENV)/extra-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
 # The demo, installed outside the checkout from a wheel and from a git URL.
-test-install: .venv/package
+test-install: $(VENV)/package
 	bash .ci/check-install $(CURDIR)/$(BIN)/python
 
 # The tests that depend on Triton's version, with its newest supported release in front of the installed one.
-test-triton-3.9: .venv/extra-test .venv/triton-3.9
-	PYTHONPATH=$(CURDIR)/.venv/triton-3.9 $(BIN)/pytest -q -n auto --maxprocesses 8 -m triton_version
+test-triton-3.9: $(VENV)/extra-test $(VENV)/triton-3.9
+	PYTHONPATH=$(CURDIR)/$(VENV)/triton-3.9 $(BIN)/pytest -q -n auto --maxprocesses 8 -m triton_version
 
-notebooks: .venv/extra-notebooks
+# The tests that lean most on torch's insides, with its newest supported release in an environment of its own.
+test-torch-2.16:
+	$(MAKE) test VENV=.venv/torch-2.16 TORCH='torch==2.16.*' TESTS='$(QUICK_SET)'
+
+notebooks: $(VENV)/extra-notebooks
 	$(BIN)/jupyter lab notebooks
 
-bench: .venv/extra-bench
+bench: $(VENV)/extra-bench
 	$(BIN)/python -m bench $(SUITES)
 
-.venv/package: pyproject.toml
-	$(PYTHON) -m venv .venv
+$(VENV)/package: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
 	$(INSTALL) '$(TORCH)' --editable .
 	touch $@
 
-.venv/extra-%: .venv/package
-	$(INSTALL) --editable '.[$*]'
+$(VENV)/extra-%: $(VENV)/package
+	$(INSTALL) '$(TORCH)' --editable '.[$*]'
 	touch $@
 
-.venv/triton-3.9: .venv/package
+$(VENV)/triton-3.9: $(VENV)/package
 	$(INSTALL) --no-deps --target $@ 'triton==3.9.*'
