@@ -1,11 +1,19 @@
 """A process that meets new shapes or constants for ever must not grow for ever."""
 
 import ast
+import gc
+import linecache
 from pathlib import Path
 
-import triton_tiles
+import pytest
+import torch
 
-ROOT = Path(triton_tiles.__file__).parent
+import triton_tiles as tt
+from triton_tiles.epilogues import codegen
+from triton_tiles.runtime import interpreter
+from triton_tiles.tuning.tuner import forget_plans
+
+ROOT = Path(tt.__file__).parent
 
 
 def unbounded_caches():
@@ -19,3 +27,17 @@ def unbounded_caches():
 
 def test_no_function_with_arguments_has_an_unbounded_cache():
     assert list(unbounded_caches()) == []
+
+
+@pytest.mark.triton_version
+def test_only_our_bounded_caches_keep_a_generated_function():
+    def sources_left(constants):
+        for constant in constants:
+            tt.copy(torch.ones(1, 1), epilogue=tt.epilogue(lambda acc, constant=constant: acc * constant))
+        forget_plans()
+        codegen.jit_function.cache_clear()
+        interpreter._rewritten.cache_clear()
+        gc.collect()
+        return sum(name.startswith("<triton_tiles") for name in linecache.cache)
+
+    assert sources_left([0.1]) >= sources_left([0.2, 0.3, 0.4])

@@ -16,7 +16,7 @@ import torch
 import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
-from triton.runtime.interpreter import InterpretedFunction, TensorHandle
+from triton.runtime.interpreter import FunctionRewriter, TensorHandle
 from triton.runtime.jit import JITFunction
 
 from .compiler import language_lock, triton_dtype
@@ -71,7 +71,7 @@ def _from_torch(function: Callable[..., torch.Tensor]) -> Callable[..., tl.tenso
 
 @functools.lru_cache(1024)
 def _rewritten(function: FunctionType) -> Callable[..., Any]:
-    return InterpretedFunction(function).rewrite()
+    return FunctionRewriter(function).rewrite_ast()  # InterpretedFunction would keep every function for good
 
 
 def _bind(function: JITFunction, instance: object, owner: type | None = None) -> Any:
