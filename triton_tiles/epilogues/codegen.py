@@ -29,7 +29,12 @@ def _is_coarse_silu(node: Node, program: Program) -> bool:
     if node.op != "mul" or node.dtype != torch.float32 or (gate := max(node.operands) - len(program.inputs)) < 0:
         return False
     rounded_enough = program.is_coarse and all(output.dtype != torch.float16 for output in program.outputs)
-    return rounded_enough and program.nodes[gate] == Node("sigmoid", node.dtype, (min(node.operands),))
+    needs_sigmoid = sum(max(node.operands) in other.operands for other in program.nodes) > 1
+    return (
+        rounded_enough
+        and not needs_sigmoid
+        and program.nodes[gate] == Node("sigmoid", node.dtype, (min(node.operands),))
+    )
 
 
 def _expression(node: Node, names: list[str], program: Program) -> str:

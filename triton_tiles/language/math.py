@@ -148,6 +148,15 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def tanh(x: tl.tensor, coarse: tl.constexpr = False) -> tl.tensor:
+    """libdevice's branches for each element. `coarse` does not, and is good to 15 bits."""
+    if coarse and x.dtype == tl.float32:
+        return tl.where(tl.abs(x) < 0.008, x, 2 * sigmoid(2 * x) - 1)
+    else:
+        return libdevice.tanh(x)
+
+
+@triton.jit
 def coarse_silu(x: tl.tensor) -> tl.tensor:
     """One special function in place of the sigmoid's two. The error is up to 1e-5, which bf16 hides above x = -8."""
     if compiling_for_nvidia():

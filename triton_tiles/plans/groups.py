@@ -13,7 +13,7 @@ from .pointwise import launch_pointwise, pointwise_tiling
 from .store import Store, make_store, plan_empty, store_stage
 from .strided import Strided, ceil_div, merge_axes
 
-_STAGES = 1
+_PREFETCH_BYTES = 64 * 1024  # of shared memory, for the next two tiles' arguments
 _WARPS_PER_MULTIPROCESSOR = 32  # enough loads in flight, and few enough programs to leave few partial results
 
 
@@ -41,8 +41,10 @@ def launch_groups(builder: PlanBuilder, store: Store, why: str) -> None:
     (*batch, m, n), (tile, warps) = store.shape, pointwise_tiling(store)
     strips, room = math.prod(batch) * ceil_div(n, tile[1]), builder.device.multiprocessors * _WARPS_PER_MULTIPROCESSOR
     steps = ceil_div(m, tile[0] * max(room // (2 * warps * strips), 1))
+    loaded = math.prod(tile) * sum(x.dtype.itemsize for x in store.arguments if x.strides[-2])
+    stages = 3 if 2 * loaded <= min(_PREFETCH_BYTES, builder.device.shared_bytes // 2) else 1
     with store_stage(builder, store, (tile[0] * steps, tile[1])) as stage:
-        arguments = (tuple(map(Int, batch)), *stage.extent[-2:], Int(steps), stage, tile, _STAGES)
+        arguments = (tuple(map(Int, batch)), *stage.extent[-2:], Int(steps), stage, tile, stages)
         options = {"num_warps": warps, **store.options, **builder.overlap}
         name = kernel_name("pointwise_down_rows", tile, program=store.program)
         builder.launch(pointwise_down_rows, strips * ceil_div(m, tile[0] * steps), arguments, why, name=name, **options)

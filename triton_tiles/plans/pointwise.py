@@ -22,6 +22,8 @@ def pointwise_tiling(store: Store, sums_partials: bool = False) -> Tiling:
     elements, warps = (8192, 8) if reduces_rows else (1024, 4) if sums_partials else (min(8192 // itemsize, 4096), 4)
     if store.group > 1:
         columns = max(power_of_two(n, 1, 512), store.group)
+        if columns >= 2048 and not (reduces_rows or sums_partials):  # more for each lane, as some only hold padding
+            return (max(4096 // columns, 1), columns), power_of_two(columns // 1024, 4, 16)
         rows = max((1024 if sums_partials else 2048) // columns, 1)
         return (rows, columns), power_of_two(columns // 512, 4, 16)
     widest = 64 if transposes or reduces_rows else 512

@@ -14,7 +14,7 @@ from ...language.iterator import TileIterator
 from ...language.view import pointers_at
 from ...runtime.frontend import aggregate
 from ...runtime.gluon import tma_load
-from .pipeline import PanelBuffer
+from .pipeline import Link, PanelBuffer
 from .schedulers import WorkTile
 from .shared_memory import block_at
 
@@ -55,12 +55,16 @@ class TmaTileIterator:
     @gluon.jit
     def load(self, stage: gl.tensor, full: gl.shared_memory_descriptor) -> None:
         """Start copying the current tile into a stage, with zeros outside the matrix. Its bytes count at `full`."""
-        count: gl.constexpr = len(self.buffer.panel.descriptors)
-        row, column = (self.start, self.k) if self.buffer.panel.k_major else (self.k, self.start)
-        for index in gl.static_range(count):
-            source = self.buffer.panel.descriptors[index]
-            target = self.buffer.blocks.index(stage * count + index)
-            tma_load(source, block_at(source, self.batch, row, column), full, target)
+        for index in gl.static_range(len(self.buffer.panel.descriptors)):
+            self.load_block(self.buffer.panel.descriptors[index], index, self.k, stage, full)
+
+    @gluon.jit
+    def load_block(
+        self, source: gl.tensor, index: gl.constexpr, k: gl.tensor, stage: gl.tensor, full: gl.shared_memory_descriptor
+    ) -> None:
+        row, column = (self.start, k) if self.buffer.panel.k_major else (k, self.start)
+        target = self.buffer.blocks.index(stage * len(self.buffer.panel.descriptors) + index)
+        tma_load(source, block_at(source, self.batch, row, column), full, target)
 
     @gluon.jit
     def next(self) -> "TmaTileIterator":
@@ -76,3 +80,54 @@ def tma_a_tiles(a: PanelBuffer, work: WorkTile) -> TmaTileIterator:
 @gluon.jit
 def tma_b_tiles(b: PanelBuffer, work: WorkTile) -> TmaTileIterator:
     return TmaTileIterator(b, work.operand_batch, work.column + b.panel.start, work.k_start, work.k_tiles)
+
+
+_OUTSIDE = gl.constexpr(-256)  # along K, by more than any block's depth
+
+
+@aggregate
+class ChainedTileIterator:
+    """Walks along K through a panel's own operand, and then through each of its links."""
+
+    first: TmaTileIterator
+
+    @gluon.jit
+    def tiles(self) -> gl.tensor:
+        return self.first.tiles()
+
+    @gluon.jit
+    def load(self, stage: gl.tensor, full: gl.shared_memory_descriptor) -> None:
+        if self.first.k < self.first.buffer.panel.links[0].k_start:
+            self.first.load(stage, full)
+        else:
+            self.load_link(0, stage, full)
+
+    @gluon.jit
+    def load_link(self, number: gl.constexpr, stage: gl.tensor, full: gl.shared_memory_descriptor) -> None:
+        """From link `number`, or a later one."""
+        if number + 1 == len(self.first.buffer.panel.links):
+            self.load_blocks(self.first.buffer.panel.links[number], stage, full)
+        elif self.first.k < self.first.buffer.panel.links[number + 1].k_start:
+            self.load_blocks(self.first.buffer.panel.links[number], stage, full)
+        else:
+            self.load_link(number + 1, stage, full)
+
+    @gluon.jit
+    def load_blocks(self, link: Link, stage: gl.tensor, full: gl.shared_memory_descriptor) -> None:
+        for index in gl.static_range(len(link.descriptors)):
+            k = gl.to_tensor(_OUTSIDE) if link.absent[index] else self.first.k - link.k_start
+            self.first.load_block(link.descriptors[index], index, k, stage, full)
+
+    @gluon.jit
+    def next(self) -> "ChainedTileIterator":
+        return ChainedTileIterator(self.first.next())
+
+
+@gluon.jit
+def chained_a_tiles(a: PanelBuffer, work: WorkTile) -> ChainedTileIterator:
+    return ChainedTileIterator(tma_a_tiles(a, work))
+
+
+@gluon.jit
+def chained_b_tiles(b: PanelBuffer, work: WorkTile) -> ChainedTileIterator:
+    return ChainedTileIterator(tma_b_tiles(b, work))

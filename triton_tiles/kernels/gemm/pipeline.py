@@ -11,6 +11,14 @@ from ...runtime.gluon import reinterpret
 from .shared_memory import bytes_of, make_barriers, matrix_layout, stacked
 
 
+class Link(NamedTuple):
+    """The descriptors that take a panel's place from `k_start` on. Those that are `absent` count as zeros."""
+
+    k_start: Any
+    descriptors: tuple[Any, ...]
+    absent: tuple[bool, ...]
+
+
 class Panel(NamedTuple):
     """The strip of an operand that one wgmma reads, `start` rows (of A) or columns (of B) into the tile.
 
@@ -22,6 +30,7 @@ class Panel(NamedTuple):
     k_major: bool
     start: int
     width: int
+    links: tuple[Link, ...] = ()
 
 
 @gluon.constexpr_function

@@ -10,6 +10,7 @@ from ...language import StoreStage
 from ...language.ordering import await_earlier_kernels
 from .parts import Parts
 from .pipeline import OrderBarrier, Panel, Pipeline, make_order_barrier, make_pipeline
+from .prefetch import Prefetcher
 from .schedulers import Partition, PersistentScheduler
 from .store_stage import Staging, Storer, make_storer
 
@@ -29,16 +30,18 @@ class Schedule(NamedTuple):
 
 
 @gluon.jit
-def _produce(scheduler: PersistentScheduler, pipeline: Pipeline, parts: Parts) -> None:
+def _produce(scheduler: PersistentScheduler, pipeline: Pipeline, parts: Parts, prefetcher: Prefetcher) -> None:
     state = pipeline.producer_start()
     for index in range(scheduler.start, scheduler.end(), scheduler.stride):
         work = scheduler.work_tile(index)
         loaders = [parts.make_a_tiles(pipeline.a, work)] + [parts.make_b_tiles(b, work) for b in pipeline.bs]
+        prefetcher.start(work)
         for _ in range(loaders[0].tiles()):
             full = pipeline.producer_acquire(state)
             for operand in gl.static_range(len(pipeline.bs) + 1):
                 loaders[operand].load(state.stage, full)
             loaders, state = [loader.next() for loader in loaders], state.next()
+            prefetcher.step(work, loaders[0].tiles())
 
 
 @gluon.jit
@@ -88,6 +91,7 @@ def hopper_gemm(
     tile: gl.constexpr = schedule.tile
     scheduler = parts.make_scheduler(batch, (m, n), partition, tile)
     pipeline = make_pipeline(a, a_quarters, b_panels, schedule.stages)
+    prefetcher = Prefetcher(stage.arguments[: staging.prefetched], (m, n), tile)
     order = make_order_barrier(schedule.consumers)
     first = make_storer(stage, staging, tile[0], tile[1])
     if schedule.consumers == 2:
@@ -96,7 +100,10 @@ def hopper_gemm(
     await_earlier_kernels()
     if schedule.consumers == 1:
         gl.warp_specialize(
-            [(_consume, (scheduler, pipeline, parts, order, first, 0)), (_produce, (scheduler, pipeline, parts))],
+            [
+                (_consume, (scheduler, pipeline, parts, order, first, 0)),
+                (_produce, (scheduler, pipeline, parts, prefetcher)),
+            ],
             [1],
             [_PRODUCER_REGISTERS],
         )
@@ -105,7 +112,7 @@ def hopper_gemm(
             [
                 (_consume, (scheduler, pipeline, parts, order, first, 0)),
                 (_consume, (scheduler, pipeline, parts, order, second, 1)),
-                (_produce, (scheduler, pipeline, parts)),
+                (_produce, (scheduler, pipeline, parts, prefetcher)),
             ],
             [gl.num_warps(), 1],
             [_CONSUMER_REGISTERS, _PRODUCER_REGISTERS],

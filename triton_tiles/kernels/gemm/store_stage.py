@@ -26,6 +26,9 @@ class Staging(NamedTuple):
 
     The epilogue runs on chunks that hold whole groups of columns, and results leave in blocks that may be narrower.
     The first `shared` arguments are the same for every chunk of a row, as a rotary embedding's angles are.
+
+    The `StoreStage`'s first `prefetched` arguments are of full size too. They come through the L2 cache into registers,
+    `lookahead` chunks before their use.
     """
 
     arguments: tuple[Any, ...]
@@ -34,6 +37,8 @@ class Staging(NamedTuple):
     block_columns: int
     slots: int
     shared: int
+    prefetched: int
+    lookahead: int
 
 
 @gluon.constexpr_function
@@ -166,6 +171,11 @@ class Storer:
             return read(self.stage.arguments[index], at, self.stage.extent)
 
     @gluon.jit
+    def load_prefetched(self, matrix: gl.tuple, row: gl.tensor, column: gl.tensor) -> gl.tuple:
+        at = self.coordinates(matrix, row, column, accumulator_layout(self.staging.chunk_columns, gl.num_warps()))
+        return [read(view, at, self.stage.extent) for view in self.stage.arguments[: self.staging.prefetched]]
+
+    @gluon.jit
     def store(
         self, panels: gl.tuple, fetched: gl.tuple, matrix: gl.tuple, row: gl.tensor, column: gl.tensor, done: gl.tensor
     ) -> None:
@@ -176,13 +186,19 @@ class Storer:
         totals: gl.tuple = ()
         for index in gl.static_range(len(panels)):
             chunks += _chunks(panels[index], width)
+        ahead: gl.tuple = ()
+        for chunk in gl.static_range(self.staging.lookahead):
+            ahead += (self.load_prefetched(matrix, row, column + chunk * width),)
         if len(self.argument_buffers) > 0:
             mbarrier.wait(self.arrived.index(0), done & 1)
         for chunk in gl.static_range(self.chunks):
+            if chunk + self.staging.lookahead < self.chunks:
+                ahead += (self.load_prefetched(matrix, row, column + self.staging.lookahead * width),)
             # A gated pair has twice the chunks: the first weight's, and then the second's.
             inputs = chunks[chunk :: self.chunks]
             inputs += [_as_matrix(buffer, chunk % buffer.shape[0]).load(layout) for buffer in self.argument_buffers]
-            for index in gl.static_range(len(fetched)):
+            inputs += ahead[chunk]
+            for index in gl.static_range(self.staging.prefetched, len(fetched)):
                 inputs += (self.argument(index, fetched[index], chunk, self.coordinates(matrix, row, column, layout)),)
             values = self.stage.epilogue(*inputs)
             self.store_staged(values, matrix, row, column, done * self.chunks + chunk)

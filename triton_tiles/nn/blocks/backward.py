@@ -37,7 +37,7 @@ class Backward(Pass):
             outs = self._join(step) if len(step) > 1 else [None]
             restated = [self._differentiate(*each, restates) for each in zip(step, sums, outs, strict=True)]
             if index + 1 < len(steps):
-                self._weight_gradients(steps[index + 1], restated[0])
+                self._weight_gradients(steps[index + 1], self.saved.get(step, restated[0]))
             sums = [self._input_gradient(step)]
         if layers_of(steps[0]):
             self._weight_gradients(steps[0], self.operand(INPUT) if self.trains_weights(steps[0]) else None)
@@ -117,10 +117,7 @@ class Backward(Pass):
                 of_input = self.dropped(Sum(((self._of_adapters[layer], self.operand(adapter.down)),)), adapter.dropout)
                 terms += of_input.terms
                 addends += of_input.addends
-        if len(step) > 1 and len(parts) > 1 and (self.needs[INPUT] or step is not self.branch.steps[0]):
-            terms.append((self._joined[1], _stacked([self.weight(columns) for columns in parts])))
-        else:
-            terms += [(part, self.weight(columns)) for columns, part in parts.items()]
+        terms += [(part, self.weight(columns)) for columns, part in parts.items()]
         return Sum(tuple(terms), tuple(addends))
 
     def _weight_gradients(self, step: Step, x: Any) -> None:
@@ -166,10 +163,3 @@ def _run(program: Program, inputs: list[Any], position: int, gradient: Sum, out:
 
 def _copy(source: Tensor, target: Tensor) -> None:
     evaluate([Sum.of(source)], identity(accumulator_type(source.dtype), target.dtype), out=target)
-
-
-def _stacked(weights: Sequence[Tensor]) -> Tensor:
-    stacked = weights[0].new_empty((sum(x.shape[0] for x in weights), weights[0].shape[1]), dtype=weights[0].dtype)
-    for weight, stop in zip(weights, itertools.accumulate(x.shape[0] for x in weights), strict=True):
-        _copy(weight, stacked[stop - weight.shape[0] : stop])
-    return stacked

@@ -20,6 +20,7 @@ def derivative_of(
     where it `restates`, the epilogue's own result.
     """
     program, count = product.epilogue.program, max(len(product.columns), 1)
+    program = _times_slope(program.inputs[0], program.outputs[0].dtype) if saves_slope(product) else program
     width = product.columns[0].stop - product.columns[0].start if product.columns else None
     wanted = [Wanted(index, dtype) for index in range(count)]
     for index, (place, shape) in enumerate(product.epilogue.arguments, count):
@@ -31,6 +32,36 @@ def derivative_of(
         if (bias := columns.layer.bias) is not None and needs[bias]
     ]
     return _derivative(program, tuple(wanted), tuple(biases), restates)
+
+
+def saves_slope(product: Product) -> bool:
+    """Whether the epilogue is a plain activation, whose slope then takes the saved accumulator's place.
+
+    The slope shares most of its work with the activation. Worked out in the backward pass, beside the activation
+    again, it made that product twice as slow as a bare one.
+    """
+    program = product.epilogue.program
+    return len(product.columns) == len(program.inputs) == 1 and not program.group and _is_nonlinear(program)
+
+
+@functools.lru_cache(1024)
+def _is_nonlinear(program: Program) -> bool:
+    return 0 in derive(program, (Wanted(0, program.inputs[0]),), (0,), ()).used_inputs
+
+
+@functools.lru_cache(1024)
+def with_slope(program: Program, dtype: torch.dtype) -> Program:
+    """With its derivative as a second result."""
+    derivative, builder = derive(program, (Wanted(0, dtype),), (0,), ()), Builder(program.inputs)
+    one = builder.const(1.0, derivative.inputs[1])
+    return builder.finish([*builder.inline(program, [0]), *builder.inline(derivative, [0, one])])
+
+
+@functools.lru_cache(16)
+def _times_slope(accumulator: torch.dtype, result: torch.dtype) -> Program:
+    """`x * x.detach()`, whose derivative multiplies the gradient by what is saved."""
+    builder = Builder((accumulator,))
+    return builder.finish([Output(builder.emit("mul", accumulator, 0, builder.emit("detach", accumulator, 0)), result)])
 
 
 def _broadcast_axes(program: Program, index: int, shape: Sequence[int], width: int | None) -> tuple[int, ...]:

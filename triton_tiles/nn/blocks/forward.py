@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...epilogues.program import Output
 from .branch import INPUT, Branch, Columns, Product, Step, TracedEpilogue, layers_of
-from .derivatives import derivative_of
+from .derivatives import derivative_of, saves_slope, with_slope
 from .sums import Sum, as_matrix, cast, computed, evaluate, fits_in_a_tile, reshaped
 
 _SPILLING_GROUP = 128
@@ -52,11 +52,14 @@ class Pass:
 
     def restates(self, index: int) -> bool:
         """Whether a step's derivative computes the step's result again, for the next one's weight gradients."""
+        return self.reads_result(index) and not saves_slope(self.branch.steps[index][0])
+
+    def reads_result(self, index: int) -> bool:
         return any(map(self.trains_weights, self.branch.steps[index + 1 : index + 2]))
 
 
 class Forward(Pass):
-    """It saves accumulators, and never a step's result. Without `needs`, it is differentiable as the ops are."""
+    """It saves accumulators, or an activation's slope and result. Without `needs`, it is differentiable as the ops are."""
 
     def results(self) -> list[Tensor]:
         steps = self.branch.steps
@@ -67,6 +70,8 @@ class Forward(Pass):
                 term = self.dropped(Sum.of(x), adapter.dropout).addends[0], self.operand(adapter.down).t()
                 (self.saved[adapter],) = evaluate([Sum((term,))], adapter.scaled)
             results = [self._result(product, x, self.restates(index)) for product in step]
+            if self.reads_result(index) and not self.restates(index):
+                self.saved[step] = results[0]
         return [
             result.view(*self.leading, *view.columns).permute(view.order)
             for result, view in zip(results, self.branch.results, strict=True)
@@ -77,6 +82,9 @@ class Forward(Pass):
         if not product.columns:
             return as_matrix(evaluate([Sum.of(x)], program, args)[0])
         sums = [self._accumulator(columns, x) for columns in product.columns]
+        if saves_slope(product) and any(self.needs):
+            result, self.saved[product.columns[0]] = evaluate(sums, with_slope(program, dtype))
+            return result
         read = derivative_of(product, self.tensors, self.needs, dtype, restates).used_inputs if any(self.needs) else ()
         kept = [index for index in range(len(sums)) if index in read]
         # A group that waits for its own reduction and is then also stored would not fit in registers.

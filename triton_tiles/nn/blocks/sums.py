@@ -15,6 +15,7 @@ from ...epilogues.program import Builder, Program
 from ...ops.common.arguments import accumulator_type
 from ...ops.common.op import Call, FusedOp
 from ...ops.common.pointwise import pointwise
+from ...ops.gemm.chained import chained_call, chained_gemm
 from ...ops.gemm.op import gemm
 from ...plans.gemm.problem import widest_group
 
@@ -34,19 +35,37 @@ def evaluate(
     sums: Sequence[Sum], program: Program, args: Sequence[Tensor] = (), out: Tensor | None = None
 ) -> list[Tensor]:
     """`program(*sums, *args)`, with the first result in `out`. A pair of sums shares its last term's left operand."""
-    sums = [_with_one_term(each) for each in sums]
     if sums[0].terms and not fits_in_a_tile(program, len(sums)):
         sums = [Sum.of(computed(each, each.terms[0][0].dtype)) for each in sums]
-    if sums[0].terms:
-        op: FusedOp = gemm
-        operands, leading = [sums[0].terms[0][0], *(each.terms[0][1] for each in sums)], []
-        addends = [each.addends for each in sums]
+    op: FusedOp
+    if not sums[0].terms:
+        first, *others = (in_groups(each.addends[0], program) for each in sums)
+        rest, whole = _with_addends([each.addends[1:] for each in sums], args, program)
+        op, call = pointwise, Call([first], [*others, *rest], whole)
+    elif chained := _chained(sums, args, program):
+        op, call = chained_gemm, chained
     else:
-        first, *leading = (in_groups(each.addends[0], program) for each in sums)
-        op, operands, addends = pointwise, [first], [each.addends[1:] for each in sums]
-    program = _adding_first(program, tuple(map(len, addends)))
-    call = Call(operands, [*leading, *(in_groups(x, program) for each in addends for x in each), *args], program)
-    return list(op(call)) if out is None else [out, *op.run(call, in_groups(out, program))]
+        sums = [_with_one_term(each) for each in sums]
+        operands = [sums[0].terms[0][0], *(each.terms[0][1] for each in sums)]
+        op, call = gemm, Call(operands, *_with_addends([each.addends for each in sums], args, program))
+    if out is not None:
+        return [out, *op.run(call, in_groups(out, program))]
+    return op.run(call) if op is chained_gemm else list(op(call))
+
+
+def _chained(sums: Sequence[Sum], args: Sequence[Tensor], program: Program) -> Call | None:
+    if all(len(each.terms) == 1 for each in sums):
+        return None
+    terms = [each.terms[::-1] for each in sums]
+    return chained_call(terms, *_with_addends([each.addends for each in sums], args, program))
+
+
+def _with_addends(
+    addends: Sequence[Sequence[Tensor]], args: Sequence[Tensor], program: Program
+) -> tuple[list[Tensor], Program]:
+    """The arguments and the program that first add to each accumulator its `addends`."""
+    added = [in_groups(x, program) for each in addends for x in each]
+    return [*added, *args], _adding_first(program, tuple(map(len, addends)))
 
 
 def computed(total: Sum, dtype: torch.dtype) -> Tensor:

@@ -154,23 +154,14 @@ class FusedOp(abc.ABC):
 
     def executable(self, call: Call, out: Tensor | None = None) -> Executable:
         """The call's plan, ready to run."""
-        device = call.operands[0].device
-        inputs = [_describe(operand) for operand in call.operands]
-        inputs += [_describe_number(x) if checks.is_number(x) else _describe(x) for x in call.args]
-        description = (
-            device,
-            torch_private.sm_carve_out(),
-            call.program,
-            call.settings,
-            len(call.operands),
-            tuple(inputs),
-            None if out is None else _describe(out),
-            call.operands[0].dtype == torch.float32 and torch_private.tf32_is_allowed(),
-        )
+        device, description = call.operands[0].device, _describe_call(call, out)
         if tuner.open_blocks:
             tuner.tune(self, _job(*description), call.tensors, out)
         key = (self, description)
         return launch_cache.find(key) or launch_cache.keep(key, self._planned(_job(*description), device))
+
+    def job(self, call: Call) -> Job:
+        return _job(*_describe_call(call, None))
 
     def _planned(self, job: Job, device: torch.device) -> Executable:
         config = tuner.tuned_config(self, job, device)
@@ -227,6 +218,22 @@ def _describe(tensor: Tensor) -> _Description:
 
 def _describe_number(tensor: Tensor) -> _Description:
     return torch.float64 if tensor.dtype.is_floating_point else torch.int64, (), (), 0
+
+
+def _describe_call(call: Call, out: Tensor | None) -> tuple[Any, ...]:
+    """The arguments of `_job`."""
+    inputs = [_describe(operand) for operand in call.operands]
+    inputs += [_describe_number(x) if checks.is_number(x) else _describe(x) for x in call.args]
+    return (
+        call.operands[0].device,
+        torch_private.sm_carve_out(),
+        call.program,
+        call.settings,
+        len(call.operands),
+        tuple(inputs),
+        None if out is None else _describe(out),
+        call.operands[0].dtype == torch.float32 and torch_private.tf32_is_allowed(),
+    )
 
 
 def _job(

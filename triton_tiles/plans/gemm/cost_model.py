@@ -70,8 +70,15 @@ def _menu(problem: Problem) -> list[HopperConfig]:
         return [_SQUARE, _MEDIUM] if gated or problem.store.program.is_bit_sensitive else [_SQUARE, _MEDIUM, _SMALL]
     # A gated pair shares one panel.
     menu = [_LARGE, _PING_PONG, _MEDIUM] if gated else [_LARGE, _TWO_PANELS, _PING_PONG, _MEDIUM, _SMALL]
+    if not gated and _argument_bytes(problem) >= 4:  # too many for any other tile to stage
+        menu.insert(2, _SQUARE)
     # A lone warpgroup holds twice the rows of a wide group, and spills. It lost in every case that was timed.
     return [config for config in menu if config != _PING_PONG or problem.store.group < 64]
+
+
+def _argument_bytes(problem: Problem) -> int:
+    """For each element of the result."""
+    return sum(x.dtype.itemsize for x in problem.store.arguments if x.alignment and all(x.strides[-2:]))
 
 
 def _candidates(device: Device, problem: Problem) -> Iterator[HopperConfig]:

@@ -18,6 +18,13 @@ from ..strided import VECTOR_BYTES, Strided, ceil_div, dense_strides, merge_axes
 from .spec import GemmSpec, PackedLayout
 
 
+class Term(NamedTuple):
+    """One more product that is added to the accumulators: to those whose place in `bs` is not None."""
+
+    a: Strided
+    bs: tuple[Strided | None, ...]
+
+
 class Problem(NamedTuple):
     """A product to plan: `a` is (*batch, M, K), each of `bs` (*batch, K, N), and the store is (*batch, M, N)."""
 
@@ -30,10 +37,12 @@ class Problem(NamedTuple):
     # Of `a` and of `bs`, where they are interleaved. The stride along that axis is then from one group to the next.
     layouts: tuple[PackedLayout | None, PackedLayout | None] = (None, None)
     second_kernel: Store | None = None  # the epilogue, where no tile holds its groups and `store` writes bare sums
+    later: tuple[Term, ...] = ()  # only for the Hopper kernel
 
     def rows(self, start: int, count: int) -> "Problem":
         store = self.store.reshaped(lambda tensor: tensor.narrowed(-2, start, count))
-        return self._replace(a=self.a.narrowed(-2, start, count), store=store)
+        later = tuple(term._replace(a=term.a.narrowed(-2, start, count)) for term in self.later)
+        return self._replace(a=self.a.narrowed(-2, start, count), store=store, later=later)
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -41,7 +50,12 @@ class Problem(NamedTuple):
 
     @property
     def mnk(self) -> tuple[int, int, int]:
-        return self.a.shape[-2], self.bs[0].shape[-1], self.a.shape[-1]
+        return self.a.shape[-2], self.bs[0].shape[-1], sum(self.depths)
+
+    @property
+    def depths(self) -> list[int]:
+        """Each term's K."""
+        return [self.a.shape[-1], *(term.a.shape[-1] for term in self.later)]
 
     @property
     def accumulator(self) -> torch.dtype:

@@ -2,17 +2,19 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from ...kernels.gemm import wgmma
-from ...kernels.gemm.loaders import tma_a_tiles, tma_b_tiles
+from ...kernels.gemm.loaders import chained_a_tiles, chained_b_tiles, tma_a_tiles, tma_b_tiles
 from ...kernels.gemm.parts import Parts
-from ...kernels.gemm.pipeline import Panel
+from ...kernels.gemm.pipeline import Link, Panel
 from ...kernels.gemm.schedulers import Partition, make_persistent_scheduler
 from ...kernels.gemm.sm90 import Schedule, hopper_gemm
-from ...runtime.plan import Int
+from ...runtime.plan import Descriptor, Int
 from ..builder import PlanBuilder
 from ..names import kernel_name
 from ..store import store_stage
@@ -26,7 +28,7 @@ _CORNER_STEP = 16  # elements, which keeps the alignment of any type
 
 def launch_hopper(builder: PlanBuilder, problem: Problem, config: HopperConfig, why: str) -> None:
     """Add the launches of one configuration. TMA must be able to read the operands."""
-    m, n, k = problem.mnk
+    m, n, _ = problem.mnk
     if config.tail:
         start, tail = config.tail
         launch_hopper(builder, problem.rows(0, start), config._replace(tail=None), why)
@@ -38,10 +40,11 @@ def launch_hopper(builder: PlanBuilder, problem: Problem, config: HopperConfig, 
     step_bytes = config.step_bytes(problem)
     tile = (config.rows, config.columns // len(problem.bs), step_bytes // problem.a.dtype.itemsize)
     tiles = math.prod(problem.batch) * ceil_div(m, tile[0]) * ceil_div(n, tile[1])
-    panels = (*_a_panel(problem.a, config.rows, tile[2]), _b_panels(problem, config, tile[2]))
-    partition, splits = _partition(problem, config, ceil_div(k, tile[2]), tiles)
+    panels = (*_a_panel(problem, config.rows, tile[2]), _b_panels(problem, config, tile[2]))
+    partition, splits = _partition(problem, config, _k_ends(problem, tile[2])[-1] // tile[2], tiles)
     mma = wgmma.PROMOTED if problem.promotes else wgmma.PLAIN
-    parts = Parts(make_persistent_scheduler, tma_a_tiles, tma_b_tiles, mma)
+    loaders = (chained_a_tiles, chained_b_tiles) if problem.later else (tma_a_tiles, tma_b_tiles)
+    parts = Parts(make_persistent_scheduler, *loaders, mma)
     programs = min(tiles * splits, builder.device.multiprocessors)
     # Small tiles wait for their fetches, and the two SMs of a TPC wait less if they fetch the same columns.
     shares_columns = config.rows == 64 and m > 64 and splits == 1
@@ -49,12 +52,17 @@ def launch_hopper(builder: PlanBuilder, problem: Problem, config: HopperConfig, 
 
     with split_k(builder, problem, splits) as store:
         memory = divide_memory(builder.device.shared_bytes, store, config, (config.rows + config.columns) * step_bytes)
-        store, staging = staged(store, memory, config.rows)
+        store, staging = staged(store, memory, config)
         schedule = Schedule(tile, memory.stages, config.consumers)
         options = {"num_warps": config.consumer_warps, **builder.overlap, **store.options}
         if config.consumer_warps * config.consumers == 8:
             options["maxnreg"] = 168  # an even share for three warpgroups, until the producer gives most of its up
-        traits = (config.schedule, "splitk" * (splits > 1), "promoted" * problem.promotes)
+        traits = (
+            config.schedule,
+            "splitk" * (splits > 1),
+            "promoted" * problem.promotes,
+            "chained" * bool(problem.later),
+        )
         name = kernel_name("sm90_gemm", tile, *traits, program=store.program)
         with store_stage(builder, store, tile[:2]) as stage:
             sizes = (tuple(map(Int, store.shape[:-2])), Int(m), Int(n))
@@ -62,27 +70,39 @@ def launch_hopper(builder: PlanBuilder, problem: Problem, config: HopperConfig, 
             builder.launch(hopper_gemm, programs, arguments, why, name=name, cluster=cluster, **options)
 
 
-def _panel(operands: list[Strided], start: int, width: int, depth: int) -> Panel:
-    """A panel of operands that are (*batch, M or N, K), and share the `width`."""
-    share, k_major = width // len(operands), all(operand.suits_tma for operand in operands)
-    descriptors = [x.descriptor(share, depth) if k_major else x.transposed().descriptor(depth, share) for x in operands]
-    return Panel(tuple(replace(x, rounds_to_tf32=x.dtype == torch.float32) for x in descriptors), k_major, start, width)
+def _k_ends(problem: Problem, depth: int) -> list[int]:
+    """Where each term ends along K. The next one starts with a new step."""
+    return list(itertools.accumulate(ceil_div(k, depth) * depth for k in problem.depths))
 
 
-def _a_panel(a: Strided, rows: int, depth: int) -> tuple[Panel, Int]:
+def _panel(
+    terms: Sequence[Sequence[Any]], k_ends: list[int], start: int, width: int, depth: int, rows_moved: int = 0
+) -> Panel:
+    """A panel of each term's operands, which are (*batch, M or N, K) or absent, and share the `width`."""
+    share, k_major = width // len(terms[0]), all(operand.suits_tma for operand in terms[0])
+
+    def described(x: Strided) -> Descriptor:
+        descriptor = x.descriptor(share, depth) if k_major else x.transposed().descriptor(depth, share)
+        return replace(descriptor, rounds_to_tf32=x.dtype == torch.float32, rows_moved=rows_moved or None)
+
+    first, *later = (tuple(described(x or next(filter(None, term))) for x in term) for term in terms)
+    links = zip(k_ends, later, (tuple(x is None for x in term) for term in terms[1:]), strict=False)
+    return Panel(first, k_major, start, width, tuple(Link(Int(k, 16), *rest) for k, *rest in links))
+
+
+def _a_panel(problem: Problem, rows: int, depth: int) -> tuple[Panel, Int]:
     """The panel of A, and how many quarters of its rows are loaded."""
-    panel = _panel([a], 0, rows, depth)
-    quarters = min(ceil_div(4 * a.shape[-2], rows), 4) if panel.k_major else 4
-    if quarters < 4:
-        panel = panel._replace(descriptors=(replace(panel.descriptors[0], rows_moved=rows * quarters // 4),))
-    return panel, Int(quarters)
+    quarters = min(ceil_div(4 * problem.a.shape[-2], rows), 4) if problem.a.suits_tma else 4
+    terms = [[problem.a], *([term.a] for term in problem.later)]
+    return _panel(terms, _k_ends(problem, depth), 0, rows, depth, rows * (quarters % 4) // 4), Int(quarters)
 
 
 def _b_panels(problem: Problem, config: HopperConfig, depth: int) -> tuple[Panel, ...]:
     if len(problem.bs) > 1 and len(config.panel_widths) > 1:
         raise ValueError(f"a pair of weights shares one panel, so it cannot have {config.columns} columns")
-    bs, starts = [b.transposed() for b in problem.bs], itertools.accumulate(config.panel_widths, initial=0)
-    return tuple(_panel(bs, start, width, depth) for start, width in zip(starts, config.panel_widths, strict=False))
+    terms = [[b and b.transposed() for b in bs] for bs in (problem.bs, *(term.bs for term in problem.later))]
+    spans = zip(itertools.accumulate(config.panel_widths, initial=0), config.panel_widths, strict=False)
+    return tuple(_panel(terms, _k_ends(problem, depth), start, width, depth) for start, width in spans)
 
 
 def _last_corner(problem: Problem, config: HopperConfig) -> tuple[int, ...]:

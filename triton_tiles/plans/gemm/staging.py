@@ -5,13 +5,16 @@ The store stage's buffers and the pipeline's stages compete for the same memory.
 
 from typing import NamedTuple
 
+import torch
+
 from ...kernels.gemm.store_stage import Staging
 from ...language import StoreStage
 from ..store import Store
-from ..strided import VECTOR_BYTES, Strided
+from ..strided import COUNTING, VECTOR_BYTES, Strided
 from .sm90_config import HopperConfig
 
 _BARRIER_BYTES = 512
+_LOOKAHEAD_REGISTERS = 32  # of a consumer's 232, beside an accumulator of 128
 _FEWEST_STAGES, _MOST_STAGES = 3, 8
 _NARROWEST_CHUNK, _WIDEST_CHUNK = 32, 64  # columns, unless a group has more
 
@@ -27,8 +30,12 @@ class MemoryDivision(NamedTuple):
     slots: int
 
 
+def _has_rows(tensor: Strided) -> bool:
+    return tensor.strides[-1] == 1 and tensor.strides[-2] != 0 and not tensor.grouping
+
+
 def _is_stageable(tensor: Strided) -> bool:
-    return tensor.suits_tma and tensor.strides[-1] == 1 and tensor.strides[-2] != 0
+    return tensor.suits_tma and _has_rows(tensor)
 
 
 def _one_group(tensor: Strided) -> Strided | None:
@@ -84,17 +91,31 @@ def divide_memory(available: int, store: Store, config: HopperConfig, stage_byte
         (arguments or results).pop()
 
 
-def staged(store: Store, memory: MemoryDivision, rows: int) -> tuple[Store, Staging]:
-    """Put first the arguments and results that TMA moves, and describe them to it."""
+def unstaged_rows(store: Store, memory: MemoryDivision) -> list[int]:
+    """The full-size arguments whose rows are contiguous, and that TMA does not move."""
+    return [
+        index
+        for index, x in enumerate(store.arguments)
+        if index not in memory.arguments and _has_rows(x) and x.slot != COUNTING and x.dtype != torch.bool
+    ]
+
+
+def staged(store: Store, memory: MemoryDivision, config: HopperConfig) -> tuple[Store, Staging]:
+    """Put first the arguments and results that TMA moves, and describe them to it. Prefetched arguments come next."""
+    rows, prefetched = config.rows, unstaged_rows(store, memory)
+    chunk_bytes = rows * memory.chunk_columns * sum(store.arguments[index].dtype.itemsize for index in prefetched)
+    lookahead = _LOOKAHEAD_REGISTERS * 4 * 32 * config.consumer_warps // chunk_bytes if prefetched else 0
+    lookahead = min(lookahead, config.columns // store.accumulators // memory.chunk_columns)
     store = store.reordered(
-        [*memory.arguments, *(index for index in range(len(store.arguments)) if index not in memory.arguments)],
+        list(dict.fromkeys([*memory.arguments, *prefetched, *range(len(store.arguments))])),
         sorted(range(len(store.results)), key=lambda index: index not in memory.results),
     )
     moved = store.arguments[: len(memory.arguments)]
     arguments = tuple((_one_group(x) or x).descriptor(rows, memory.chunk_columns) for x in moved)
     results = tuple(x.descriptor(rows, memory.block_columns) for x in store.results[: len(memory.results)])
     shared = sum(x.grouping is not None for x in moved)
-    return store, Staging(arguments, results, memory.chunk_columns, memory.block_columns, memory.slots, shared)
+    sizes = memory.chunk_columns, memory.block_columns, memory.slots
+    return store, Staging(arguments, results, *sizes, shared, len(prefetched), lookahead)
 
 
 def unstaged(stage: StoreStage, staging: Staging) -> StoreStage:
