@@ -75,10 +75,9 @@ def _bounded(x: Tensor, bound: Value, below: bool) -> Tensor:
 def _clamp(x: Tensor, min: Value | None = None, max: Value | None = None) -> Tensor:
     y = x if min is None else _bounded(x, min, below=True)
     y = y if max is None else _bounded(y, max, below=False)
-    between_tensors = x.is_floating_point() and isinstance(min, Tensor) and isinstance(max, Tensor)
-    if between_tensors and not _first_takes_ties(torch.clamp):
-        return where((x == min) & (x == max), x, y)  # a tie of all three is not shared
-    return y
+    if not (x.is_floating_point() and isinstance(min, Tensor) and isinstance(max, Tensor)):
+        return y
+    return y if _first_takes_ties(torch.clamp) else where((x == min) & (x == max), x, y)  # x takes a tie of all three
 
 
 def stop_gradient_at(clamped: Tensor, number: Tensor) -> None:
