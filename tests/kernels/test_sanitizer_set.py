@@ -13,6 +13,7 @@ import torch
 import triton
 
 import triton_tiles as tt
+from tests.kernels.gemm import test_chained as chained
 from tests.ops.depthwise import helpers as depthwise
 from tests.ops.loss import reference as losses
 from tests.support import DEVICE, configured, kernels_of, laid_out, quarters, recording
@@ -161,6 +162,8 @@ CASES = [
     case("a gated pair with biases", "hopper_gemm", gated_pair),
     case("groups in the store stage", "hopper_gemm", groups, HopperConfig(128, 128), 64),
     case("groups in a second kernel", "pointwise pointwise_down_rows", groups, None, 24),
+    case("chained", "hopper_gemm", chained.a_pair_with_terms_of_its_own, HopperConfig(128, 256)),
+    case("prefetched arguments", "hopper_gemm", chained.prefetched_arguments, HopperConfig(128, 256)),
     hopper("split-K", HopperConfig(64, 128, splits=3), 131, 264, 328),
     hopper("uneven split-K", HopperConfig(128, 192, uneven=2), 131, 264, 328),
     hopper(

@@ -1,13 +1,17 @@
 """Stand-ins for the dictionaries, lists and context variables that a traced `forward` reads."""
 
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from .graph import refuse
-from .guards import MISSING
+from .guards import MISSING, Guards
 
-if TYPE_CHECKING:
-    from .watching import Watcher
+
+class Reader(Protocol):
+    guards: Guards
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        """A stand-in for the attribute, which is guarded from now on."""
 
 
 class Namespace:
@@ -31,7 +35,7 @@ class WatchedList(list[Any]):
 class WatchedDict:
     """A dictionary whose items can be read by name."""
 
-    def __init__(self, watcher: "Watcher", items: dict[str, Any]) -> None:
+    def __init__(self, watcher: Reader, items: dict[str, Any]) -> None:
         self._watcher, self._namespace = watcher, Namespace(items)
 
     def get(self, name: str, default: Any = None) -> Any:
@@ -58,7 +62,7 @@ class WatchedDict:
 class WatchedVariable:
     """A context variable. What the `forward` sets stays in `values`, which it must have reset by its end."""
 
-    def __init__(self, watcher: "Watcher", variable: ContextVar[Any]) -> None:
+    def __init__(self, watcher: Reader, variable: ContextVar[Any]) -> None:
         self._watcher, self._variable, self.values = watcher, variable, list[Any]()
 
     def get(self) -> Any:

@@ -10,7 +10,7 @@ from .branch import INPUT, Branch, Columns, Product, Step, TracedEpilogue, layer
 from .derivatives import derivative_of, saves_slope, with_slope
 from .sums import Sum, as_matrix, cast, computed, evaluate, fits_in_a_tile, reshaped
 
-_SPILLING_GROUP = 128
+_WIDEST_UNSPILLED_GROUP = 128  # columns, in a product's registers. Storing the accumulator too takes twice as many.
 
 
 class Pass:
@@ -87,8 +87,7 @@ class Forward(Pass):
             return result
         read = derivative_of(product, self.tensors, self.needs, dtype, restates).used_inputs if any(self.needs) else ()
         kept = [index for index in range(len(sums)) if index in read]
-        # A group that waits for its own reduction and is then also stored would not fit in registers.
-        if fits_in_a_tile(program, len(sums)) and not (kept and program.group >= _SPILLING_GROUP):
+        if fits_in_a_tile(program, len(sums)) and program.group * (2 if kept else 1) <= _WIDEST_UNSPILLED_GROUP:
             saving = program.giving([*program.outputs, *(Output(index, dtype) for index in kept)])
             result, *accumulators = evaluate(sums, saving, args)
         else:
