@@ -4,7 +4,7 @@ The constants are a least-squares fit to sustained timings on an H100 and an H20
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ...runtime.device import Device
 from ..strided import CACHE_LINE_BYTES, VECTOR_BYTES, Strided, ceil_div
@@ -32,6 +32,7 @@ _COPIED_MEGABYTE = 0.718
 _PARTIAL_MEGABYTE = 0.515
 _GIGAFLOP = 1.4  # at the power limit
 
+_COLUMN_REDUCTION, _PREFETCHED_BYTE = 10, 10  # an epilogue's operations that each is worth
 _SHARED_PORT = 1.59  # how much slower an SM fetches while the other in its TPC does: they share a port
 _L2_SATURATED_BY = 64.0  # multiprocessors that fetch at full speed
 _IDLE_BANDWIDTH = 0.1  # what memory loses for an idle multiprocessor, as a share of that one's part
@@ -70,15 +71,14 @@ def _menu(problem: Problem) -> list[HopperConfig]:
         return [_SQUARE, _MEDIUM] if gated or problem.store.program.is_bit_sensitive else [_SQUARE, _MEDIUM, _SMALL]
     # A gated pair shares one panel.
     menu = [_LARGE, _PING_PONG, _MEDIUM] if gated else [_LARGE, _TWO_PANELS, _PING_PONG, _MEDIUM, _SMALL]
-    if not gated and _argument_bytes(problem) >= 4:  # too many for any other tile to stage
-        menu.insert(2, _SQUARE)
-    # A lone warpgroup holds twice the rows of a wide group, and spills. It lost in every case that was timed.
-    return [config for config in menu if config != _PING_PONG or problem.store.group < 64]
+    # A lone warpgroup spills on a wide group, and a short main loop cannot hide its work on five tensors.
+    if problem.store.group >= 64 or (len(_full_size(problem.store.tensors)) >= 5 and problem.mnk[2] < 1536):
+        menu[menu.index(_PING_PONG)] = _SQUARE
+    return menu
 
 
-def _argument_bytes(problem: Problem) -> int:
-    """For each element of the result."""
-    return sum(x.dtype.itemsize for x in problem.store.arguments if x.alignment and all(x.strides[-2:]))
+def _full_size(tensors: Sequence[Strided]) -> list[Strided]:
+    return [x for x in tensors if all(x.strides[-2:])]
 
 
 def _candidates(device: Device, problem: Problem) -> Iterator[HopperConfig]:
@@ -158,8 +158,12 @@ def _product_time(device: Device, problem: Problem, config: HopperConfig) -> flo
     )
     main_loop = math.ceil(steps * share) * max(step, fetch * (_SHARED_PORT if in_use > 0.5 else 1))
     operations = sum(8 if node.op in _SPECIAL_FUNCTIONS else node.op != "const" for node in store.program.nodes)
-    full_size = [x for x in store.tensors if all(x.strides[-2:])]
+    full_size = _full_size(store.tensors)
     operations += 4 * (len(full_size) + len(store.results) - 2)
+    operations += _COLUMN_REDUCTION * sum(x.strides[-2] == 0 and x.strides[-1] != 0 for x in store.results)
+    if config != _SQUARE:  # which alone has room to stage four bytes for each element
+        loaded = sum(x.dtype.itemsize for x in _full_size(store.arguments) if x.alignment and not x.grouping)
+        operations += _PREFETCHED_BYTE * max(loaded - 2, 0)
     elements = config.rows * config.columns / 1000
     storing = elements * (_STORED_KILO_ELEMENT + _KILO_OPERATION * max(operations, 0) * (parts == 1))
     program = waves * (main_loop + storing)

@@ -83,12 +83,15 @@ def divide_memory(available: int, store: Store, config: HopperConfig, stage_byte
 
     widest = min(_WIDEST_CHUNK, config.panel_widths[-1] // store.accumulators)
     narrowest = min(widest, _NARROWEST_CHUNK)
+    fewest = _FEWEST_STAGES
     while True:
         choices = [with_buffers(*buffers) for buffers in ((widest, 2), (narrowest, 2), (narrowest, 1))]
         best = max(choices, key=lambda memory: min(memory.stages, 4))
-        if best.stages >= _FEWEST_STAGES or not (arguments or results):
+        if best.stages >= fewest or not (arguments or results):
             return best
         (arguments or results).pop()
+        # A ping-pong that prefetches one argument gains more from another stage than from staging the others.
+        fewest = _FEWEST_STAGES + (config.consumers == 2 and bool(arguments))
 
 
 def unstaged_rows(store: Store, memory: MemoryDivision) -> list[int]:
