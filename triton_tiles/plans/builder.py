@@ -37,7 +37,7 @@ class PlanBuilder:
         return Strided(slot, dtype, buffers[-1].shape, buffers[-1].strides)
 
     @property
-    def overlap(self) -> dict[str, bool]:
+    def overlap(self) -> dict[str, Any]:
         """Options for a kernel that calls `await_earlier_kernels`. Any other kernel would race with them."""
         return {"launch_pdl": True} if self.device.capability >= 90 else {}
 

@@ -38,6 +38,18 @@ def test_a_repeated_call_uses_its_own_values_and_is_not_checked_again(grad):
         check(2.5)
 
 
+def test_the_latest_entry_serves_only_tensors_with_its_signature(device):
+    x, w = quarters(8, 8), quarters(8, 8)
+    launch_cache.keep_as_latest(purpose := object(), [x, w], "entry")
+    assert launch_cache.find_latest(purpose, [w.clone(), x]) == "entry"
+    misaligned = quarters(65)[1:].view(8, 8)
+    for other in (x.t(), x[:4], x.half(), torch._neg_view(x), misaligned, x.clone().requires_grad_(), x.to("meta")):
+        assert launch_cache.find_latest(purpose, [other, w]) is None
+    for mode in (torch.no_grad(), torch.autocast(device), FlopCounterMode(display=False), tt.autotune()):
+        with mode:
+            assert launch_cache.find_latest(purpose, [x, w]) is None
+
+
 def test_every_difference_is_noticed(device):
     x, w, v = quarters(8, 8), quarters(8, 8), quarters(8)
     expected = x @ w.t()

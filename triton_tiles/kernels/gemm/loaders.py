@@ -105,7 +105,7 @@ class ChainedTileIterator:
     @gluon.jit
     def load_link(self, number: gl.constexpr, stage: gl.tensor, full: gl.shared_memory_descriptor) -> None:
         """From link `number`, or a later one."""
-        if number + 1 == len(self.first.buffer.panel.links):
+        if number + 1 == len(self.first.buffer.panel.links):  # noqa: SIM114 - this one is decided when compiling
             self.load_blocks(self.first.buffer.panel.links[number], stage, full)
         elif self.first.k < self.first.buffer.panel.links[number + 1].k_start:
             self.load_blocks(self.first.buffer.panel.links[number], stage, full)

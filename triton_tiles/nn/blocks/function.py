@@ -59,18 +59,25 @@ def _backward(
 
 def _launch(purpose: Hashable, run: _Pass, given: list[Any]) -> tuple[list[Any], Sequence[Hashable]]:
     """`run(given)`, through the launch cache where the tensors are plain ones. It may use `given` up."""
-    key = launch_cache.signature(purpose, given)[0]
-    if (found := launch_cache.find(key)) is None:
-        if key is None or not torch_private.can_skip_dispatcher(given):
-            return run(given)
-        names: list[Hashable] = []
+    if (found := launch_cache.find_latest(purpose, given)) is None:
+        key = launch_cache.signature(purpose, given)[0]
+        if (found := launch_cache.find(key)) is None:
+            if key is None or not torch_private.can_skip_dispatcher(given):
+                return run(given)
+            found = launch_cache.keep(key, _planned(run, given))
+            launch_cache.keep_as_latest(purpose, given, found)
+    launches, names = found
+    return (launches.run(given), names) if launches else run(given)
 
-        def results(described: Sequence[Any]) -> list[Any]:
-            values, names[:] = run(described)
-            return values
 
-        found = launch_cache.keep(key, (LaunchList.of(results, given), names))
-    return found[0].run(given), found[1]
+def _planned(run: _Pass, given: list[Any]) -> tuple[LaunchList | None, Sequence[Hashable]]:
+    names: list[Hashable] = []
+
+    def results(described: Sequence[Any]) -> list[Any]:
+        values, names[:] = run(described)
+        return values
+
+    return LaunchList.of(results, given), names
 
 
 def _differentiable_gradients(

@@ -30,7 +30,7 @@ def is_linear(module: nn.Module) -> bool:
 def parts_of(module: Any) -> LinearParts | None:
     """None unless calling the module comes to just these parts. Each call of a block asks again."""
     if isinstance(module, Linear | Conv1D):
-        return LinearParts(module) if is_plain_layer(module) else None
+        return LinearParts(module) if is_plain_layer(module) else None  # type: ignore[arg-type]
     if (
         is_watched(module)
         or as_shipped(type(module)) is None

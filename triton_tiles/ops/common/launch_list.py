@@ -63,7 +63,7 @@ class LaunchList:
 
     def append_view(self, x: "Described", layout: Tensor) -> Any:
         """Add a step that takes a view with an address of its own, and describe it."""
-        offset = layout.storage_offset()
+        offset = int(layout.storage_offset())
         self._steps.append((partial(_offset_view, layout.shape, layout.stride(), offset), [x.slot], []))
         return self._new_slot(layout.shape, layout.stride(), x.dtype, x.device, x.address + offset * x.dtype.itemsize)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -51,6 +51,13 @@ def can_skip_dispatcher(tensors: Iterable[torch.Tensor]) -> bool:
     return is_plain_eager() and all(
         type(x) in PLAIN_TYPES and torch._C._dispatch_keys(x).raw_repr() in _PLAIN_KEYS for x in tensors
     )
+
+
+def guard_on(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Dynamo's check that as many distinct tensors are like these in everything but their addresses and values."""
+    sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def _plain_keys() -> frozenset[int]:

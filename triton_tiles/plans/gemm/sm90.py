@@ -87,7 +87,7 @@ def _panel(
 
     first, *later = (tuple(described(x or next(filter(None, term))) for x in term) for term in terms)
     links = zip(k_ends, later, (tuple(x is None for x in term) for term in terms[1:]), strict=False)
-    return Panel(first, k_major, start, width, tuple(Link(Int(k, 16), *rest) for k, *rest in links))
+    return Panel(first, k_major, start, width, tuple(Link(Int(k, 16), blocks, absent) for k, blocks, absent in links))
 
 
 def _a_panel(problem: Problem, rows: int, depth: int) -> tuple[Panel, Int]:
