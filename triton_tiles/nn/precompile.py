@@ -64,7 +64,9 @@ def can_rehearse(model: nn.Module) -> bool:
 
 
 def _runs_only_libraries(module: nn.Module) -> bool:
-    forwards = [vars(base)["forward"] for base in type(module).__mro__ if "forward" in vars(base)]
+    # A mixin's subclass calls its original's present `forward`, but wraps the one that it was made with.
+    members = [vars(base) for base in type(module).__mro__ if "_original" not in vars(base)]
+    forwards = [each["forward"] for each in members if "forward" in each]
     forwards += [inspect.unwrap(forward) for forward in forwards]
     packages = {getattr(forward, "__globals__", {}).get("__name__", "").partition(".")[0] for forward in forwards}
     return packages <= _LIBRARIES and "forward" not in vars(module) and module._compiled_call_impl is None
