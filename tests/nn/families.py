@@ -1,9 +1,12 @@
 """Tiny models of many families, with random weights, and a batch for each."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
 
+import triton_tiles as tt
 from tests.support import DEVICE
 
 VOCABULARY = 48
@@ -58,6 +61,12 @@ def _classifier(family):
     return pytest.importorskip("timm").create_model(name, num_classes=8, **options)
 
 
+def twins(family="llama", **options):
+    """A converted model, and the same one as it was."""
+    theirs = tiny(family, **options)
+    return tt.nn.convert(copy.deepcopy(theirs)), theirs
+
+
 def tokens(batch=2, length=5):
     return torch.randint(3, VOCABULARY, (batch, length), generator=torch.Generator().manual_seed(0)).to(DEVICE)
 
@@ -66,7 +75,8 @@ def loss_and_gradients(model, autocast=None, **options):
     trained = [x for x in model.parameters() if x.requires_grad]
     with torch.autocast(DEVICE, autocast, enabled=autocast is not None):
         if hasattr(model, "config"):
-            loss = model(input_ids=tokens(), labels=tokens(), **options).loss
+            ids = options.pop("input_ids", tokens())
+            loss = model(input_ids=ids, **{"labels": ids} | options).loss
         else:
             images = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
             loss = model(images.to(trained[0])).logsumexp(-1).mean()
@@ -78,3 +88,42 @@ def with_lora(model, **options):
     torch.manual_seed(0)
     options = {"r": 4, "target_modules": "all-linear", "init_lora_weights": False} | options
     return peft.get_peft_model(model, peft.LoraConfig(**options))
+
+
+def assert_agree(found, expected, tolerance=1e-4):
+    """In each tensor's norm. A gradient that is only rounding, as that of the keys' bias, is judged by the others."""
+    floor = 0.01 * max(x.norm().item() for x in expected if x.ndim)
+    for index, (mine, its) in enumerate(zip(found, expected, strict=True)):
+        assert mine.shape == its.shape
+        error = (mine.double() - its.double()).norm().item() / (its.double().norm().item() + floor)
+        assert error <= tolerance, f"tensor {index} is off by {error:.3g} of its norm"
+
+
+def assert_train_alike(ours, theirs, **options):
+    assert_agree(loss_and_gradients(ours, **options), loss_and_gradients(theirs, **options))
+
+
+def fused_steps(block):
+    """The branches of a block's last trace, with " | " between them. None if it has none.
+
+    A step is "norm", "gated", or its number of results: "norm 3" is a norm and then queries, keys and values.
+    """
+    names = {(0,): "norm", (2,): "gated"}
+    if (traces := vars(block).get("_traces")) is None or traces.latest is None:
+        return None
+    branches = [[tuple(len(x.columns) for x in step) for step in branch.steps] for branch in traces.latest.branches]
+    return " | ".join(" ".join(names.get(step, str(len(step))) for step in steps) for steps in branches) or None
+
+
+def autograd_nodes(result):
+    """The names of all nodes behind a tensor."""
+    seen, pending = set(), [result.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [source for source, _ in node.next_functions]
+    return [node.name() for node in seen]
+
+
+def branches_behind(result):
+    return autograd_nodes(result).count("_BranchFunctionBackward")

@@ -17,8 +17,10 @@ def converted(model):
 
 
 def launches(model, x):
-    with recording() as plans, torch.no_grad():
-        model(x)
+    with torch.no_grad():
+        model(x)  # on a GPU, the first call is also rehearsed
+        with recording() as plans:
+            model(x)
     return len(plans)
 
 
@@ -41,9 +43,13 @@ def timm_mlp(**options):
 
 
 def activation_ran(model, x):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    model(x)  # a block's first call traces the activation, which the profiler would see
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
         model(x)
-    return any(event.name in ("aten::gelu", "aten::silu", "aten::relu", "aten::tanh") for event in profile.events())
+    found = [
+        event for event in profile.events() if event.name in ("aten::gelu", "aten::silu", "aten::relu", "aten::tanh")
+    ]
+    return any(event.input_shapes[0][-1:] == [40] for event in found)  # the interpreter calls torch too, on tiles
 
 
 FUSED = {
@@ -56,28 +62,35 @@ FUSED = {
     "timm tanh": lambda: timm_mlp(act_layer=lambda: nn.GELU("tanh"), bias=(False, True)),
     "timm silu": lambda: timm_mlp(act_layer=nn.SiLU, drop=0.5).eval(),
 }
-UNFUSED = {
-    "unknown activation": lambda: gpt2_mlp(activation_function="tanh"),
+TWISTED = {
+    "another activation": lambda: gpt2_mlp(activation_function="tanh"),
     "inner norm": lambda: timm_mlp(norm_layer=nn.LayerNorm),
 }
 
 
-@pytest.mark.parametrize("name", FUSED | UNFUSED)
+@pytest.mark.parametrize("name", FUSED | TWISTED)
 def test_known_blocks(name):
-    theirs, x = (FUSED | UNFUSED)[name](), randn(2, 5, 16, grad=True)
+    theirs, x = (FUSED | TWISTED)[name](), randn(2, 5, 16, grad=True)
     ours = converted(theirs)
     assert isinstance(ours, type(theirs))
     assert_alike(ours, theirs, x, roundings=8)
-    assert (launches(ours, x), activation_ran(ours, x), activation_ran(theirs, x)) == (2, name in UNFUSED, True)
+    assert launches(ours, x) == 2 + (name == "inner norm")  # no tile holds a row of 40 as one group
+    assert (activation_ran(ours, x), activation_ran(theirs, x)) == (False, True)
 
 
-@pytest.mark.parametrize("make", [lambda: gpt2_mlp(resid_pdrop=0.5), lambda: timm_mlp(drop=0.5)], ids=["last", "inner"])
-def test_dropout_still_drops(make):
-    theirs, x, results = make(), randn(10, 16), []
-    for model in (converted(theirs), theirs):
-        torch.manual_seed(0)
-        results.append(model(x))
-    torch.testing.assert_close(*results)
+def test_dropout_still_drops():
+    theirs, x = gpt2_mlp(resid_pdrop=0.25), randn(100, 16)
+    found = converted(theirs)(x)
+    assert 0.2 < (found == 0).float().mean() < 0.3
+    torch.testing.assert_close(found, theirs.eval()(x) * (found != 0) / 0.75, rtol=1e-4, atol=1e-4)
+
+
+def test_dropout_between_the_layers_still_drops():
+    theirs, x = timm_mlp(drop=(0.25, 0.0), bias=(True, False)), randn(100, 16)
+    nn.init.eye_(theirs.fc2.weight)  # so the result shows the first of the hidden features
+    found = converted(theirs)(x)
+    assert 0.2 < (found == 0).float().mean() < 0.3
+    torch.testing.assert_close(found, theirs.eval()(x) * (found != 0) / 0.75, rtol=1e-4, atol=1e-4)
 
 
 def test_gradients_have_their_weights_layout():
@@ -148,7 +161,7 @@ def test_identity_ties_hooks_and_keys_are_kept():
     assert state() == before
     assert model[2].weight is model[0].weight
     assert launches(model, torch.arange(5, device=DEVICE)) == 2
-    assert seen == [model[1]]
+    assert seen == [model[1]] * 2
 
 
 def test_the_report_says_what_was_skipped_and_why(capsys):
