@@ -14,7 +14,7 @@ from . import foreign, fused_loss, layers
 from .blocks.candidates import may_be_block
 from .blocks.module import Block
 from .precompile import compile_at_first_call
-from .report import Outcome, describe, warning_for
+from .report import Outcome, describe, print_blocks, warning_for
 from .subclasses import Mixin, subclass_of, type_name
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -24,12 +24,13 @@ _CONV1D = "transformers.pytorch_utils.Conv1D"
 
 
 def convert(model: _Model, *, report: bool = False, fuse_loss: bool = False) -> _Model:
-    """Put the model's linear layers, depthwise convolutions and known MLP blocks on our kernels, and return it.
+    """Put the model's linear layers and depthwise convolutions on our kernels, fuse its blocks, and return it.
 
     It works in place, and only on exact types. Parameters, ties, hooks and `state_dict` keys stay as they are.
-    With `report`, it prints what will run on our kernels, and why the rest will not. Without, it warns of layers
-    that someone else's change keeps off them. With `fuse_loss`, a language model of transformers that is called
-    with labels computes its loss with `linear_cross_entropy`, and returns no logits.
+    With `report`, it prints what will run on our kernels and why the rest will not, and at the first call, what
+    was fused. Without, it warns of layers that someone else's change keeps off the kernels. With `fuse_loss`, a
+    language model of transformers that is called with labels computes its loss with `linear_cross_entropy`, and
+    returns no logits.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -48,6 +49,8 @@ def convert(model: _Model, *, report: bool = False, fuse_loss: bool = False) -> 
             print(f"The loss: {outcome}.")
         elif outcome != "fused":
             warnings.warn(f"fuse_loss: {outcome}", stacklevel=2)
+    if report:
+        print_blocks(model)
     compile_at_first_call(model)
     return model
 

@@ -4,11 +4,14 @@ import functools
 import inspect
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import FunctionType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import nn
+
+from .blocks.module import Block
 
 
 class Outcome(NamedTuple):
@@ -35,6 +38,45 @@ def describe(model: nn.Module, outcomes: Sequence[Outcome]) -> str:
     lines += [f"  converted  {_counted(group)}" for group in _grouped(converted)]
     lines += [f"  left       {_explained(group)}" for group in _grouped(x for x in outcomes if x.reason)]
     return "\n".join(lines)
+
+
+def print_blocks(model: nn.Module) -> None:
+    """What came of each block's latest trace. A block is traced when it is called, so this may have to wait."""
+    if blocks := list(_traced_blocks(model, "")):
+        print(_describe_blocks(blocks))
+    elif any(isinstance(module, Block) for module in model.modules()):
+        print("  The first call will say which blocks are fused.")
+        if _after_first_call not in model._forward_hooks.values():
+            model.register_forward_hook(_after_first_call)
+
+
+def _after_first_call(model: nn.Module, *_: Any) -> None:
+    if not torch.compiler.is_compiling():
+        for key in [key for key, hook in model._forward_hooks.items() if hook is _after_first_call]:
+            del model._forward_hooks[key]  # a handle would not follow the model through a copy or a pickle
+        blocks = _describe_blocks(list(_traced_blocks(model, "")))
+        print(f"{type(model).__name__}, as it was called:", blocks or "  no block was traced", sep="\n")
+
+
+def _traced_blocks(module: nn.Module, name: str) -> Iterator[tuple[str, Outcome]]:
+    """Each with its verdict. The children of a fused block are never called."""
+    if trace := getattr(vars(module).get("_traces"), "latest", None):
+        rest = f"all but {', '.join(trace.unfused)}" if trace.unfused else "all of it"
+        yield (
+            "fused" if trace.schedule else "not fused",
+            Outcome(name, module, type(module).__name__, trace.reason or rest),
+        )
+    if not (trace and trace.schedule):
+        for attribute, child in module.named_children():
+            yield from _traced_blocks(child, f"{name}.{attribute}" if name else attribute)
+
+
+def _describe_blocks(blocks: Sequence[tuple[str, Outcome]]) -> str:
+    return "\n".join(
+        f"  {verdict:9}  {_explained(group)}"
+        for verdict in ("fused", "not fused")
+        for group in _grouped(block for its, block in blocks if its == verdict)
+    )
 
 
 def warning_for(outcomes: Sequence[Outcome]) -> str | None:
@@ -70,7 +112,8 @@ def _count_parameters(modules: Iterable[nn.Module], recurse: bool = False) -> in
 
 def _is_bypassed(model: nn.Module, name: str) -> bool:
     owner, _, attribute = name.rpartition(".")
-    source, child = _source_of_methods(type(model.get_submodule(owner))), rf"\bself\.{re.escape(attribute)}"
+    kind: type = type(model.get_submodule(owner))
+    source, child = _source_of_methods(kind), rf"\bself\.{re.escape(attribute)}"
     return bool(re.search(child + r"\.weight\b", source)) and not re.search(child + r"\(", source)
 
 

@@ -1,6 +1,7 @@
 """The mixin that runs a block's schedule in place of its `forward`, for as long as the two compute the same."""
 
 import functools
+import operator
 import threading
 import weakref
 from collections.abc import Sequence
@@ -12,15 +13,16 @@ from torch import nn
 from ...ops.common import torch_private
 from ..subclasses import Mixin
 from .branch import Branch
-from .graph import Comparison, Untraceable
+from .graph import Comparison, Untraceable, is_view
 from .guards import Guards
-from .partition import partition
+from .partition import Partition, partition
 from .schedule import Schedule
 from .signature import Signature, describe_call
-from .tracing import Parameter, kind_of, trace
+from .tracing import Graph, Parameter, kind_of, trace
 
 MOST_TRACES = 32  # for one block. Past that, something that it reads keeps changing, and tracing cannot pay.
 
+_ATTENTION = ("update_cache", "scaled_dot_product_attention")
 _tracing = threading.Lock()
 
 
@@ -32,6 +34,7 @@ class Outcome(NamedTuple):
     comparisons: Sequence[Comparison]
     schedule: Schedule | None = None
     branches: Sequence[Branch] = ()
+    unfused: tuple[str, ...] = ()  # the names of the calls that the schedule makes outside its branches
     reason: str | None = None
 
     def parameters_if_valid(self, sizes: Sequence[int]) -> list[Any] | None:
@@ -82,9 +85,17 @@ def fuse(block: Any, signature: Signature, sizes: Sequence[int]) -> Outcome:
         try:
             if not (parts := partition(graph)).branches:
                 return outcome._replace(reason="it has nothing to fuse")
-            return outcome._replace(schedule=Schedule(graph, parts), branches=parts.branches)
+            unfused = _unfused_calls(block, graph, parts)
+            return outcome._replace(schedule=Schedule(graph, parts), branches=parts.branches, unfused=unfused)
         except Untraceable as refusal:
             return outcome._replace(reason=str(refusal))
+
+
+def _unfused_calls(block: nn.Module, graph: Graph, parts: Partition) -> tuple[str, ...]:
+    names = {id(module): name for name, module in block.named_modules()}
+    calls = [x for x in graph.nodes if x not in parts.fused and x.function not in (None, operator.getitem)]
+    found = [names.get(id(x.function), x.name) for x in calls if not is_view(x)]
+    return tuple(dict.fromkeys("attention" if name in _ATTENTION else name for name in found))
 
 
 class Block(Mixin):
