@@ -1,4 +1,4 @@
-"""Converted language models: a pretrained one's logits, and a small one's loss curve."""
+"""Converted language models: a pretrained one's logits and text, and a small one's loss curve."""
 
 import copy
 import os
@@ -10,14 +10,16 @@ import torch.nn.functional as F
 
 import triton_tiles as tt
 from bench.precompile import compiling_together
-from tests.support import DEVICE, assert_accurate, recording
+from tests.nn.families import fused_steps
+from tests.support import DEVICE, assert_accurate
 
 transformers = pytest.importorskip("transformers")
 
 PRETRAINED = "distilbert/distilgpt2"
 
 
-def test_pretrained_distilgpt2_gives_the_same_logits():
+def test_pretrained_distilgpt2_gives_the_same_logits_and_greedy_text():
+    """One call predicts every token of the text, as the interpreter would take half a minute for each in turn."""
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(PRETRAINED)
         model = transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.float32).to(DEVICE)
@@ -25,14 +27,16 @@ def test_pretrained_distilgpt2_gives_the_same_logits():
         if os.environ.get("REQUIRE_PRETRAINED"):
             raise
         pytest.skip(f"cannot load {PRETRAINED}: {error}")
-    tokens = tokenizer("It was the best of times, it was the worst of", return_tensors="pt").input_ids.to(DEVICE)
+    prompt = tokenizer("It was the best of times, it was the worst of", return_tensors="pt").to(DEVICE)
+    text = model.generate(**prompt, max_new_tokens=16, do_sample=False, pad_token_id=tokenizer.eos_token_id)
+    tokens, start = text[:, :-1], prompt.input_ids.shape[1]
     with torch.no_grad():
         exact, torchs = copy.deepcopy(model).double()(tokens).logits, model(tokens).logits
-        with recording() as plans:
-            ours = tt.nn.convert(model)(tokens).logits
-    assert len(plans) == 4 * model.config.n_layer + 1
+        ours = tt.nn.convert(model)(tokens).logits
+    assert {fused_steps(layer) for layer in model.transformer.h} == {"norm 3 | 1 | norm 1 1"}
     assert model.lm_head.weight is model.transformer.wte.weight
     assert_accurate(ours, exact, torchs, roundings=16)
+    assert torch.equal(ours.argmax(-1)[:, start - 1 :], text[:, start:])
     assert torch.equal(ours.argmax(-1), exact.argmax(-1))
 
 

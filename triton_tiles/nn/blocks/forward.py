@@ -59,7 +59,7 @@ class Pass:
 
 
 class Forward(Pass):
-    """It saves accumulators, or an activation's slope and result. Without `needs`, it is differentiable as the ops are."""
+    """Saves accumulators, or an activation's slope and result. Without `needs`, the ops' autograd applies."""
 
     def results(self) -> list[Tensor]:
         steps = self.branch.steps

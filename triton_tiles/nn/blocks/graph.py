@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor
 
+BELOW_SYMBOLS = 1000  # every symbolic size stands as a larger number
+
 
 class Untraceable(BaseException):
     """The `forward` does what a graph cannot hold. Not an `Exception`, which that `forward` might catch."""
@@ -55,14 +57,13 @@ class Symbols:
 
     def __init__(self, sizes: Sequence[int], avoided: Sequence[int]) -> None:
         """`sizes` are those of the call that is traced. No prime divides one of the `avoided`."""
-        primes = (
-            n for n in range(1009, 9999) if all(n % d for d in range(2, 100)) and all(x % n for x in avoided if x)
-        )
+        primes = (n for n in range(BELOW_SYMBOLS, 9999) if all(n % d for d in range(2, 100)))
+        primes = (n for n in primes if all(x % n for x in avoided if x))
         self.sizes, self.primes = sizes, [next(primes) for _ in sizes]
         self.comparisons: list[Comparison] = []
 
     def monomial(self, size: int) -> Monomial:
-        size, symbols = int.__int__(size), []
+        symbols = []
         for symbol, prime in enumerate(self.primes):
             while size and size % prime == 0:
                 size //= prime
@@ -72,33 +73,42 @@ class Symbols:
     def symbols_in(self, shape: Sequence[int]) -> set[int]:
         return {symbol for size in shape for symbol in self.monomial(size).symbols}
 
-    def size(self, value: int) -> int:
+    def size(self, value: int) -> "int | Size":
         """The size as the `forward` gets it."""
         return Size(value, self) if self.monomial(value).symbols else value
 
     def compare(self, compare: Callable[[int, int], bool], left: "Size", right: Any) -> Any:
-        if not isinstance(right, int):
+        if not isinstance(right, Size | int):
             refuse(f"compares a size with {type(right).__name__}")
-        sides = self.monomial(left), self.monomial(right) if isinstance(right, Size) else Monomial(right, ())
+        sides = (
+            self.monomial(left.value),
+            self.monomial(right.value) if isinstance(right, Size) else Monomial(right, ()),
+        )
         answer = compare(*(side.evaluate(self.sizes) for side in sides))
         self.comparisons.append(Comparison(compare, *sides, answer))
         return answer
 
 
-class Size(int):
-    """A symbolic size. It can be passed on, multiplied and compared."""
+class Size:
+    """A symbolic size. It can be passed on, multiplied and compared.
 
-    symbols: Symbols
+    It only claims to be an `int`, because floats and `math` would read a real one's value without asking.
+    """
 
-    def __new__(cls, value: int, symbols: Symbols) -> "Size":
-        self = super().__new__(cls, value)
-        self.symbols = symbols
-        return self
+    def __init__(self, value: int, symbols: Symbols) -> None:
+        self.value, self.symbols = value, symbols
 
-    def __mul__(self, other: Any) -> int:
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return int
+
+    def __index__(self) -> int:
+        return self.value
+
+    def __mul__(self, other: Any) -> "int | Size":
         if not isinstance(other, int):
             refuse("computes with a size")
-        return self.symbols.size(int.__mul__(self, other))
+        return self.symbols.size(self.value * operator.index(other))
 
     __rmul__ = __mul__
 
@@ -119,7 +129,7 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
 for _name in ("add", "sub", "floordiv", "truediv", "mod", "divmod", "pow", "lshift", "rshift", "and", "or", "xor"):
     for _side in ("", "r"):
         setattr(Size, f"__{_side}{_name}__", lambda *_: refuse("computes with a size"))
-for _name in ("neg", "abs", "invert", "int", "float", "hash", "round", "ceil", "floor"):
+for _name in ("neg", "abs", "invert", "int", "float", "hash", "round", "ceil", "floor", "trunc"):
     setattr(Size, f"__{_name}__", lambda *_: refuse("computes with a size"))
 
 

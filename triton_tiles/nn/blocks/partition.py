@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -76,7 +76,7 @@ class _Finder:
         later = _descendants([y for step in steps for x in step for y in x.region.nodes if not y.is_parameter])
         while layers := self._layers(source, exclusively=bool(steps)):
             later |= _descendants(layers)
-            if (products := self._products(layers, lambda x: x not in later)) is None:
+            if (products := self._products(layers, later)) is None:
                 break
             steps.append(products)
             if len(products) > 1:
@@ -89,12 +89,12 @@ class _Finder:
         suits = tuple(source.value.shape[:-1]) == self._leading and len({x.value.dtype for x in layers}) == 1
         return layers if suits and not (exclusively and len(layers) < len(source.users)) else []
 
-    def _products(self, layers: Sequence[LinearNode], is_available: Callable[[Node], bool]) -> list[Found] | None:
+    def _products(self, layers: Sequence[LinearNode], later: set[Node]) -> list[Found] | None:
         pieces = [piece for x in layers for piece in self._pieces(Piece(x, 0, x.value.shape[-1], x))]
 
         def found(*sources: Piece) -> Found | None:
             nodes, dtype = [x.node for x in sources], layers[0].value.dtype
-            region = find_region(nodes, self._nodes, self._leading, dtype, is_available)
+            region = find_region(nodes, self._nodes, self._leading, dtype, lambda x: x not in later)
             return region and Found(sources, region)
 
         if len(pieces) == 2 and len({x.stop - x.start for x in pieces}) == 1 and (gated := found(*pieces)):

@@ -5,6 +5,7 @@ inside it is nothing at all.
 """
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -24,7 +25,8 @@ _ROWS = 10007  # of the tensors that an epilogue is traced on, and unlike any nu
 _PERMUTES = {"transpose", "permute", "movedim", "swapaxes"}
 _RESHAPES = {"reshape", "flatten", "unflatten", "unsqueeze"}
 REDUCTIONS = {"mean", "sum", "var", "layer_norm", "rms_norm"}
-_ACROSS_COLUMNS = {"getitem", "cat", "concat", "stack", "chunk", "split", "unbind", *REDUCTIONS}
+_DIM_POSITIONS = dict.fromkeys(("cat", "concat", "stack", "unbind", "mean", "sum", "var"), 1) | {"chunk": 2, "split": 2}
+_ACROSS_COLUMNS = {"getitem", *_DIM_POSITIONS, *REDUCTIONS}
 _ELEMENTWISE = {"to", "contiguous", "dropout", "truediv", "rdiv", "rpow", "radd", "rmul", "iadd", "isub", "imul"}
 _ELEMENTWISE |= {"elu", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu", "mish", "relu6", "softplus"}
 
@@ -45,7 +47,7 @@ class External(NamedTuple):
 
 
 class Region(NamedTuple):
-    """`nodes` compute `result`, and nothing else reads them. The program's `arguments` index `externals`, or the seed."""
+    """`nodes` compute `result`, and nothing else reads them. The `arguments` index `externals`, or the seed."""
 
     nodes: list[Node]
     result: Node
@@ -205,10 +207,7 @@ def _traced_region(
             return _same, args[:1], {}
         if node.name in _RESHAPES:
             return _with_columns, (args[0], layout_of(node.value.shape, leading).columns), {}  # type: ignore[union-attr]
-        if node.function is Tensor.__getitem__ and type(index := args[1]) is tuple and ... not in index:
-            if len(index) == node.inputs[0].value.ndim and all(x == slice(None) for x in index[:-1]):
-                args = args[0], (..., index[-1])
-        return node.function, args, kwargs
+        return node.function, *_counting_from_the_end(node, args, kwargs)
 
     calls = [call(node) for node in [*inlined, *nodes]]
     columns = [layout_of(x.value.shape, leading).columns for x in sources]  # type: ignore[union-attr]
@@ -218,6 +217,24 @@ def _traced_region(
     expected = tuple(_shapes(x, leading) for x in nodes)
     found = _checked_trace(_Replay(columns, calls, values[result]), math.prod(columns[0]), shapes, dtype, expected)
     return found and Region([*inlined, *nodes], result, found[0], externals, found[1])
+
+
+def _counting_from_the_end(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """The call's arguments, with axes named so that they hold once all leading axes are one."""
+    if node.name not in _DIM_POSITIONS and node.function is not Tensor.__getitem__:
+        return args, kwargs
+    rank = node.inputs[0].value.ndim + (node.name == "stack")
+    if node.function is Tensor.__getitem__:
+        index = list(args[1]) if type(args[1]) is tuple else [args[1]]
+        rest = index.index(...) if ... in index else len(index)
+        index[rest : rest + 1] = [slice(None)] * (rank - sum(x not in (None, ...) for x in index))
+        return (args[0], (..., *itertools.dropwhile(lambda x: x == slice(None), index))), kwargs
+
+    def negative(dims: Any) -> Any:
+        return mapped(lambda dim: dim - rank if type(dim) is int and dim >= 0 else dim, dims)
+
+    args = tuple(negative(x) if place == _DIM_POSITIONS[node.name] else x for place, x in enumerate(args))
+    return args, {name: negative(x) if name in ("dim", "axis") else x for name, x in kwargs.items()}
 
 
 def _shapes(node: Node, leading: Sequence[int]) -> tuple[tuple[int, ...], ...]:

@@ -1,6 +1,7 @@
 """What a trace may assume about a call's arguments. Calls that differ only in their leading sizes share a signature."""
 
 from collections.abc import Callable
+from enum import EnumType
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from ...ops.common.arguments import autocast_type
 from ...ops.common.torch_private import PLAIN_TYPES
 
-_CONSTANTS = (type(None), bool, str)
+_CONSTANTS = (type(None), bool, str, torch.dtype, torch.device)
 
 
 class TensorInput(NamedTuple):
@@ -35,7 +36,9 @@ class Signature(NamedTuple):
         """Arguments like the call's, with `make(input)` for each of its values."""
 
         def made(x: Any) -> Any:
-            return tuple(map(made, x)) if type(x) is tuple else x if type(x) in _CONSTANTS else make(x)
+            if type(x) is tuple:
+                return tuple(map(made, x))
+            return make(x) if type(x) in (TensorInput, OpaqueInput) else x
 
         values, count = [*map(made, self.given)], len(self.given) - len(self.keywords)
         return values[:count], dict(zip(self.keywords, values[count:], strict=True))
@@ -59,7 +62,7 @@ def describe_call(
     values: list[Any] = []
 
     def described(x: Any) -> Any:
-        if (kind := type(x)) in _CONSTANTS:
+        if (kind := type(x)) in _CONSTANTS or type(kind) is EnumType:
             return x
         if kind is tuple:
             return tuple(map(described, x))

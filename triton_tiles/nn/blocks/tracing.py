@@ -18,7 +18,7 @@ from ...ops.common.torch_private import PLAIN_TYPES
 from ..layers import Conv1D, DepthwiseConv2d
 from ..subclasses import type_name
 from .containers import WatchedList
-from .graph import Comparison, Node, Size, Symbols, Untraceable, is_view, leaves, mapped, refuse
+from .graph import BELOW_SYMBOLS, Comparison, Node, Size, Symbols, Untraceable, is_view, leaves, mapped, refuse
 from .guards import Guards
 from .linear import LinearParts, is_linear, parts_of
 from .signature import OpaqueInput, Signature, TensorInput
@@ -29,6 +29,7 @@ MOST_NODES = 2000
 _ATTENTION_REGISTRY = "transformers.modeling_utils.AttentionInterface"
 _FACTS = {"dtype", "device", "ndim", "dim", "is_cuda", "is_cpu", "is_floating_point", "is_nested", "is_sparse"}
 _CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16"}
+_FACTORIES = {"new_empty", "new_full", "new_ones", "new_zeros"}
 _CONSTANTS = (type(None), type(...), bool, int, float, str, torch.dtype, torch.device, torch.memory_format)
 
 
@@ -137,7 +138,8 @@ class _Tracer(TorchFunctionMode):
         self._modes = _modes()
 
     def run(self, signature: Signature) -> Graph:
-        with FakeTensorMode():
+        # Inference tensors have no versions, by which to tell a change in place.
+        with torch.inference_mode(False), torch.set_grad_enabled(signature.records_gradients), FakeTensorMode():
             args, kwargs = signature.arguments(self._input)
             with self:
                 result = self.watcher.attribute(self._block._original, "forward")(
@@ -192,13 +194,15 @@ class _Tracer(TorchFunctionMode):
     def _call(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
         tensors = [x for x in leaves((args, kwargs)) if isinstance(x, Tensor)]
         node, versions = Node(function, *mapped(self._recorded, (tuple(args), kwargs))), [x._version for x in tensors]
-        plain_args, plain_kwargs = mapped(lambda x: int.__int__(x) if type(x) is Size else x, (tuple(args), kwargs))
-        result = function(*plain_args, **plain_kwargs)
+        result = _call_with(_plain, function, args, kwargs)
         if not all(isinstance(x, Tensor) for x in leaves(result)):
             refuse(f"branches on, or computes with, the result of {name}")
         # A slice or a reduction along a symbolic axis would leave a size that is wrong for the next call.
         symbols = self.symbols.symbols_in([size for x in tensors for size in x.shape])
-        if name not in _CASTS and any(not symbols <= self.symbols.symbols_in(x.shape) for x in leaves(result)):
+        is_even_split = name == "split" and not any(type(x) in (tuple, list) for x in (*args, *kwargs.values()))
+        cuts = is_even_split or name == "__getitem__"
+        shown = leaves([result, _call_with(_shortened, function, args, kwargs)] if cuts else result)
+        if name not in _CASTS | _FACTORIES and any(not symbols <= self.symbols.symbols_in(x.shape) for x in shown):
             refuse(f"applies {name} across tokens")
         if changed := [x for x, version in zip(tensors, versions, strict=True) if x._version != version]:
             target = self._node_of[id(changed[0])]
@@ -283,12 +287,25 @@ class _Tracer(TorchFunctionMode):
         if type(x) is _Opaque:
             return x._node
         if type(x) is Size:
-            return self.symbols.monomial(x)
+            return self.symbols.monomial(x.value)
         if type(x) is WatchedList:
             return list(x)
         if id(x) in self._node_of:
             return self._node_of[id(x)]
         return x if type(x) in _CONSTANTS else refuse(f"passes on a {x.__class__.__name__}")
+
+
+def _call_with(change: Callable[[Any], Any], function: Any, args: Any, kwargs: Any) -> Any:
+    return function(*mapped(change, tuple(args)), **mapped(change, kwargs))
+
+
+def _plain(x: Any) -> Any:
+    return x.value if type(x) is Size else x
+
+
+def _shortened(x: Any) -> Any:
+    """A bound that leaves the stand-ins whole may cut a real sequence. This one cuts both."""
+    return max(-BELOW_SYMBOLS, min(x, BELOW_SYMBOLS)) if type(x) is int else _plain(x)
 
 
 def _modes() -> tuple[bool, ...]:

@@ -9,6 +9,7 @@ import enum
 import functools
 import inspect
 import math
+import operator
 import weakref
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -27,6 +28,9 @@ _CONSTANTS = (type(None), bool, int, float, str, enum.Enum, torch.dtype, torch.d
 _PURE_BUILTINS = "abs all any bool dict enumerate float getattr hasattr int isinstance len list max min reversed"
 _PURE = {id(getattr(builtins, name)) for name in f"{_PURE_BUILTINS} slice str sum tuple zip callable".split()}
 _PURE |= {id(x) for x in (Tensor, torch.finfo, functools.partial, *vars(math).values())}
+_PURE -= {
+    id(x) for x in (math.comb, math.factorial, math.gcd, math.isqrt, math.lcm, math.perm)
+}  # they would read a `Size`
 # The tracer sees every call of these modules' functions that involves a tensor.
 _TORCH = {"torch", "torch._C", "torch._C._nn", "torch._C._special", "torch.functional", "torch.nn.functional"}
 
@@ -48,6 +52,8 @@ class Watcher:
         self._stand_ins: dict[int, tuple[Any, Any]] = {}
 
     def watch(self, value: Any) -> Any:
+        if _is_torchs(value) and value.__name__.startswith(("is_", "get_", "are_")):
+            return functools.partial(self._ask_torch, value)
         if isinstance(value, _CONSTANTS) or id(value) in _PURE or _is_torchs(value):
             return value
         if isinstance(value, type) and issubclass(value, BaseException):
@@ -82,6 +88,14 @@ class Watcher:
             refuse(f"calls a {type(module).__name__} that has a hook, or whose forward has been replaced")
         forward = self.recorder.stand_in_for(module)
         return (forward or MethodType(self.attribute(type(module), "forward"), self.watch(module)))(*args, **kwargs)
+
+    def _ask_torch(self, question: Any, *args: Any, **kwargs: Any) -> Any:
+        """About a tensor, which the tracer sees, or about a global setting."""
+        if question is torch.is_inference_mode_enabled:
+            refuse("asks for inference mode, which is off in a trace")
+        if not all(type(x) in _CONSTANTS for x in (*args, *kwargs.values())):
+            return question(*args, **kwargs)
+        return self.guards.ask(operator.call, functools.partial(question, *args, **kwargs))
 
     def _stand_in(self, value: Any) -> Any:
         if value is type:
