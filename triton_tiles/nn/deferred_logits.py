@@ -189,15 +189,15 @@ class DeferredLogits:
         if not (has_classes and size_average is None and reduce is None and self._can_defer()):
             return None
         layer, rows, cap = self._call.layer, self._form.rows, self._form.cap
-        bias, dtype = layer.bias, self.dtype
+        bias: Tensor | None = layer.bias
         scale = self._form.scale * (cap or 1.0)  # the op divides by the cap before its tanh
         if abs(scale - 1) > 1e-15:
             rows, bias = rows * scale, None if bias is None else bias * scale
         with self._call.autocast():
             loss = linear_cross_entropy(rows, layer.weight, target, linear_bias=bias, softcap=cap, **options)
         self._call.is_fused = True
-        promotes = torch.is_autocast_enabled(rows.device.type) and dtype != torch.float64
-        return loss.to(torch.float32 if promotes else dtype)
+        promotes = torch.is_autocast_enabled(rows.device.type) and self.dtype != torch.float64
+        return loss.to(torch.float32 if promotes else self.dtype)
 
     def float(self) -> Any:  # last, because it hides the type from annotations
         return self.to(torch.float32)

@@ -106,9 +106,9 @@ def _dummy_parameters(model: nn.Module) -> dict[int, Tensor]:
         layouts = [torch.empty_like(parameter, device="meta") for parameter in parameters]
         size = max(layout.numel() for layout in layouts) + _PARAMETER_SPACING * len(parameters)
         buffer = parameters[0].new_full((size,), 0.01)
-        for index, (parameter, layout) in enumerate(zip(parameters, layouts, strict=True)):
+        for index, (real, layout) in enumerate(zip(parameters, layouts, strict=True)):
             dummy = buffer.as_strided(layout.shape, layout.stride(), _PARAMETER_SPACING * index).data
-            dummies[id(parameter)] = nn.Parameter(dummy, parameter.requires_grad)
+            dummies[id(real)] = nn.Parameter(dummy, real.requires_grad)
     return dummies
 
 

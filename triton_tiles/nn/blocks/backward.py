@@ -108,7 +108,7 @@ class Backward(Pass):
 
     def _input_gradient(self, step: Step) -> Sum:
         parts = self._parts(step)
-        terms, addends = [], []
+        terms, addends = list[tuple[Tensor, Tensor]](), list[Tensor]()
         for layer in layers_of(step):
             if adapter := layer.adapter:
                 up = self.operand(adapter.up)

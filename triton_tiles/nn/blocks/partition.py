@@ -127,7 +127,8 @@ class _Finder:
             layout.columns and x.stride()[:count] == layer.value.stride()[:count] and x[(0,) * count].is_contiguous()
         ):
             return None
-        return Piece(layer, x.storage_offset(), x.storage_offset() + math.prod(layout.columns), node)
+        start = int(x.storage_offset())
+        return Piece(layer, start, start + math.prod(layout.columns), node)
 
 
 def _is_one_plain_layer(steps: Sequence[Sequence[Found]]) -> bool:
@@ -232,7 +233,7 @@ class _Builder:
         return self._prepared.setdefault(external, Node(_expanded, (node, order, leading)))
 
 
-def _expanded(x: Tensor, order: Sequence[int], leading: Sequence[int]) -> Tensor:
+def _expanded(x: Tensor, order: tuple[int, ...], leading: Sequence[int]) -> Tensor:
     """As rows. A table that the batch shares is copied once here, and not in each product and pass."""
     x = x[(None,) * (len(order) - x.ndim)].permute(order)
     return x.expand(*leading, *x.shape[len(leading) :]).flatten(0, len(leading) - 1)

@@ -144,7 +144,7 @@ def _can_join(node: Node, grown: Sequence[Node], leading: Sequence[int], is_avai
 
 
 class _Value(NamedTuple):
-    index: int
+    place: int
 
 
 class _Replay:
@@ -167,7 +167,7 @@ class _Replay:
         columns, calls, _ = self._parts
         values = [*(_with_columns(x, each) for x, each in zip(inputs, columns, strict=False)), *inputs[len(columns) :]]
         for function, *arguments in calls:
-            args, kwargs = mapped(lambda x: values[x.index] if isinstance(x, _Value) else x, arguments)
+            args, kwargs = mapped(lambda x: values[x.place] if isinstance(x, _Value) else x, arguments)
             values.append(function(*args, **kwargs))
         return values
 
