@@ -95,6 +95,20 @@ def test_hidden_states_and_attentions():
     assert_train_alike(ours, theirs)
 
 
+def test_hidden_states_of_a_model_as_small_as_a_block():
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+    theirs = transformers.ViTModel(transformers.ViTConfig(num_hidden_layers=1, **sizes)).to(DEVICE)
+    ours, images = tt.nn.convert(copy.deepcopy(theirs)), torch.randn(2, 3, 8, 8, device=DEVICE)
+    assert_agree(*(model(images, output_hidden_states=True).hidden_states for model in (ours, theirs)), tolerance=1e-2)
+
+
+def test_layers_fuse_under_a_default_device():
+    ours, theirs = twins()
+    with torch.device(DEVICE):
+        assert_train_alike(ours, theirs)
+    assert fused_steps(ours.model.layers[0]) == WHOLE_LAYER
+
+
 def test_a_layer_stays_fused_when_hidden_states_are_asked_for():
     ours, _ = twins()
     assert branches_behind(ours(tokens(), output_hidden_states=True).hidden_states[-1]) >= 4
@@ -160,7 +174,6 @@ def test_training_goes_on_after_inference_mode():
     assert_train_alike(ours, theirs)
 
 
-@pytest.mark.xfail(reason="the tracer reads version counters, which inference tensors lack")
 def test_layers_fuse_in_inference_mode():
     ours, _ = twins()
     with torch.inference_mode():

@@ -61,6 +61,7 @@ TWISTS = {
     "a straight-through estimate": lambda _, h, x: h + (h.sign() - h).detach(),
     "a gate from the input": lambda _, h, x: h * x.sigmoid() + x,
     "a mask from the input": lambda _, h, x: torch.where(x[..., :1] > 0, h, 0.1 * h),
+    "detached in place": lambda _, h, x: h.relu().detach_() + x,
     "in place": lambda _, h, x: F.relu(h.mul_(2).add_(x), inplace=True),
     "in place on another tensor": lambda _, h, x: x.sin().add_(h),
 }
@@ -94,6 +95,32 @@ def test_an_argument_that_is_compared_by_identity():
     for mode in Mode:
         assert_alike(ours, theirs, randn(2, 3, WIDTH, grad=True), mode)
     assert fused_steps(ours) == "1 1"
+
+
+def test_one_tensor_given_twice():
+    ours, theirs = twins_with(lambda _, h, x, y: h.relu() + y if y is x else h.tanh() + y)
+    x = randn(2, 3, WIDTH, grad=True)
+    for y in (x, randn(2, 3, WIDTH), x):
+        assert_alike(ours, theirs, x, y)
+    assert fused_steps(ours) == "1 1"
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.policy, self.value = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        return self.policy(x).relu(), self.value(x).tanh()
+
+
+def test_results_with_nothing_in_common_are_differentiated_apart():
+    model = tt.nn.convert(TwoHeads().to(DEVICE))
+    policy, value = model(randn(3, WIDTH))
+    policy.sum().backward()
+    assert model.value.weight.grad is None
+    value.sum().backward()
+    assert model.value.weight.grad is not None
 
 
 def test_a_block_that_asks_for_inference_mode():

@@ -87,6 +87,8 @@ class _Finder:
     def _layers(self, source: Node, exclusively: bool) -> list[LinearNode]:
         layers = [x for x in source.users if isinstance(x, LinearNode) and x in self._nodes]
         suits = tuple(source.value.shape[:-1]) == self._leading and len({x.value.dtype for x in layers}) == 1
+        # One node of autograd's graph would tie together results of the block that have nothing in common.
+        suits &= len({frozenset(_descendants([x]).intersection(self._nodes[-1].inputs)) for x in layers}) == 1
         return layers if suits and not (exclusively and len(layers) < len(source.users)) else []
 
     def _products(self, layers: Sequence[LinearNode], later: set[Node]) -> list[Found] | None:

@@ -24,6 +24,12 @@ class OpaqueInput(NamedTuple):
     kind: type
 
 
+class RepeatedInput(NamedTuple):
+    """The very tensor that is the call's value at `place`."""
+
+    place: int
+
+
 class Signature(NamedTuple):
     """The last of the `given` have the `keywords`."""
 
@@ -34,11 +40,15 @@ class Signature(NamedTuple):
 
     def arguments(self, make: Callable[[Any], Any]) -> tuple[list[Any], dict[str, Any]]:
         """Arguments like the call's, with `make(input)` for each of its values."""
+        inputs: list[Any] = []
 
         def made(x: Any) -> Any:
             if type(x) is tuple:
                 return tuple(map(made, x))
-            return make(x) if type(x) in (TensorInput, OpaqueInput) else x
+            if type(x) in (TensorInput, OpaqueInput):
+                inputs.append(make(x))
+                return inputs[-1]
+            return inputs[x.place] if type(x) is RepeatedInput else x
 
         values, count = [*map(made, self.given)], len(self.given) - len(self.keywords)
         return values[:count], dict(zip(self.keywords, values[count:], strict=True))
@@ -60,12 +70,15 @@ def describe_call(
         [size if axis == features else ~(axis - (axis > features)) for axis, size in enumerate(first.shape)]
     )
     values: list[Any] = []
+    places: dict[int, int] = {}
 
     def described(x: Any) -> Any:
         if (kind := type(x)) in _CONSTANTS or type(kind) is EnumType:
             return x
         if kind is tuple:
             return tuple(map(described, x))
+        if kind in PLAIN_TYPES and (place := places.setdefault(id(x), len(values))) < len(values):
+            return RepeatedInput(place)
         values.append(x)
         if kind not in PLAIN_TYPES or x.is_nested or x.layout is not torch.strided:
             return OpaqueInput(kind)

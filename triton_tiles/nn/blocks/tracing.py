@@ -29,6 +29,7 @@ MOST_NODES = 2000
 _ATTENTION_REGISTRY = "transformers.modeling_utils.AttentionInterface"
 _FACTS = {"dtype", "device", "ndim", "dim", "is_cuda", "is_cpu", "is_floating_point", "is_nested", "is_sparse"}
 _CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16"}
+_CHANGES = {"__set__", "__setitem__", "detach_", "requires_grad_"}
 _FACTORIES = {"new_empty", "new_full", "new_ones", "new_zeros"}
 _CONSTANTS = (type(None), type(...), bool, int, float, str, torch.dtype, torch.device, torch.memory_format)
 
@@ -185,7 +186,7 @@ class _Tracer(TorchFunctionMode):
         if name in ("shape", "size", "numel"):
             size = function(*args, **kwargs)
             return self.symbols.size(size) if isinstance(size, int) else tuple(map(self.symbols.size, size))
-        if name.startswith("squeeze") or name in ("__set__", "__setitem__") or _modes() != self._modes:
+        if name.startswith("squeeze") or name in _CHANGES or _modes() != self._modes:
             refuse(f"uses {name}" if _modes() == self._modes else "turns gradients or autocast on or off")
         if name == "scaled_dot_product_attention":
             args = (*map(self._as_attention_reads, args[:3]), *args[3:])

@@ -9,6 +9,8 @@ import torch
 from torch import is_grad_enabled, is_inference_mode_enabled
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
@@ -37,10 +39,10 @@ def has_tangent(tensors: Iterable[torch.Tensor]) -> bool:
 
 
 def is_plain_eager() -> bool:
-    """Whether no compiler, tracer, transform, mode or forward-mode level is active."""
-    return not (
-        _dispatch_modes() or transforms_are_active() or _function_mode() or _tracing() or forward_ad._current_level >= 0
-    )
+    """Whether no compiler, tracer, transform, mode or forward-mode level is active. A default device is none."""
+    if _function_mode() and any(type(x) is not DeviceContext for x in _get_current_function_mode_stack()):
+        return False
+    return not (_dispatch_modes() or transforms_are_active() or _tracing() or forward_ad._current_level >= 0)
 
 
 def records_gradients() -> bool:
