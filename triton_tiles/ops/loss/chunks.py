@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...epilogues.decorator import epilogue
+from ...epilogues.program import Builder, Output, Program
 from ...kernels.loss import TokenVectors
 from ...plans.loss import chunk_rows, plan_cross_entropy_gradient, plan_scale_unless_one
 from ...plans.strided import CACHE_LINE_BYTES, VECTOR_BYTES, Strided, ceil_div
@@ -17,20 +18,11 @@ from ...runtime.execution import Executable
 from ...runtime.plan import Plan
 from ..common import checks, launch_cache
 from ..common.arguments import as_tensor
+from ..common.op import Call
 from ..copy.api import copy
-from ..gemm.api import matmul
+from ..gemm.op import gemm
 from .scores import Scores
 from .spec import LossSpec, Statistics, TokenWeights
-
-
-@epilogue
-def _scaled(values: Tensor, scale: Tensor) -> Tensor:
-    return values * scale
-
-
-@epilogue
-def _scaled_onto(values: Tensor, scale: Tensor, total: Tensor) -> Tensor:
-    return values * scale + total
 
 
 @epilogue
@@ -90,8 +82,16 @@ def scale_in_place(gradient: Tensor, factor: Tensor) -> Tensor:
 
 
 def _multiply_into(out: Tensor, a: Tensor, b: Tensor, scale: Tensor, adds: bool = False) -> None:
-    function, args = (_scaled_onto, (scale, out)) if adds else (_scaled, (scale,))
-    matmul(a, b, epilogue=function, args=args, out_dtype=out.dtype, out=out)
+    """Unchecked, because `matmul` would check and trace each time that it reads `out`, and the GPU would wait."""
+    gemm.run(Call([a, b], [scale, out] if adds else [scale], _scaling(scale.dtype, out.dtype, adds)), out)
+
+
+@functools.lru_cache(16)
+def _scaling(dtype: torch.dtype, out_dtype: torch.dtype, adds: bool) -> Program:
+    """`accumulator * scale`, and if it `adds`, plus a third input."""
+    builder = Builder((dtype,) * (2 + adds))
+    scaled = builder.emit("mul", dtype, 0, 1)
+    return builder.finish([Output(builder.emit("add", dtype, scaled, 2) if adds else scaled, out_dtype)])
 
 
 def _machine(device: torch.device) -> Device:
