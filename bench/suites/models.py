@@ -14,10 +14,10 @@ from torch import Tensor, nn
 import triton_tiles as tt
 from bench import accuracy, inductor, networks
 from bench.networks import Workload
-from bench.precompile import compiling_together
 from bench.race import OURS
 from bench.suite import Case, Measurement, Suite
 from bench.timing import STEP_ROUNDS, StepTimer, compete
+from triton_tiles.runtime.precompile import compiling_together
 
 # At its initial scale of 1e-6 no block would show in the result, right or wrong.
 CONVNEXT = partial(networks.classifier, "convnext_tiny", ls_init_value=0.1)

@@ -2,18 +2,14 @@
 
 import time
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 import triton_tiles as tt
-from bench import accuracy, networks, precompile, timing
+from bench import accuracy, networks, timing
 from bench.suites import models
-from tests.support import planning_for, recording
-from triton_tiles.runtime import launcher
-from triton_tiles.runtime.compiler import Variant
-from triton_tiles.runtime.device import TARGETS
+from tests.support import recording
 
 pytest.importorskip("transformers")
 pytest.importorskip("timm")
@@ -70,20 +66,3 @@ def test_wrong_filter_gradients_do_not_hide_behind_large_matrices():
     assert len(accuracy.check_model(references, references, truths)) == 2
     with pytest.raises(accuracy.WrongResultError, match=r"like \(8, 1, 3, 3\)"):
         accuracy.check_model([references[0], 0 * references[1]], references, truths)
-
-
-def test_postponed_launches_are_compiled_elsewhere_and_then_made_whole(monkeypatch, tmp_path):
-    def load(variant, device):
-        assert list(tmp_path.rglob("*.cubin"))
-        return SimpleNamespace(run=variant, function=None, packed_metadata=None), []
-
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(launcher, "_load", load)
-    monkeypatch.setattr(precompile, "describe_device", lambda device: TARGETS["sm_80"])
-    with planning_for("sm_80") as plans:
-        tt.copy(torch.ones(64, 64).t())
-    (launch,) = plans[0].launches
-    with precompile.compiling_together():
-        postponed = [launcher.GpuLaunch(launch, torch.device("cuda", 0)) for _ in range(2)]
-        postponed[0]([], 0)
-    assert [each._run for each in postponed] == [Variant.of(launch)] * 2

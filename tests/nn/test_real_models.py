@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 
 import triton_tiles as tt
-from bench.precompile import compiling_together
 from tests.nn.families import fused_steps
 from tests.support import DEVICE, assert_accurate
+from triton_tiles.runtime.precompile import compiling_together
 
 transformers = pytest.importorskip("transformers")
 

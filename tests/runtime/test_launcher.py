@@ -1,6 +1,9 @@
 """The launcher's use of Triton and of the CUDA runtime, with stand-ins for the driver."""
 
+import contextlib
 import os
+import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
 
@@ -54,6 +57,30 @@ def test_a_kernel_that_needs_scratch_memory_goes_through_the_wrapper(run):
     with mock.patch.object(CudaLauncher, "__call__") as wrapper:
         launcher.GpuLaunch(Launch(None, 6, (Int(5),), (), ""), GPU)([], STREAM)
     wrapper.assert_called_once_with(6, 1, 1, STREAM, FUNCTION, (4, 1, 512), None, None, None, 5)
+
+
+def test_each_kernel_gets_its_own_launcher_whatever_other_threads_load(monkeypatch):
+    """As in Triton 3.6, all launchers are loaded into one module, and then read from it."""
+    module = SimpleNamespace()
+
+    def load_launcher(name, metadata=None):
+        module.launch = name
+        time.sleep(0.005)
+        return module.launch
+
+    def flattened(name, arch):
+        compiled = SimpleNamespace(src=name, metadata=None)
+        compiled._init_handles = lambda: vars(compiled).update(run=load_launcher(name))
+        return compiled, []
+
+    monkeypatch.setattr(launcher, "_flattened", flattened)
+    monkeypatch.setattr(launcher, "CudaLauncher", load_launcher)
+    monkeypatch.setattr(launcher, "describe_device", lambda device: SimpleNamespace(arch="sm_90"))
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    with ThreadPoolExecutor(4) as threads:
+        threads.submit(launcher.build_launchers, range(100, 140), "sm_90")
+        loaded = threads.map(lambda name: launcher._load.__wrapped__(name, GPU)[0].run, range(8))
+        assert list(loaded) == list(range(8))
 
 
 def test_a_launch_on_another_card_opens_no_context_on_the_current_one(monkeypatch):

@@ -2,7 +2,8 @@
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import starmap
 from types import SimpleNamespace
 from typing import Any
@@ -20,6 +21,9 @@ _STREAM_AT = 3  # among a launcher's arguments, after the grid
 _KERNELS_KEPT = 4096
 _TENSOR_MAPS_KEPT = 64  # per descriptor. The caching allocator hands out the same few addresses again and again.
 
+# Triton 3.6 gives all launchers' C modules one name, so loading one can overwrite what another thread has just loaded.
+_launcher_lock = threading.Lock()
+
 # Inductor's allocation, on the current GPU. It skips the dispatcher, which is most of what `torch.empty_strided` costs.
 _allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
@@ -32,17 +36,34 @@ def _flat_types(name: str) -> list[str]:
     return ["nvTmaDesc", *["i32"] * rank, *["i64"] * rank]
 
 
-@functools.lru_cache(_KERNELS_KEPT)
-def _load(variant: Variant, device: torch.device) -> tuple[Any, list[dict[str, Any]]]:
-    """The kernel on the device, and the compiler's choices for each of its descriptors."""
-    compiled = variant.compile(describe_device(device).arch)
+def _flattened(variant: Variant, arch: str) -> tuple[Any, list[dict[str, Any]]]:
+    """The compiled kernel, and the compiler's choices for each of its descriptors."""
+    compiled = variant.compile(arch)
     # Triton builds its launcher from this signature. Flat and free of constants it is quicker to call, tensor maps
     # can be reused, and descriptors may sit inside tuples, where Triton 3.6 would not find them.
     types = [flat for name in variant.run_time_types for flat in _flat_types(name)]
     compiled.src = SimpleNamespace(signature=dict(enumerate(types)), constants={})
     if choices := getattr(compiled.metadata, "tensordesc_meta", None) or []:
         compiled.metadata = compiled.metadata._replace(tensordesc_meta=None)
-    with torch.cuda.device(device):
+    return compiled, choices
+
+
+def build_launchers(variants: Iterable[Variant], arch: str) -> None:
+    """Fill Triton's cache on disk: 3.6 runs a C compiler for each signature. An error comes again at the launch."""
+
+    def build(variant: Variant) -> None:
+        compiled, _ = _flattened(variant, arch)
+        CudaLauncher(compiled.src, compiled.metadata)
+
+    with _launcher_lock, ThreadPoolExecutor() as threads:
+        for variant in variants:
+            threads.submit(build, variant)
+
+
+@functools.lru_cache(_KERNELS_KEPT)
+def _load(variant: Variant, device: torch.device) -> tuple[Any, list[dict[str, Any]]]:
+    compiled, choices = _flattened(variant, describe_device(device).arch)
+    with _launcher_lock, torch.cuda.device(device):
         compiled._init_handles()
     compiled.module = None  # or Triton would unload it with this object, while a launch or a CUDA graph still uses it
     return compiled, choices

@@ -7,7 +7,7 @@ import os
 import signal
 import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from typing import Any
 from unittest import mock
 
@@ -20,7 +20,7 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from .compiler import Variant, language_lock
 from .device import describe_device
 from .execution import Executable, postponed
-from .launcher import GpuLaunch
+from .launcher import build_launchers
 
 MOST_PROCESSES = 16
 _LONGEST_COMPILE_SECONDS = 120
@@ -43,11 +43,9 @@ def compiling_together() -> Iterator[None]:
         postponed.reset(token)
     for device in {executable.device for executable in waiting if executable.device.type == "cuda"}:
         plans = [executable.plan for executable in dict.fromkeys(waiting) if executable.device == device]
-        launches = {Variant.of(launch): launch for plan in plans for launch in plan.launches}
-        compile_in_processes(list(launches), describe_device(device).arch)
-        with ThreadPoolExecutor(MOST_PROCESSES) as threads:  # Triton 3.6 runs a C compiler for each kernel's launcher
-            for launch in launches.values():
-                threads.submit(GpuLaunch, launch, device)  # an error comes again at the real launch
+        variants = list(dict.fromkeys(Variant.of(launch) for plan in plans for launch in plan.launches))
+        compile_in_processes(variants, arch := describe_device(device).arch)
+        build_launchers(variants, arch)
 
 
 def compile_in_processes(variants: Sequence[Variant], arch: str) -> None:
