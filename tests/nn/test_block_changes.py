@@ -159,10 +159,7 @@ PATCHES = {
 }
 
 
-TWICE = pytest.mark.xfail(reason="F.silu hands its patch to the tracer, which then applies it twice")
-
-
-@pytest.mark.parametrize("name", [pytest.param(x, marks=[TWICE] * x.endswith("functionals")) for x in PATCHES])
+@pytest.mark.parametrize("name", PATCHES)
 def test_a_patch_comes_and_goes(name):
     ours, theirs = twins()
     before = loss_and_gradients(ours)

@@ -4,6 +4,7 @@ import logging
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import FunctionType
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -181,6 +182,9 @@ class _Tracer(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, function.__name__
         name = function.__self__.__name__ if name == "__get__" else name
+        # A functional that has been patched comes here as the patch, which has begun to run already.
+        if isinstance(function, FunctionType) and function.__globals__["__name__"].partition(".")[0] != "torch":
+            refuse("calls a function of torch that has been patched")
         if name in _FACTS or name == "_assert":
             return function(*args, **kwargs)
         if name in ("shape", "size", "numel"):
