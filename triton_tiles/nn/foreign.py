@@ -6,6 +6,7 @@ They are known by name, and look at their children on every call. Where they can
 import importlib
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..epilogues import geglu, gelu, gelu_tanh, relu, silu, swiglu
@@ -33,6 +34,7 @@ _ACTIVATIONS = {
     "transformers.activations.NewGELUActivation": "gelu_tanh",
     "transformers.activations.SiLUActivation": "silu",
 }
+_FUNCTIONALS = {"gelu": F.gelu, "gelu_tanh": F.gelu, "relu": F.relu, "silu": F.silu}
 _PLAIN = {"gelu": fusion_of(gelu), "gelu_tanh": fusion_of(gelu_tanh), "relu": fusion_of(relu), "silu": fusion_of(silu)}
 _GATED = {"gelu": fusion_of(geglu), "gelu_tanh": fusion_of(geglu_tanh), "silu": fusion_of(swiglu)}
 
@@ -40,6 +42,8 @@ _GATED = {"gelu": fusion_of(geglu), "gelu_tanh": fusion_of(geglu_tanh), "silu": 
 def _fusion(activation: nn.Module, known: dict[str, Fusion]) -> Fusion | None:
     name = _ACTIVATIONS.get(type_name(type(activation)))
     if name is None or is_watched(activation) or not is_as_shipped(type(activation)):
+        return None
+    if getattr(F, name.removesuffix("_tanh")) is not _FUNCTIONALS[name]:  # it has been patched
         return None
     return known.get("gelu_tanh" if type(activation) is nn.GELU and activation.approximate == "tanh" else name)
 
