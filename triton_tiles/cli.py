@@ -4,6 +4,18 @@ import argparse
 import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+_TYPES = {
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "fp32": "float32",
+    "fp64": "float64",
+    "fp8": "float8_e4m3fn",
+    "int8": "int8",
+}
+_LARGEST_SIZE = 2**28  # so that the bytes of any matrix can be counted in 64 bits
 
 
 def _microseconds(contenders: dict[str, Callable[[], object]]) -> dict[str, float]:
@@ -60,9 +72,56 @@ def demo() -> int:
     return 0 if all(passed) else 1
 
 
+def _explain(options: argparse.Namespace) -> int:
+    import torch
+    from rich.console import Console
+
+    from .inspection.product import ProductExplanation
+
+    if options.picture and not find_spec("matplotlib"):
+        raise ValueError("--picture needs matplotlib: pip install matplotlib")
+    dtype = getattr(torch, _TYPES[options.dtype])
+    product = ProductExplanation(options.M, options.N, options.K, dtype, options.layout, options.card)
+    Console().print(product.explanation)
+    print(*product.notes(), sep="\n")
+    if options.picture:
+        if (model := product.accumulator()) is None:
+            raise ValueError(f"--picture: no lane model shows this product's accumulator on {options.card}")
+        png = model.draw()._repr_png_()
+        with options.picture.open("xb") as file:
+            file.write(png)
+    return 0
+
+
+def _size(text: str) -> int:
+    if not (text.isdecimal() and 1 <= int(text) <= _LARGEST_SIZE):
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 to {_LARGEST_SIZE:,}, not {text!r}")
+    return int(text)
+
+
+def _png(text: str) -> Path:
+    if (path := Path(text)).suffix.lower() != ".png":
+        raise argparse.ArgumentTypeError(f"must end in .png, not {text!r}")
+    return path
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="triton-tiles", description="Tiled Triton kernels for PyTorch.")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("demo", help="check a linear layer against torch, and on a GPU time it")
-    parser.parse_args(arguments)
-    return demo()
+    explain = commands.add_parser("explain", help="show the plan for an M×K matrix times a K×N one; needs no GPU")
+    add = explain.add_argument
+    for name in "MNK":
+        add(name, type=_size)
+    add("--dtype", choices=_TYPES, default="bf16", help="of the operands (default: bf16)")
+    layouts = "of A and of B (default: row column, as in x @ W.T)"
+    add("--layout", nargs=2, choices=("row", "column"), default=("row", "column"), help=layouts)
+    add("--card", default="sm_90", help="sm_80 (A100), sm_90 (H100, the default), sm_100 (B200) or gfx942 (MI300X)")
+    add("--picture", type=_png, metavar="FILE.png", help="draw which thread holds each accumulator, in a new file")
+    options = parser.parse_args(arguments)
+    if options.command == "demo":
+        return demo()
+    try:
+        return _explain(options)
+    except (OSError, TypeError, ValueError) as error:
+        explain.error(str(error))

@@ -12,7 +12,7 @@ from rich.console import RenderableType
 from ..ops.copy.packing import Packed
 from ..runtime.device import TARGETS, describe_device
 from ..runtime.execution import Executable, observing
-from ..runtime.plan import Launch
+from ..runtime.plan import Plan
 from . import rendering
 from .launch_report import LaunchReport, report_launch
 from .rehearsal import Rehearsal
@@ -60,18 +60,20 @@ class Explanation:
     @cached_property
     def launches(self) -> list[LaunchReport]:
         """One report for each launch, in order. The first use compiles."""
-        reports = {
-            executable: [report_launch(launch, arch) for launch, arch in self._planned(executable)]
-            for executable in dict.fromkeys(self._executables)
-        }
+        plans = {executable: self._planned(executable) for executable in dict.fromkeys(self._executables)}
+        reports = {each: [report_launch(x, arch) for x in plan.launches] for each, (plan, arch) in plans.items()}
         return [report for executable in self._executables for report in reports[executable]]
 
-    def _planned(self, executable: Executable) -> list[tuple[Launch, str]]:
+    def _planned(self, executable: Executable) -> tuple[Plan, str]:
         if self._ran(executable):
-            return [(launch, describe_device(executable.device).arch) for launch in executable.plan.launches]
+            return executable.plan, describe_device(executable.device).arch
         target = TARGETS[self._target or _DEFAULT_TARGET]
-        plan = executable.replan(target) if executable.replan else executable.plan
-        return [(launch, target.arch) for launch in plan.launches]
+        return executable.replan(target) if executable.replan else executable.plan, target.arch
+
+    def _workspace_bytes(self) -> int:
+        buffers = [buffer for each in self._executables for buffer in self._planned(each)[0].workspaces]
+        tensors = [torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device="meta") for x in buffers]
+        return sum(x.untyped_storage().nbytes() for x in tensors)
 
     def _ran(self, executable: Executable) -> bool:
         return executable.device.type == "cuda" and self._target is None
