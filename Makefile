@@ -9,7 +9,7 @@ QUICK_SET := tests/test_stored_files.py tests/ops/loss/test_transforms.py \
 	$(patsubst %,tests/ops/common/test_%.py,launch_cache routes transforms) \
 	$(patsubst %,tests/nn/test_%.py,convert fused_loss modules)
 
-.PHONY: demo test lint test-install test-triton-3.9 test-torch-2.16 notebooks bench
+.PHONY: demo test lint test-install test-triton-3.9 test-torch-2.16 notebooks notebook-outputs bench
 
 demo: $(VENV)/package
 	$(BIN)/triton-tiles demo
@@ -36,6 +36,11 @@ test-torch-2.16:
 
 notebooks: $(VENV)/extra-notebooks
 	$(BIN)/jupyter lab notebooks
+
+# Rewrites the outputs stored in the notebooks, or in those that NOTEBOOKS names, and the README's picture.
+notebook-outputs: TORCH = torch==2.11.*
+notebook-outputs: $(VENV)/extra-test
+	$(BIN)/python -m notebooks.outputs $(NOTEBOOKS)
 
 bench: $(VENV)/extra-bench
 	$(BIN)/python -m bench $(SUITES)
