@@ -78,9 +78,10 @@ def test_each_kernel_gets_its_own_launcher_whatever_other_threads_load(monkeypat
     monkeypatch.setattr(launcher, "describe_device", lambda device: SimpleNamespace(arch="sm_90"))
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     with ThreadPoolExecutor(4) as threads:
-        threads.submit(launcher.build_launchers, range(100, 140), "sm_90")
+        built = threads.submit(launcher.build_launchers, range(100, 140), "sm_90", 4)
         loaded = threads.map(lambda name: launcher._load.__wrapped__(name, GPU)[0].run, range(8))
         assert list(loaded) == list(range(8))
+        built.result()
 
 
 def test_a_launch_on_another_card_opens_no_context_on_the_current_one(monkeypatch):

@@ -48,14 +48,14 @@ def _flattened(variant: Variant, arch: str) -> tuple[Any, list[dict[str, Any]]]:
     return compiled, choices
 
 
-def build_launchers(variants: Iterable[Variant], arch: str) -> None:
+def build_launchers(variants: Iterable[Variant], arch: str, most_threads: int) -> None:
     """Fill Triton's cache on disk: 3.6 runs a C compiler for each signature. An error comes again at the launch."""
 
     def build(variant: Variant) -> None:
         compiled, _ = _flattened(variant, arch)
         CudaLauncher(compiled.src, compiled.metadata)
 
-    with _launcher_lock, ThreadPoolExecutor() as threads:
+    with _launcher_lock, ThreadPoolExecutor(most_threads) as threads:
         for variant in variants:
             threads.submit(build, variant)
 

@@ -45,7 +45,7 @@ def compiling_together() -> Iterator[None]:
         plans = [executable.plan for executable in dict.fromkeys(waiting) if executable.device == device]
         variants = list(dict.fromkeys(Variant.of(launch) for plan in plans for launch in plan.launches))
         compile_in_processes(variants, arch := describe_device(device).arch)
-        build_launchers(variants, arch)
+        build_launchers(variants, arch, MOST_PROCESSES)
 
 
 def compile_in_processes(variants: Sequence[Variant], arch: str) -> None:
