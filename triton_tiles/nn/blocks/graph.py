@@ -78,7 +78,7 @@ class Symbols:
         return Size(value, self) if self.monomial(value).symbols else value
 
     def compare(self, compare: Callable[[int, int], bool], left: "Size", right: Any) -> Any:
-        if not isinstance(right, Size | int):
+        if not isinstance(right, int):
             refuse(f"compares a size with {type(right).__name__}")
         sides = (
             self.monomial(left.value),

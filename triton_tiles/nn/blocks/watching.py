@@ -28,9 +28,8 @@ _CONSTANTS = (type(None), bool, int, float, str, enum.Enum, torch.dtype, torch.d
 _PURE_BUILTINS = "abs all any bool dict enumerate float getattr hasattr int isinstance len list max min reversed"
 _PURE = {id(getattr(builtins, name)) for name in f"{_PURE_BUILTINS} slice str sum tuple zip callable".split()}
 _PURE |= {id(x) for x in (Tensor, torch.finfo, functools.partial, *vars(math).values())}
-_PURE -= {
-    id(x) for x in (math.comb, math.factorial, math.gcd, math.isqrt, math.lcm, math.perm)
-}  # they would read a `Size`
+# These would read a `Size`'s value.
+_PURE -= {id(x) for x in (math.comb, math.factorial, math.gcd, math.isqrt, math.lcm, math.perm)}
 # The tracer sees every call of these modules' functions that involves a tensor.
 _TORCH = {"torch", "torch._C", "torch._C._nn", "torch._C._special", "torch.functional", "torch.nn.functional"}
 
@@ -52,9 +51,10 @@ class Watcher:
         self._stand_ins: dict[int, tuple[Any, Any]] = {}
 
     def watch(self, value: Any) -> Any:
-        if _is_torchs(value) and value.__name__.startswith(("is_", "get_", "are_")):
-            return functools.partial(self._ask_torch, value)
-        if isinstance(value, _CONSTANTS) or id(value) in _PURE or _is_torchs(value):
+        if _is_torchs(value):
+            is_question = value.__name__.startswith(("is_", "get_", "are_"))
+            return functools.partial(self._ask_torch, value) if is_question else value
+        if isinstance(value, _CONSTANTS) or id(value) in _PURE:
             return value
         if isinstance(value, type) and issubclass(value, BaseException):
             return value
