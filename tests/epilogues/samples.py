@@ -48,6 +48,10 @@ def huge(*operands):
     return functools.reduce(operator.or_, [(x.abs() > 1e19) & x.isfinite() for x in operands])
 
 
+def largest(x):
+    return x.abs() == torch.finfo(torch.float64).max
+
+
 def subnormal(x):
     return (x != 0) & (x.abs() < torch.finfo(torch.float32).tiny)
 
@@ -150,7 +154,8 @@ ROUNDED = [
         gradient_skips=lambda x, y: (x < 0) & (y.abs() > 2**24),  # torch rounds y and y - 1 to the same even number
         omits=lambda kinds: kinds == (torch.bool, bool),
     ),
-    *named(torch, "atan2 hypot xlogy float_power", 2),
+    *named(torch, "atan2 xlogy float_power", 2),
+    *named(torch, "hypot", 2, skips=lambda x, y: largest(x) | largest(y)),  # CUDA's rounds it up to infinity
     *named(torch.special, "xlog1py", 2, skips=lambda x, y: subnormal(y)),
     *spelled({"power -2": lambda x: x**-2}, skips=lambda x: (x.abs() > 1e153) & (x.abs() < 1e162)),
     *spelled(
@@ -255,7 +260,7 @@ BACKWARD = [
 
 # Short forms in fp32, for speed.
 APPROXIMATE = [
-    *named(torch, "sigmoid", 1, terms=lambda x: (x * x.sigmoid()).abs() / ROUNDINGS + 1e-32),
+    *named(torch, "sigmoid", 1, terms=lambda x: ((x * x.sigmoid()).abs() + 2**-126 / 2**-23) / ROUNDINGS),
     *named(F, "silu", 1, terms=lambda x: (x * F.silu(x)).abs() / ROUNDINGS + 1e-30),
     *named(F, "gelu", 1, terms=lambda x: x.abs().clamp(max=1 / ROUNDINGS)),
     *spelled({"gelu tanh": lambda x: F.gelu(x, approximate="tanh")}, terms=lambda x: x.abs().clamp(max=0.5)),

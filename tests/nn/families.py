@@ -68,7 +68,8 @@ def twins(family="llama", **options):
 
 
 def tokens(batch=2, length=5):
-    return torch.randint(3, VOCABULARY, (batch, length), generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(3, VOCABULARY, (batch, length), generator=generator, device="cpu").to(DEVICE)
 
 
 def loss_and_gradients(model, autocast=None, **options):

@@ -80,8 +80,11 @@ def watching(function: Callable[..., Any], has_numbers: bool) -> Iterator[None]:
     def on_call(frame: FrameType, event: str, argument: Any) -> Any:
         if frame.f_code in forward_passes:
             return on_forward
-        frame.f_trace_opcodes = frame.f_code in watched
-        return on_instruction if frame.f_trace_opcodes else None
+        if frame.f_code not in watched:
+            return None
+        frame.f_trace = on_instruction  # first, or Python 3.13 reports no instructions in a function's first call
+        frame.f_trace_opcodes = True
+        return on_instruction
 
     def on_instruction(frame: FrameType, event: str, argument: Any) -> Any:
         if event == "opcode":
@@ -101,6 +104,7 @@ def watching(function: Callable[..., Any], has_numbers: bool) -> Iterator[None]:
         yield
         return
     previous = sys.gettrace()
+    sys._getframe().f_trace_opcodes = True  # Python 3.12 reports instructions only if a frame has asked beforehand
     sys.settrace(on_call)
     try:
         yield

@@ -73,6 +73,11 @@ def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) ->
     ctx.at_one = {index: gradient for index, gradient in enumerate(gradients) if needs[index] and is_linear}
 
 
+def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
+    """On a GPU, torch would round a 0-d factor to the gradient's type before it multiplies."""
+    return (gradient * factor.view(1)).to(gradient.dtype)
+
+
 def _backward(ctx: Any, loss_gradient: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     if torch.is_grad_enabled():
         raise RuntimeError("linear_cross_entropy has no second derivative, so create_graph=True cannot be used with it")
@@ -85,7 +90,7 @@ def _backward(ctx: Any, loss_gradient: Tensor | None, *_: None) -> tuple[Tensor 
     wanted = [index for index, need in enumerate(needs) if need]
     if all(index in gradients for index in wanted):
         in_place = torch_private.can_skip_dispatcher([loss_gradient, *gradients.values()])
-        scale = scale_in_place if in_place else torch.mul
+        scale = scale_in_place if in_place else _scaled
         gradients = {index: scale(gradients[index], loss_gradient) for index in wanted}
     else:
         gradients = dict(enumerate(loss_and_gradients(*spec, loss_gradient, needs)[1:]))
