@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .ops.depthwise.api import depthwise_conv1d, depthwise_conv2d
     from .ops.gemm.addmm import addmm
     from .ops.gemm.api import linear, matmul
+    from .ops.grouped.api import grouped_mm
     from .ops.loss.api import linear_cross_entropy
     from .tuning.tuner import autotune
 
@@ -30,6 +31,7 @@ __all__ = [
     "epilogue",
     "epilogues",
     "explain",
+    "grouped_mm",
     "lanes",
     "language",
     "layouts",
@@ -51,6 +53,7 @@ _HOMES = {
     "depthwise_conv2d": "ops.depthwise",
     "epilogue": "epilogues.decorator",
     "explain": "inspection",
+    "grouped_mm": "ops.grouped.api",
     "linear": "ops.gemm.api",
     "linear_cross_entropy": "ops.loss",
     "matmul": "ops.gemm.api",

@@ -1,7 +1,8 @@
 """Modules on the package's kernels, and `convert`, which puts them into an existing model."""
 
 from .conversion import convert
+from .experts import Experts
 from .layers import DepthwiseConv2d, Linear
 from .mlp import MLP, GatedMLP
 
-__all__ = ["MLP", "DepthwiseConv2d", "GatedMLP", "Linear", "convert"]
+__all__ = ["MLP", "DepthwiseConv2d", "Experts", "GatedMLP", "Linear", "convert"]

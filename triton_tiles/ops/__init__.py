@@ -2,7 +2,7 @@
 
 import sys
 
-from . import copy, depthwise, loss  # noqa: F401 - importing them registers the ops
+from . import copy, depthwise, grouped, loss  # noqa: F401 - importing them registers the ops
 from .copy import packing
 from .gemm import addmm, api, chunked_backward  # noqa: F401
 

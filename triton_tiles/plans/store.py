@@ -90,7 +90,14 @@ def make_store(
         return builder.result(output.shape(full), output.dtype)._replace(shape=kept, strides=dense_strides(kept))
 
     results = [out, *map(allocate, program.outputs[1:])] if out else [*map(allocate, program.outputs)]
-    lowered, first = lower(program), len(program.inputs) - len(arguments)
+    return store_into(results, program, shape, arguments)
+
+
+def store_into(
+    results: Sequence[Strided], program: Program, shape: Sequence[int], arguments: Sequence[Strided]
+) -> Store:
+    """As `make_store`, for results that exist. A reduced one keeps its axes."""
+    seen, lowered, first = program.in_groups(shape), lower(program), len(program.inputs) - len(arguments)
     if program.group:
         store = _grouped_store(program, seen, arguments, results)
     else:

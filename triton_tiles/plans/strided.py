@@ -51,11 +51,14 @@ class Strided(NamedTuple):
             strides=(*self.strides[:position], stride, *self.strides[position:]),
         )
 
-    def narrowed(self, axis: int, start: int, size: int) -> "Strided":
-        """A slice along one axis. `start` must be a multiple of 16, which keeps the alignment."""
-        shape = list(self.shape)
-        shape[axis] = size
-        return self._replace(shape=tuple(shape), offset=self.offset + start * self.strides[axis] * self.dtype.itemsize)
+    def narrowed(self, axis: int, start: int, size: int, step: int = 1) -> "Strided":
+        """A slice along one axis."""
+        shape, strides, skipped = list(self.shape), list(self.strides), start * self.strides[axis] * self.dtype.itemsize
+        shape[axis], strides[axis] = size, strides[axis] * step
+        alignment = self.alignment and math.gcd(self.alignment, skipped)
+        return self._replace(
+            shape=tuple(shape), strides=tuple(strides), alignment=alignment, offset=self.offset + skipped
+        )
 
     def transposed(self) -> "Strided":
         return self.select([*range(len(self.shape) - 2), -1, -2])
@@ -109,6 +112,16 @@ class Strided(NamedTuple):
         outer = [(size, stride) if stride else (1, VECTOR_BYTES) for size, stride in zip(self.shape, self.strides)]  # noqa: B905
         shape, strides = zip(*outer[:-1], (self.shape[-1], 1), strict=True)
         return Descriptor(self.slot, self.dtype, shape, strides, (*[1] * (len(shape) - 2), rows, columns), self.offset)
+
+    def ragged_descriptor(self, rows: int, columns: int) -> Descriptor:
+        """The matrix as a descriptor whose blocks can end at any row.
+
+        Its first axis picks a window of `rows` rows, and window `i` ends just before row `i`. TMA keeps a block inside
+        its window. The first windows start before the buffer, where no block does.
+        """
+        (length, width), stride = self.shape[-2:], self.strides[-2]
+        shape, offset = (length + 1, rows, width), self.offset - rows * stride * self.dtype.itemsize
+        return Descriptor(self.slot, self.dtype, shape, (stride, stride, 1), (1, rows, columns), offset)
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:

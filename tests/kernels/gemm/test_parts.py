@@ -34,7 +34,8 @@ class TriangularScheduler:
         x = self.inner.work_tile(index)
         k_end = tl.minimum(x.k_end, x.row + self.rows)
         k_tiles = (k_end + self.depth - 1) // self.depth
-        return WorkTile(x.batch, x.operand_batch, x.tile_row, x.tile_column, x.row, x.column, 0, k_end, k_tiles)
+        place = (x.batch, x.operand_batch, x.tile_row, x.tile_column, x.row, x.column)
+        return WorkTile(*place, 0, k_end, k_tiles, None, None)
 
 
 @triton.jit

@@ -16,7 +16,7 @@ from ...runtime.frontend import aggregate
 from ...runtime.gluon import tma_load
 from .pipeline import Link, PanelBuffer
 from .schedulers import WorkTile
-from .shared_memory import block_at
+from .shared_memory import block_at, ragged_block_at
 
 
 @triton.jit
@@ -131,3 +131,36 @@ def chained_a_tiles(a: PanelBuffer, work: WorkTile) -> ChainedTileIterator:
 @gluon.jit
 def chained_b_tiles(b: PanelBuffer, work: WorkTile) -> ChainedTileIterator:
     return ChainedTileIterator(tma_b_tiles(b, work))
+
+
+@aggregate
+class RaggedTileIterator:
+    """Walks along one group's part of K, and reads zeros from `k_end` on."""
+
+    whole: TmaTileIterator
+    k_end: gl.tensor
+
+    @gluon.jit
+    def tiles(self) -> gl.tensor:
+        return self.whole.tiles()
+
+    @gluon.jit
+    def load(self, stage: gl.tensor, full: gl.shared_memory_descriptor) -> None:
+        sources = self.whole.buffer.panel.descriptors
+        for index in gl.static_range(len(sources)):
+            at = ragged_block_at(sources[index], self.whole.k, self.k_end, self.whole.start)
+            tma_load(sources[index], at, full, self.whole.buffer.blocks.index(stage * len(sources) + index))
+
+    @gluon.jit
+    def next(self) -> "RaggedTileIterator":
+        return RaggedTileIterator(self.whole.next(), self.k_end)
+
+
+@gluon.jit
+def ragged_a_tiles(a: PanelBuffer, work: WorkTile) -> RaggedTileIterator:
+    return RaggedTileIterator(tma_a_tiles(a, work), work.k_end)
+
+
+@gluon.jit
+def ragged_b_tiles(b: PanelBuffer, work: WorkTile) -> RaggedTileIterator:
+    return RaggedTileIterator(tma_b_tiles(b, work), work.k_end)

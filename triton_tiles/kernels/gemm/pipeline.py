@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ...runtime.frontend import aggregate
+from ...runtime.frontend import aggregate, inspecting, is_none
 from ...runtime.gluon import reinterpret
 from .shared_memory import bytes_of, make_barriers, matrix_layout, stacked
 
@@ -23,7 +23,8 @@ class Panel(NamedTuple):
     """The strip of an operand that one wgmma reads, `start` rows (of A) or columns (of B) into the tile.
 
     Tensors have power-of-two sizes, so a tile 192 wide is two panels. A gated pair of weights is one panel with two
-    descriptors, whose blocks lie side by side and so share a wgmma.
+    descriptors, whose blocks lie side by side and so share a wgmma. Of a `gathered` panel, the descriptor gives
+    only the layout in shared memory.
     """
 
     descriptors: tuple[Any, ...]
@@ -31,6 +32,7 @@ class Panel(NamedTuple):
     start: int
     width: int
     links: tuple[Link, ...] = ()
+    gathered: Any = None
 
 
 @gluon.constexpr_function
@@ -61,6 +63,11 @@ def _make_buffer(panel: Panel, stages: gl.constexpr) -> PanelBuffer:
     blocks = gl.allocate_shared_memory(source.dtype, stacked(stages * count, source.block_shape), source.layout)
     shape: gl.constexpr = stacked(stages, _operand_shape(source.block_shape, panel.width, panel.k_major))
     return PanelBuffer(panel, blocks, reinterpret(blocks, source.dtype, shape, matrix_layout(source.layout)))
+
+
+@inspecting
+def _is_gathered(buffer: PanelBuffer) -> bool:
+    return not is_none(buffer.panel.gathered)
 
 
 @aggregate
@@ -112,8 +119,8 @@ class Pipeline:
         """Wait until the stage is empty. Returns the barrier that its loads must signal."""
         mbarrier.wait(self.empty.index(state.stage), state.phase)
         full = self.full.index(state.stage)
-        a_bytes: gl.constexpr = bytes_of((self.a.blocks,)) // self.stages
-        b_bytes: gl.constexpr = bytes_of([b.blocks for b in self.bs]) // self.stages
+        a_bytes: gl.constexpr = 0 if _is_gathered(self.a) else bytes_of((self.a.blocks,)) // self.stages
+        b_bytes: gl.constexpr = 0 if _is_gathered(self.bs[0]) else bytes_of([b.blocks for b in self.bs]) // self.stages
         for quarters in gl.static_range(1, 5):  # the count must be a constant
             mbarrier.expect(full, a_bytes * quarters // 4 + b_bytes, pred=self.a_quarters == quarters)
         return full
@@ -128,9 +135,13 @@ class Pipeline:
 
 
 @gluon.jit
-def make_pipeline(a: Panel, a_quarters: gl.tensor, b_panels: gl.tuple, stages: gl.constexpr) -> Pipeline:
+def make_pipeline(
+    a: Panel, a_quarters: gl.tensor, b_panels: gl.tuple, stages: gl.constexpr, producer_warps: gl.constexpr
+) -> Pipeline:
     a_buffer, b_buffers = _make_buffer(a, stages), [_make_buffer(panel, stages) for panel in b_panels]
-    return Pipeline(a_buffer, b_buffers, make_barriers(stages), make_barriers(stages), stages, a_quarters)
+    gathered: gl.constexpr = _is_gathered(a_buffer) + _is_gathered(b_buffers[0]) * len(b_buffers)
+    full = make_barriers(stages, 1 + gathered * producer_warps * 32)  # TMA's bytes, and each lane's copies
+    return Pipeline(a_buffer, b_buffers, full, make_barriers(stages), stages, a_quarters)
 
 
 @aggregate

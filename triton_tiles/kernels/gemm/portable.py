@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from ...language import StoreStage, View, store_tile
-from ..pointwise import tile_coordinates
 from .parts import Parts
+from .schedulers import clipped
 
 
 @triton.jit
@@ -16,7 +16,7 @@ def portable_gemm(
     m: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
-    k_per_split: tl.tensor,
+    partition: tl.tensor,
     stage: StoreStage,
     tile: tl.constexpr,
     accumulator: tl.constexpr,
@@ -26,7 +26,7 @@ def portable_gemm(
     parts: Parts,
 ) -> None:
     """Multiply one work tile per program, with an accumulator for each of `bs`. Only the last step of K is masked."""
-    work = parts.make_scheduler(batch, (m, n, k), k_per_split, tile).work_tile(tl.program_id(0))
+    work = parts.make_scheduler(batch, (m, n, k), partition, tile).work_tile(tl.program_id(0))
     a_tiles = parts.make_a_tiles(a, work, m, tile, a_layout)
     b_tiles = [parts.make_b_tiles(b, work, n, tile, b_layout) for b in bs]
 
@@ -37,4 +37,5 @@ def portable_gemm(
     if a_tiles.remaining() > 0:
         sums = parts.mma(a_tiles.load(), [tiles.load() for tiles in b_tiles], sums, precision)
 
-    store_tile(stage, work.batch + tile_coordinates(work.tile_row, work.tile_column, m, n, tile), sums)
+    rows, columns = work.row + tl.arange(0, tile[0])[:, None], work.column + tl.arange(0, tile[1])[None, :]
+    store_tile(clipped(stage, work), work.batch + (work.tile_row, work.tile_column, rows, columns), sums)

@@ -49,7 +49,7 @@ class Prefetcher:
         step: gl.constexpr = _FETCH_BITS // view.pointer.dtype.element_ty.primitive_bitwidth
         count: gl.constexpr = _fetches_per_row(self.tile[1], step)
         height: gl.constexpr = self.tile[0] // _PARTS
-        index = gl.arange(0, height * count, gl.BlockedLayout([1], [32], [1], [0]))
+        index = gl.arange(0, height * count, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
         rows = gl.minimum(work.row + part * height + index // count, self.extent[0] - 1)
         columns = gl.minimum(work.column + gl.minimum(index % count * step, self.tile[1] - 1), self.extent[1] - 1)
         addresses = pointers_at(view, work.batch + (work.tile_row, work.tile_column, rows, columns)).to(gl.int64)

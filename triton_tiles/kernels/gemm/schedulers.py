@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from ...language import StoreStage
 from ...language.scheduler import TileScheduler, make_tile_scheduler
 from ...runtime.frontend import aggregate
 
@@ -20,6 +21,7 @@ class WorkTile:
 
     `batch` indexes the result's batch axes and `operand_batch` the operands'. `tile_row` and `tile_column` count tiles;
     `row`, `column`, `k_start` and `k_end` count elements. `k_tiles` is the number of steps of the main loop.
+    Nothing is stored from `row_end` or `column_end` on. They are None where only the matrix's edge bounds the tile.
     """
 
     batch: tl.tuple
@@ -31,6 +33,16 @@ class WorkTile:
     k_start: tl.tensor
     k_end: tl.tensor
     k_tiles: tl.tensor
+    row_end: tl.tensor
+    column_end: tl.tensor
+
+
+@triton.jit
+def clipped(stage: StoreStage, work: WorkTile) -> StoreStage:
+    """The store stage, with an extent that ends where the work tile must."""
+    rows = stage.extent[-2] if work.row_end is None else work.row_end
+    columns = stage.extent[-1] if work.column_end is None else work.column_end
+    return StoreStage(stage.extent[:-2] + (rows, columns), stage.epilogue, stage.arguments, stage.results)
 
 
 @aggregate
@@ -52,7 +64,7 @@ class DataParallelScheduler:
             k_start = batch[0] * self.k_per_split
             k_end = tl.minimum(k_end, k_start + self.k_per_split)
         k_tiles = (k_end - k_start + self.tile[2] - 1) // self.tile[2]
-        return WorkTile(batch, batch, tile_row, tile_column, row, column, k_start, k_end, k_tiles)
+        return WorkTile(batch, batch, tile_row, tile_column, row, column, k_start, k_end, k_tiles, None, None)
 
 
 @triton.jit
@@ -111,7 +123,8 @@ class PersistentScheduler:
             operand_batch = batch[1:]
             skipped = tl.where(batch[0] == 0, 0, self.partition.first_k_tiles + (batch[0] - 1) * self.partition.k_tiles)
         k_start, k_end = skipped * self.tile[2], (skipped + self.own_k_tiles) * self.tile[2]
-        return WorkTile(batch, operand_batch, tile_row, tile_column, row, column, k_start, k_end, self.own_k_tiles)
+        steps = self.own_k_tiles
+        return WorkTile(batch, operand_batch, tile_row, tile_column, row, column, k_start, k_end, steps, None, None)
 
 
 @triton.jit

@@ -22,14 +22,14 @@ def stacked(count: int, shape: list) -> list:
 
 
 @gluon.jit
-def make_barriers(count: gl.constexpr) -> gl.shared_memory_descriptor:
-    """Allocate mbarriers whose phase ends with one arrival.
+def make_barriers(count: gl.constexpr, arrivals: gl.constexpr = 1) -> gl.shared_memory_descriptor:
+    """Allocate mbarriers whose phase ends with this many arrivals.
 
     Make no unused one: the compiler would give its memory to a buffer, where the hardware may still write.
     """
     barriers = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(count):
-        mbarrier.init(barriers.index(index), count=1)
+        mbarrier.init(barriers.index(index), count=arrivals)
     return barriers
 
 
@@ -40,3 +40,10 @@ def block_at(descriptor: gl.tensor, batch: gl.tuple, row: gl.tensor, column: gl.
     for axis in gl.static_range(len(batch)):
         coordinates += (gl.minimum(batch[axis], descriptor.shape[axis] - 1),)
     return coordinates + (row, column)
+
+
+@gluon.jit
+def ragged_block_at(descriptor: gl.tensor, row: gl.tensor, end: gl.tensor, column: gl.tensor) -> gl.tuple:
+    """The coordinates of a block that TMA must cut off at row `end`. See `Strided.ragged_descriptor`."""
+    end = gl.minimum(end, row + descriptor.block_shape[-2])
+    return end, descriptor.block_shape[-2] - (end - row), column

@@ -1,4 +1,4 @@
-"""Persistent, warp-specialised matrix multiply: a producer warp loads, and consumer warpgroups multiply and store."""
+"""Persistent, warp-specialised matrix multiply: a producer loads, and consumer warpgroups multiply and store."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = gl.constexpr(40), gl.constexpr(232)
 
 
 class Schedule(NamedTuple):
-    """The tile, the pipeline's depth, and the number of consumers.
+    """The tile, the pipeline's depth, the number of consumers, and the producer's warps.
 
     One consumer is a warpgroup, or two cooperative ones that share a tile. Two consumers are a ping-pong: they take
     alternate tiles, and one's store stage overlaps the other's main loop.
@@ -27,6 +27,7 @@ class Schedule(NamedTuple):
     tile: tuple[int, int, int]
     stages: int
     consumers: int
+    producer_warps: int
 
 
 @gluon.jit
@@ -59,14 +60,15 @@ def _consume(
     first = scheduler.start + consumer * scheduler.stride
     for index in range(first, scheduler.end(), order.consumers * scheduler.stride):
         work = scheduler.work_tile(index)
-        fetched = storer.fetch(work.batch, work.row, work.column)
+        tile_storer = storer.within(work)
+        fetched = tile_storer.fetch(work.batch, work.row, work.column)
 
         order.wait(consumer, tiles_done)
         sums, last = parts.mma.start(pipeline, state, work.k_tiles)
         order.arrive(consumer)
         accumulators = parts.mma.finish(pipeline, last, sums)
 
-        storer.store(accumulators, fetched, work.batch, work.row, work.column, tiles_done)
+        tile_storer.store(accumulators, fetched, work.batch, work.row, work.column, tiles_done)
         # Not `last.next()`: if the state outlives the main loop, Triton 3.6's ptxas makes that loop a third longer.
         skipped = scheduler.k_tiles(index + scheduler.stride) if order.consumers == 2 else 0  # the other's tile
         state, tiles_done = state.advance(work.k_tiles + skipped), tiles_done + 1
@@ -90,7 +92,7 @@ def hopper_gemm(
     """Set up shared memory, and then give each group of warps its role."""
     tile: gl.constexpr = schedule.tile
     scheduler = parts.make_scheduler(batch, (m, n), partition, tile)
-    pipeline = make_pipeline(a, a_quarters, b_panels, schedule.stages)
+    pipeline = make_pipeline(a, a_quarters, b_panels, schedule.stages, schedule.producer_warps)
     prefetcher = Prefetcher(stage.arguments[: staging.prefetched], (m, n), tile)
     order = make_order_barrier(schedule.consumers)
     first = make_storer(stage, staging, tile[0], tile[1])
@@ -104,7 +106,7 @@ def hopper_gemm(
                 (_consume, (scheduler, pipeline, parts, order, first, 0)),
                 (_produce, (scheduler, pipeline, parts, prefetcher)),
             ],
-            [1],
+            [schedule.producer_warps],
             [_PRODUCER_REGISTERS],
         )
     else:
@@ -114,6 +116,6 @@ def hopper_gemm(
                 (_consume, (scheduler, pipeline, parts, order, second, 1)),
                 (_produce, (scheduler, pipeline, parts, prefetcher)),
             ],
-            [gl.num_warps(), 1],
+            [gl.num_warps(), schedule.producer_warps],
             [_CONSUMER_REGISTERS, _PRODUCER_REGISTERS],
         )

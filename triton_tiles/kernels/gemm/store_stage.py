@@ -17,7 +17,8 @@ from ...language.store_stage import reduce_tile
 from ...language.view import read, write
 from ...runtime.frontend import aggregate, inspecting, is_none, is_tuple, length
 from ...runtime.gluon import barrier, reinterpret, tma_load, tma_store
-from .shared_memory import block_at, bytes_of, make_barriers, matrix_layout, stacked
+from .schedulers import WorkTile, clipped
+from .shared_memory import block_at, bytes_of, make_barriers, matrix_layout, ragged_block_at, stacked
 from .wgmma import accumulator_layout
 
 
@@ -28,7 +29,7 @@ class Staging(NamedTuple):
     The first `shared` arguments are the same for every chunk of a row, as a rotary embedding's angles are.
 
     The `StoreStage`'s first `prefetched` arguments are of full size too. They come through the L2 cache into registers,
-    `lookahead` chunks before their use.
+    `lookahead` chunks before their use. With `ragged_rows`, the results' descriptors are ragged ones.
     """
 
     arguments: tuple[Any, ...]
@@ -39,6 +40,7 @@ class Staging(NamedTuple):
     shared: int
     prefetched: int
     lookahead: int
+    ragged_rows: bool
 
 
 @gluon.constexpr_function
@@ -118,6 +120,12 @@ class Storer:
     arrived: gl.shared_memory_descriptor
     rows: gl.constexpr
     chunks: gl.constexpr
+
+    @gluon.jit
+    def within(self, work: WorkTile) -> "Storer":
+        """The storer for one work tile, which may end before the matrix does."""
+        buffers = (self.argument_buffers, self.vector_buffers, self.result_buffers)
+        return Storer(clipped(self.stage, work), self.staging, *buffers, self.arrived, self.rows, self.chunks)
 
     @gluon.jit
     def coordinates(self, matrix: gl.tuple, row: gl.tensor, column: gl.tensor, layout: gl.constexpr) -> gl.tuple:
@@ -218,6 +226,8 @@ class Storer:
             blocks = [_chunks(gl.broadcast(value, shaped)[0], width) for value in values[:count]]
             for block in gl.static_range(len(blocks[0])):
                 slot, at = (done * len(blocks[0]) + block) % self.staging.slots, matrix + (row, column + block * width)
+                if self.staging.ragged_rows:
+                    at = ragged_block_at(self.staging.results[0], row, self.stage.extent[-2], at[-1])
                 tma.store_wait((self.staging.slots - 1) * count)
                 barrier()
                 for index in gl.static_range(count):

@@ -72,11 +72,52 @@ class Call(NamedTuple):
         return cls(operands, args, parse(program), tuple(settings), operand_dtype)
 
 
-class FusedOp(abc.ABC):
+class PlannedOp(abc.ABC):
+    """Plans, tunes and launches calls, below autograd."""
+
+    name: str
+
+    @abc.abstractmethod
+    def plan(self, job: Job, config: Any = None) -> Plan:
+        """By rule, or with one of the `candidates`."""
+
+    def candidates(self, job: Job) -> Mapping[str, Any]:
+        """Configurations worth timing, the likeliest first, by names that hold throughout `tuning_sizes`."""
+        return {}
+
+    def tuning_sizes(self, job: Job) -> Sequence[int]:
+        """Jobs with equal sizes share a tuning result. The batch is bucketed."""
+        first, *others = job.operands
+        return [*map(bucket, first.shape[:1]), *first.shape[1:], *(size for x in others for size in x.shape[1:])]
+
+    def run(self, call: Call, out: Tensor | None = None) -> list[Tensor]:
+        """Launch the call, unchecked, and below autograd. On descriptions, the launch joins their list."""
+        executable, tensors = self.executable(call, out), call.tensors if out is None else [*call.tensors, out]
+        if isinstance(first := tensors[0], Described):
+            return first.launches.append(executable, tensors)
+        return executable(tensors)
+
+    def executable(self, call: Call, out: Tensor | None = None) -> Executable:
+        """The call's plan, ready to run."""
+        device, description = call.operands[0].device, _describe_call(call, out)
+        if tuner.open_blocks:
+            tuner.tune(self, _job(*description), call.tensors, out)
+        key = (self, description)
+        return launch_cache.find(key) or launch_cache.keep(key, self._planned(_job(*description), device))
+
+    def job(self, call: Call) -> Job:
+        return _job(*_describe_call(call, None))
+
+    def _planned(self, job: Job, device: torch.device) -> Executable:
+        config = tuner.tuned_config(self, job, device)
+        plan = self.plan(job) if config is None else self.plan(job, config)
+        return Executable(plan, device, lambda other: self.plan(job._replace(device=other)))
+
+
+class FusedOp(PlannedOp):
     """A subclass says how to plan the op and how to differentiate its accumulators. `register` does the rest."""
 
-    # Set by `register`.
-    name: str
+    # Set by `register`, as the name is.
     op: Any
     out_op: Any
     run_with_autograd: Callable[..., Sequence[Tensor]]
@@ -88,10 +129,6 @@ class FusedOp(abc.ABC):
     @abc.abstractmethod
     def shape(self, call: Call) -> tuple[int, ...]:
         """The accumulators' shape, which ends in (groups, width) for a program over groups of columns."""
-
-    @abc.abstractmethod
-    def plan(self, job: Job, config: Any = None) -> Plan:
-        """By rule, or with one of the `candidates`."""
 
     @abc.abstractmethod
     def operand_gradients(self, call: Call, gradients: Sequence[Tensor], needs: Needs) -> list[Tensor | None]:
@@ -108,15 +145,6 @@ class FusedOp(abc.ABC):
     def cast(self, call: Call) -> Call:
         """The call with autocast's casts made. An op may have them write the layout that its kernels want."""
         return call.cast()
-
-    def candidates(self, job: Job) -> Mapping[str, Any]:
-        """Configurations worth timing, the likeliest first, by names that hold throughout `tuning_sizes`."""
-        return {}
-
-    def tuning_sizes(self, job: Job) -> Sequence[int]:
-        """Jobs with equal sizes share a tuning result. The batch is bucketed."""
-        first, *others = job.operands
-        return [*map(bucket, first.shape[:1]), *first.shape[1:], *(size for x in others for size in x.shape[1:])]
 
     def recomputed_gradients(self, derivative: Call, needs: Needs) -> list[Tensor | None]:
         """The gradients of the operands and then of the arguments, by a derivative that needs the accumulators."""
@@ -144,29 +172,6 @@ class FusedOp(abc.ABC):
             self.out_op(*call.serialized(), out)
         else:
             self.run_into(call, out)
-
-    def run(self, call: Call, out: Tensor | None = None) -> list[Tensor]:
-        """Launch the call, unchecked, and below autograd. On descriptions, the launch joins their list."""
-        executable, tensors = self.executable(call, out), call.tensors if out is None else [*call.tensors, out]
-        if isinstance(first := tensors[0], Described):
-            return first.launches.append(executable, tensors)
-        return executable(tensors)
-
-    def executable(self, call: Call, out: Tensor | None = None) -> Executable:
-        """The call's plan, ready to run."""
-        device, description = call.operands[0].device, _describe_call(call, out)
-        if tuner.open_blocks:
-            tuner.tune(self, _job(*description), call.tensors, out)
-        key = (self, description)
-        return launch_cache.find(key) or launch_cache.keep(key, self._planned(_job(*description), device))
-
-    def job(self, call: Call) -> Job:
-        return _job(*_describe_call(call, None))
-
-    def _planned(self, job: Job, device: torch.device) -> Executable:
-        config = tuner.tuned_config(self, job, device)
-        plan = self.plan(job) if config is None else self.plan(job, config)
-        return Executable(plan, device, lambda other: self.plan(job._replace(device=other)))
 
     def run_into(self, call: Call, out: Tensor) -> None:
         """As `run`, after the checks that need `out`'s memory."""

@@ -74,9 +74,9 @@ def _check_matmul(
     out_dtype: torch.dtype | None,
     casts: bool = True,
 ) -> tuple[Any, ...]:
-    rights = _one_or_pair("b", b)
+    rights = one_or_pair("b", b)
     left, bs, packing = stored(a), [stored(right) for right in rights], packing_spec(a, rights).encode()
-    _check_operands("a", left, "b", bs, casts)
+    check_operands("a", left, "b", bs, casts)
     shape = product_shape(a.shape, rights[0].shape)
     store_stage = _check_store_stage(left, bs, shape, epilogue, args, out_dtype, scale_a, scale_b)
     return left, bs, [], *store_stage, bool(fast_accum), list(packing)
@@ -93,14 +93,14 @@ def _check_linear(
     args: Sequence[Argument],
     out_dtype: torch.dtype | None,
 ) -> tuple[Any, ...]:
-    weights = _one_or_pair("weight", weight)
-    _check_operands("x", x, "weight", weights)
+    weights = one_or_pair("weight", weight)
+    check_operands("x", x, "weight", weights)
     if weights[0].ndim not in (1, 2) or x.ndim == 0 or x.shape[-1] != weights[0].shape[-1]:
         raise ValueError(
             f"x has shape {tuple(x.shape)} and weight {tuple(weights[0].shape)}; they must be (..., K) and (N, K)"
         )
     shape = (*x.shape[:-1], *weights[0].shape[:-1])
-    biases = _one_for_each("bias", bias, len(weights))
+    biases = one_for_each("bias", bias, len(weights))
     for tensor in biases:
         checks.check_argument("bias", tensor, shape, x.device)
         if x.dtype not in EIGHT_BIT_TYPES:
@@ -111,7 +111,7 @@ def _check_linear(
     return x, weights, biases, *store_stage, bool(fast_accum), []
 
 
-def _one_or_pair(name: str, value: Any) -> list[Any]:
+def one_or_pair(name: str, value: Any) -> list[Any]:
     if not isinstance(value, tuple | list):
         return [value]
     if len(value) != 2:
@@ -119,14 +119,14 @@ def _one_or_pair(name: str, value: Any) -> list[Any]:
     return list(value)
 
 
-def _one_for_each(name: str, value: Any, weights: int) -> list[Any]:
-    values = [] if value is None else _one_or_pair(name, value)
+def one_for_each(name: str, value: Any, weights: int) -> list[Any]:
+    values = [] if value is None else one_or_pair(name, value)
     if values and len(values) != weights:
         raise ValueError(f"got {weights} weight(s) and {len(values)} of {name}; each weight needs its own")
     return values
 
 
-def _check_operands(a_name: str, a: Tensor, b_name: str, bs: Sequence[Tensor], casts: bool = True) -> None:
+def check_operands(a_name: str, a: Tensor, b_name: str, bs: Sequence[Tensor], casts: bool = True) -> None:
     checks.check_tensor(a_name, a, OPERAND_TYPES + EIGHT_BIT_TYPES)
     for b in bs:
         checks.check_tensor(b_name, b, OPERAND_TYPES + EIGHT_BIT_TYPES)
@@ -166,7 +166,7 @@ def _check_store_stage(
     # A vector operand leaves the result without its axis.
     column_axis = -1 if bs[0].ndim > 1 else None
     row_axis = None if a.ndim == 1 else -2 if column_axis else -1
-    scales_b = _one_for_each("scale_b", scale_b, len(bs))
+    scales_b = one_for_each("scale_b", scale_b, len(bs))
     return (
         program,
         tensors,

@@ -1,6 +1,7 @@
 """The backends that can run a matrix product, and the choice among them."""
 
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
@@ -12,12 +13,11 @@ from ..job import Job
 from .cost_model import ranked_hopper_configs
 from .portable import PortableConfig, choose_portable, launch_portable, neighbours
 from .problem import Problem, make_problem, widest_group
-from .realignment import is_readable, realigned
+from .realignment import is_readable, is_worth_copying, realigned
 from .sm90 import launch_hopper
 from .sm90_config import MOST_BATCH_AXES, HopperConfig
 
-# Copying an operand to an aligned pitch pays when there is this much work, and each copied element is reused.
-_REALIGN_MULTIPLIES, _REALIGN_REUSE = 2**27, 64
+_Problem_contra = TypeVar("_Problem_contra", contravariant=True)
 
 
 class Support(NamedTuple):
@@ -27,18 +27,18 @@ class Support(NamedTuple):
     why: str
 
 
-class Backend(Protocol):
+class Backend(Protocol[_Problem_contra]):
     """A kernel, with the rules for its configurations. A configuration is a `config_type`, and has a `name`."""
 
     @property
     def config_type(self) -> type: ...
 
-    def supports(self, device: Device, problem: Problem) -> Support: ...
+    def supports(self, device: Device, problem: _Problem_contra) -> Support: ...
 
-    def candidates(self, device: Device, problem: Problem) -> list[Any]:
+    def candidates(self, device: Device, problem: _Problem_contra) -> list[Any]:
         """Configurations for a supported problem. The first is the default, and the tuner times the others too."""
 
-    def launch(self, builder: PlanBuilder, problem: Problem, config: Any, why: str) -> None:
+    def launch(self, builder: PlanBuilder, problem: _Problem_contra, config: Any, why: str) -> None:
         """Add the workspaces and launches of one configuration to a plan."""
 
 
@@ -62,7 +62,7 @@ class HopperBackend:
                 continue
             if dtype == torch.float32 and all(x.transposed().suits_tma for x in operands):
                 return Support(False, "wgmma reads TF32 only along K")
-            if problem.multiplies < _REALIGN_MULTIPLIES or reuse < _REALIGN_REUSE:
+            if not is_worth_copying(problem.multiplies, reuse):
                 why = "TMA cannot read an operand as it lies, and copying it would cost more than it saves"
                 return Support(False, why)
         return Support(True, "TMA can read every operand")
@@ -102,14 +102,14 @@ class PortableBackend:
         launch_portable(builder, problem, config, f"portable kernel: {why}")
 
 
-BACKENDS: tuple[Backend, ...] = (HopperBackend(), PortableBackend())  # the fastest first
+BACKENDS: tuple[Backend[Problem], ...] = (HopperBackend(), PortableBackend())  # the fastest first
 
 
 def plan_gemm(job: Job, config: HopperConfig | PortableConfig | None = None) -> Plan:
     """The plan for a job whose operands are `a` and one or two `b`. A `config` overrides the rules where it can run."""
     builder = PlanBuilder(job.device, job.slots)
     if problem := make_problem(builder, job):
-        backend, why = _choose_backend(job.device, problem, config)
+        backend, why = choose_backend(BACKENDS, job.device, problem, config)
         chosen = config if isinstance(config, backend.config_type) else backend.candidates(job.device, problem)[0]
         backend.launch(builder, problem, chosen, why)
         if second := problem.second_kernel:
@@ -124,16 +124,18 @@ def gemm_candidates(job: Job) -> dict[str, HopperConfig | PortableConfig]:
     problem = make_problem(PlanBuilder(job.device, job.slots), job)
     if not problem or not problem.multiplies:
         return {}
-    backend, _ = _choose_backend(job.device, problem)
+    backend, _ = choose_backend(BACKENDS, job.device, problem)
     return {config.name: config for config in backend.candidates(job.device, problem)}
 
 
-def _choose_backend(device: Device, problem: Problem, config: object = None) -> tuple[Backend, str]:
+def choose_backend(
+    backends: Sequence[Backend[Any]], device: Device, problem: Any, config: object = None
+) -> tuple[Backend[Any], str]:
     """The backend of `config`, or else the first that supports the problem; and why no faster one runs it."""
-    answers = {backend: backend.supports(device, problem) for backend in BACKENDS}
-    able = [backend for backend in BACKENDS if answers[backend].supported]
+    answers = {backend: backend.supports(device, problem) for backend in backends}
+    able = [backend for backend in backends if answers[backend].supported]
     for backend in able[1:]:
         if isinstance(config, backend.config_type):
             return backend, "it was asked for"
-    obstacles = [answers[backend].why for backend in BACKENDS[: BACKENDS.index(able[0])]]
+    obstacles = [answers[backend].why for backend in backends[: backends.index(able[0])]]
     return able[0], "; ".join(obstacles) or answers[able[0]].why

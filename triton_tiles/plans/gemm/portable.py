@@ -35,13 +35,24 @@ class PortableConfig(NamedTuple):
         return f"{'x'.join(map(str, self.tile))}, {self.warps} warps" + ", split-K" * (self.splits > 1)
 
 
+class MainLoop(NamedTuple):
+    """What the kernel needs besides its store stage. `partition` goes to the scheduler, and `traits` into its name."""
+
+    parts: Parts
+    partition: Any
+    a: Any
+    bs: tuple[Any, ...]
+    programs: int
+    traits: tuple[str, ...]
+
+
 def _sums_in_fp64(device: Device, problem: Problem) -> bool:
     """Whether the accumulator is fp64. For fp32 operands that is exact, and on some cards faster too."""
     dtype = problem.a.dtype
     return dtype == torch.float64 or (dtype == torch.float32 and not problem.tf32 and device.fast_fp64)
 
 
-def _choose_mma(device: Device, problem: Problem) -> Any:
+def choose_mma(device: Device, problem: Problem) -> Any:
     dtype = problem.a.dtype
     if problem.tf32:
         return mma.tf32_mma
@@ -101,30 +112,44 @@ def neighbours(chosen: PortableConfig, problem: Problem) -> list[PortableConfig]
 
 def launch_portable(builder: PlanBuilder, problem: Problem, config: PortableConfig, why: str) -> None:
     m, n, k = problem.mnk
-    a, bs, layouts, tile = problem.a, problem.bs, problem.layouts, config.tile
+    a, bs, tile = problem.a, problem.bs, config.tile
     k_per_split = ceil_div(k, config.splits * tile[2]) * tile[2]
     splits = ceil_div(k, k_per_split) if k else 1
     if splits > 1:
         a, bs = a.inserted(0, splits), tuple(b.inserted(0, splits) for b in bs)
+    main_loop = MainLoop(
+        Parts(make_data_parallel_scheduler, masked_a_tiles, masked_b_tiles, choose_mma(builder.device, problem)),
+        Int(k_per_split, VECTOR_BYTES, wide=k + k_per_split >= 2**31) if splits > 1 else None,
+        a.view(spanning=(-2, -1)),
+        tuple(b.view(spanning=(-2, -1)) for b in bs),
+        math.prod(a.shape[:-2]) * ceil_div(m, tile[0]) * ceil_div(n, tile[1]),
+        ("splitk" * (splits > 1),),
+    )
+    with split_k(builder, problem, splits) as store:
+        launch_main_loop(builder, problem._replace(store=store), config, main_loop, why)
+
+
+def launch_main_loop(builder: PlanBuilder, problem: Problem, config: PortableConfig, loop: MainLoop, why: str) -> None:
+    """Give a main loop its store stage, and launch the kernel."""
+    (m, n, k), store, layouts, tile = problem.mnk, problem.store, problem.layouts, config.tile
     # Along an interleaved axis neighbours are adjacent, whatever the stride between groups.
-    near_a, near_bs = _within_group(a, layouts[0]), [_within_group(b, layouts[1]) for b in bs]
-    with split_k(builder, problem, splits) as store, store_stage(builder, store, tile[:2]) as stage:
+    near_a, near_bs = _within_group(problem.a, layouts[0]), [_within_group(b, layouts[1]) for b in problem.bs]
+    with store_stage(builder, store, tile[:2]) as stage:
         arguments = (
-            a.view(spanning=(-2, -1)),
-            tuple(b.view(spanning=(-2, -1)) for b in bs),
+            loop.a,
+            loop.bs,
             tuple(map(Int, store.shape[:-2])),
             extent(m, [(near_a, -2)]),
             extent(n, [(b, -1) for b in near_bs]),
             extent(k, [(near_a, -1), *((b, -2) for b in near_bs)]),
-            Int(k_per_split, VECTOR_BYTES, wide=k + k_per_split >= 2**31) if splits > 1 else None,
+            loop.partition,
             stage,
             tile,
             triton_dtype(torch.float64 if _sums_in_fp64(builder.device, problem) else problem.accumulator),
             "tf32" if problem.tf32 else "ieee",
             *layouts,
-            Parts(make_data_parallel_scheduler, masked_a_tiles, masked_b_tiles, _choose_mma(builder.device, problem)),
+            loop.parts,
         )
-        programs = math.prod(store.shape[:-2]) * ceil_div(m, tile[0]) * ceil_div(n, tile[1])
         options = {"num_warps": config.warps, "num_stages": config.stages, **store.options}
-        name = kernel_name("portable_gemm", tile, "splitk" * (splits > 1), "tf32" * problem.tf32, program=store.program)
-        builder.launch(portable_gemm, programs, arguments, why, name=name, **options)
+        name = kernel_name("portable_gemm", tile, *loop.traits, "tf32" * problem.tf32, program=store.program)
+        builder.launch(portable_gemm, loop.programs, arguments, why, name=name, **options)

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,6 +26,20 @@ from .staging import divide_memory, staged, unstaged
 _CORNER_STEP = 16  # elements, which keeps the alignment of any type
 
 
+class MainLoop(NamedTuple):
+    """What the kernel needs besides its store stage. `partition` goes to the scheduler, and `traits` into its name."""
+
+    parts: Parts
+    partition: Any
+    a: Panel
+    a_quarters: Int
+    bs: tuple[Panel, ...]
+    programs: int
+    traits: tuple[str, ...]
+    cluster: int = 1
+    ragged_rows: bool = False
+
+
 def launch_hopper(builder: PlanBuilder, problem: Problem, config: HopperConfig, why: str) -> None:
     """Add the launches of one configuration. TMA must be able to read the operands."""
     m, n, _ = problem.mnk
@@ -37,37 +51,49 @@ def launch_hopper(builder: PlanBuilder, problem: Problem, config: HopperConfig, 
         )
         return
 
-    step_bytes = config.step_bytes(problem)
-    tile = (config.rows, config.columns // len(problem.bs), step_bytes // problem.a.dtype.itemsize)
+    tile = config.tile(problem)
     tiles = math.prod(problem.batch) * ceil_div(m, tile[0]) * ceil_div(n, tile[1])
-    panels = (*_a_panel(problem, config.rows, tile[2]), _b_panels(problem, config, tile[2]))
     partition, splits = _partition(problem, config, _k_ends(problem, tile[2])[-1] // tile[2], tiles)
     mma = wgmma.PROMOTED if problem.promotes else wgmma.PLAIN
     loaders = (chained_a_tiles, chained_b_tiles) if problem.later else (tma_a_tiles, tma_b_tiles)
-    parts = Parts(make_persistent_scheduler, *loaders, mma)
     programs = min(tiles * splits, builder.device.multiprocessors)
     # Small tiles wait for their fetches, and the two SMs of a TPC wait less if they fetch the same columns.
     shares_columns = config.rows == 64 and m > 64 and splits == 1
     cluster = 2 if shares_columns and programs % 2 == 0 and 2 * programs > builder.device.multiprocessors else 1
-
+    main_loop = MainLoop(
+        Parts(make_persistent_scheduler, *loaders, mma),
+        partition,
+        *make_panels(problem, config),
+        programs,
+        ("splitk" * (splits > 1), "promoted" * problem.promotes, "chained" * bool(problem.later)),
+        cluster,
+    )
     with split_k(builder, problem, splits) as store:
-        memory = divide_memory(builder.device.shared_bytes, store, config, (config.rows + config.columns) * step_bytes)
-        store, staging = staged(store, memory, config)
-        schedule = Schedule(tile, memory.stages, config.consumers)
-        options = {"num_warps": config.consumer_warps, **builder.overlap, **store.options}
-        if config.consumer_warps * config.consumers == 8:
-            options["maxnreg"] = 168  # an even share for three warpgroups, until the producer gives most of its up
-        traits = (
-            config.schedule,
-            "splitk" * (splits > 1),
-            "promoted" * problem.promotes,
-            "chained" * bool(problem.later),
-        )
-        name = kernel_name("sm90_gemm", tile, *traits, program=store.program)
-        with store_stage(builder, store, tile[:2]) as stage:
-            sizes = (tuple(map(Int, store.shape[:-2])), Int(m), Int(n))
-            arguments = (*panels, *sizes, partition, unstaged(stage, staging), staging, schedule, parts)
-            builder.launch(hopper_gemm, programs, arguments, why, name=name, cluster=cluster, **options)
+        launch_main_loop(builder, problem._replace(store=store), config, main_loop, why)
+
+
+def launch_main_loop(builder: PlanBuilder, problem: Problem, config: HopperConfig, loop: MainLoop, why: str) -> None:
+    """Give a main loop its store stage and its shared memory, and launch the kernel."""
+    tile, stage_bytes = config.tile(problem), (config.rows + config.columns) * config.step_bytes(problem)
+    memory = divide_memory(builder.device.shared_bytes, problem.store, config, stage_bytes)
+    store, staging = staged(problem.store, memory, config, loop.ragged_rows)
+    gathers = any(panel.gathered for panel in (loop.a, *loop.bs))
+    schedule = Schedule(tile, memory.stages, config.consumers, producer_warps=4 if gathers else 1)
+    options = {"num_warps": config.consumer_warps, **builder.overlap, **store.options}
+    if config.consumer_warps * config.consumers == 8:
+        options["maxnreg"] = 168  # an even share for three warpgroups, until the producer gives most of its up
+    name = kernel_name("sm90_gemm", tile, config.schedule, *loop.traits, program=store.program)
+    with store_stage(builder, store, tile[:2]) as stage:
+        sizes = (tuple(map(Int, store.shape[:-2])), *map(Int, problem.mnk[:2]))
+        operands, store_stages = (loop.a, loop.a_quarters, loop.bs), (unstaged(stage, staging), staging)
+        arguments = (*operands, *sizes, loop.partition, *store_stages, schedule, loop.parts)
+        builder.launch(hopper_gemm, loop.programs, arguments, why, name=name, cluster=loop.cluster, **options)
+
+
+def make_panels(problem: Problem, config: HopperConfig) -> tuple[Panel, Int, tuple[Panel, ...]]:
+    """The panel of A, how many quarters of its rows are loaded, and the panels of B."""
+    depth = config.tile(problem)[2]
+    return *_a_panel(problem, config.rows, depth), _b_panels(problem, config, depth)
 
 
 def _k_ends(problem: Problem, depth: int) -> list[int]:

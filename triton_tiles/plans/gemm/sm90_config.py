@@ -49,6 +49,10 @@ class HopperConfig(NamedTuple):
         """CUTLASS's name for how the consumer warpgroups share the work. A lone warpgroup has none."""
         return "pingpong" if self.consumers == 2 else "cooperative" if self.consumer_warps == 8 else ""
 
+    def tile(self, problem: Problem) -> tuple[int, int, int]:
+        """Along M, N and K, for each weight."""
+        return self.rows, self.columns // len(problem.bs), self.step_bytes(problem) // problem.a.dtype.itemsize
+
     def step_bytes(self, problem: Problem) -> int:
         """How far one step goes along K."""
         if len(problem.bs) > 1:  # two blocks lie side by side as one only if each is a single swizzle deep

@@ -103,7 +103,7 @@ def unstaged_rows(store: Store, memory: MemoryDivision) -> list[int]:
     ]
 
 
-def staged(store: Store, memory: MemoryDivision, config: HopperConfig) -> tuple[Store, Staging]:
+def staged(store: Store, memory: MemoryDivision, config: HopperConfig, ragged_rows: bool) -> tuple[Store, Staging]:
     """Put first the arguments and results that TMA moves, and describe them to it. Prefetched arguments come next."""
     rows, prefetched = config.rows, unstaged_rows(store, memory)
     chunk_bytes = rows * memory.chunk_columns * sum(store.arguments[index].dtype.itemsize for index in prefetched)
@@ -115,10 +115,11 @@ def staged(store: Store, memory: MemoryDivision, config: HopperConfig) -> tuple[
     )
     moved = store.arguments[: len(memory.arguments)]
     arguments = tuple((_one_group(x) or x).descriptor(rows, memory.chunk_columns) for x in moved)
-    results = tuple(x.descriptor(rows, memory.block_columns) for x in store.results[: len(memory.results)])
+    describe = Strided.ragged_descriptor if ragged_rows else Strided.descriptor
+    results = tuple(describe(x, rows, memory.block_columns) for x in store.results[: len(memory.results)])
     shared = sum(x.grouping is not None for x in moved)
     sizes = memory.chunk_columns, memory.block_columns, memory.slots
-    return store, Staging(arguments, results, *sizes, shared, len(prefetched), lookahead)
+    return store, Staging(arguments, results, *sizes, shared, len(prefetched), lookahead, ragged_rows)
 
 
 def unstaged(stage: StoreStage, staging: Staging) -> StoreStage:

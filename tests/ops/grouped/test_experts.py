@@ -1,0 +1,137 @@
+"""The expert layer's op and `tt.nn.Experts`, against a loop over the experts."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import triton_tiles as tt
+from tests.ops.grouped import reference
+from tests.support import DEVICE, assert_matches, kernels_of, laid_out, randn, recording
+from triton_tiles.nn.experts import traced_activation
+from triton_tiles.ops.grouped.experts import ExpertLayer, run_experts
+
+BRAIN = torch.bfloat16
+
+
+def clamped(gate, up):
+    return (up.clamp(-1, 1) + 1) * gate * torch.sigmoid(1.702 * gate)
+
+
+# The activation, how it is applied to the up projection's result, whether it is interleaved, the layout, and biases.
+KINDS = {
+    "swiglu": (tt.epilogues.swiglu, reference.swiglu, False, "t", False),
+    "swiglu with biases": (tt.epilogues.swiglu, reference.swiglu, False, "n", True),
+    "interleaved": (tt.epilogue(clamped), lambda y: clamped(y[:, ::2], y[:, 1::2]), True, "n", True),
+    "no gate": (tt.epilogues.gelu, F.gelu, False, "t", False),
+}
+
+
+def layer_of(kind, tokens, experts, top_k, width, hidden, dtype, device=DEVICE):
+    """Our function, torch's, and their inputs. Two of the indices that are drawn name no expert."""
+    activation, applied, interleaved, layout, has_biases = KINDS[kind]
+    count = 1 if kind == "no gate" else 2
+    index = torch.randint(-1, experts + 1, (tokens, top_k)).to(device)
+    index[index == 1] = 0  # so that an expert is empty
+    shapes = [(tokens, width), (tokens, top_k), (experts, width, count * hidden), (experts, hidden, width)]
+    shapes += [(experts, count * hidden), (experts, width)] * has_biases
+    inputs = [randn(*shape, dtype=dtype, device=device) for shape in shapes]
+    inputs[2:4] = [laid_out(layout, x * x.shape[1] ** -0.5) for x in inputs[2:4]]
+    inputs = [x.requires_grad_() for x in inputs] + [None] * (6 - len(inputs))
+
+    def ours(*tensors):
+        return run_experts(ExpertLayer(*tensors, index, traced_activation(activation, count, tensors[0]), interleaved))
+
+    return ours, lambda *tensors: reference.experts(*tensors, index, applied), inputs
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("dtype", "width", "hidden"), [(BRAIN, 32, 16), (torch.float64, 13, 7)], ids=str)
+def test_values_and_gradients(kind, dtype, width, hidden):
+    ours, torchs, inputs = layer_of(kind, 19, 4, 3, width, hidden, dtype)
+    assert_matches(ours, torchs, *inputs, roundings=2)
+
+
+@pytest.mark.parametrize(("tokens", "top_k"), [(0, 2), (3, 0), (1, 1), (150, 4)])
+def test_numbers_of_choices(tokens, top_k):
+    ours, torchs, inputs = layer_of("swiglu with biases", tokens, 3, top_k, 8, 8, torch.float32)
+    assert_matches(ours, torchs, *inputs, roundings=4)
+
+
+@pytest.mark.parametrize(("trained", "products"), [(0, 2), (1, 1), (2, 2), (3, 2)])
+def test_frozen_tensors_cost_no_product(trained, products):
+    ours, torchs, inputs = layer_of("swiglu", 9, 3, 2, 8, 8, torch.float32)
+    inputs = [x if x is None else x.requires_grad_(place == trained) for place, x in enumerate(inputs)]
+    with recording() as plans:
+        assert_matches(ours, torchs, *inputs, roundings=4)
+    assert sum(name.endswith("_gemm") for name in kernels_of(plans[1:])) == products
+
+
+def module_and_inputs(dtype=torch.float32, leading=(2, 5)):
+    module = tt.nn.Experts(4, 16, 8, device=DEVICE, dtype=dtype)
+    weights, index = randn(*leading, 4).softmax(-1).topk(2)
+    return module, (randn(*leading, 16, dtype=dtype, grad=True), index, weights.requires_grad_())
+
+
+def loop(x, index, weights, gate_up, down):
+    flat = [y.reshape(-1, y.shape[-1]) for y in (x, weights, index)]
+    return reference.experts(*flat[:2], gate_up.mT, down.mT, None, None, flat[2]).view(x.shape)
+
+
+@pytest.mark.parametrize("way", ["eager", "compile", "export", "checkpoint"])
+def test_the_module(way):
+    module, inputs = module_and_inputs()
+    ours = {
+        "eager": lambda: module,
+        "compile": lambda: torch.compile(module, backend="aot_eager", fullgraph=True, dynamic=True),
+        "export": lambda: torch.export.export(module, inputs).module(),
+        "checkpoint": lambda: lambda *x: torch.utils.checkpoint.checkpoint(module, *x, use_reentrant=False),
+    }[way]()
+    assert_matches(lambda *x: ours(*x[:3]), loop, *inputs, *module.parameters(), roundings=4)
+
+
+def test_it_keeps_only_the_pre_activation_and_repeats_to_the_bit():
+    (module, inputs), saved, runs = module_and_inputs(BRAIN, (40,)), [], []
+    for _ in range(2):
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+            y = module(*inputs)
+        runs.append([y, *torch.autograd.grad(y.sum(), [*inputs[::2], *module.parameters()])])
+    assert all(map(torch.equal, *runs))
+    assert {tuple(x.shape) for x in saved if len(x) == 80 and x.numel() > 80} == {(80, 16)}
+    assert all(gradient.is_contiguous() for gradient in runs[0])
+
+
+def test_autocast():
+    module, inputs = module_and_inputs()
+    with torch.autocast(DEVICE, BRAIN):
+        y = module(*inputs)
+    expected = loop(*inputs, *module.parameters())
+    assert y.dtype == BRAIN
+    for found, wanted in zip(
+        *(torch.autograd.grad(x.sum(), [*module.parameters()]) for x in (y, expected)), strict=True
+    ):
+        torch.testing.assert_close(found, wanted, rtol=0.03, atol=0.03)
+
+
+@pytest.mark.parametrize(
+    ("place", "change", "error", "words"),
+    [
+        (0, lambda x: x[..., :8], ValueError, "the experts take 16 features"),
+        (0, lambda x: x.double(), TypeError, "x has torch.float64"),
+        (1, lambda x: x.float(), TypeError, "top_k_index has dtype torch.float32"),
+        (1, lambda x: x[:1], ValueError, "a row for each token"),
+        (1, lambda x: x.tolist(), TypeError, "top_k_index must be a tensor"),
+        (2, lambda x: x[..., :1], ValueError, r"both must be \(10, top_k\)"),
+        (2, lambda x: x.to("meta"), ValueError, "top_k_weights is on meta"),
+    ],
+)
+def test_wrong_input_is_refused_before_any_launch(place, change, error, words):
+    module, inputs = module_and_inputs()
+    with recording() as plans, pytest.raises(error, match=words):
+        module(*(change(x) if at == place else x for at, x in enumerate(inputs)))
+    assert not plans
+
+
+def test_a_second_derivative_is_refused():
+    module, inputs = module_and_inputs()
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(module(*inputs).sum(), inputs[0], create_graph=True)

@@ -1,0 +1,1 @@
+"""Plans grouped products, and the expert layer that is made of them."""
