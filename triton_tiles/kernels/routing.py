@@ -64,8 +64,8 @@ def count_choices(choices: Choices, counts: tl.tensor) -> None:
 @triton.jit
 def _totals(counts: tl.tensor, bins: tl.constexpr) -> tl.tuple:
     """Each expert's choices in all programs, and in those before this one."""
-    extent, tile = (tl.num_programs(0), bins), (_PROGRAMS_AT_ONCE, bins)
-    rows = make_tile_iterator(counts, extent, (bins, 1), (0, 0), tile, 0, overhang="end,none")
+    tile: tl.constexpr = (_PROGRAMS_AT_ONCE, bins)
+    rows = make_tile_iterator(counts, (tl.num_programs(0), bins), (bins, 1), (0, 0), tile, 0, overhang="end,none")
     total, earlier = tl.zeros(tile, tl.int32), tl.zeros(tile, tl.int32)
     for _ in range(rows.tiles()):
         part = rows.load(other=0)

@@ -77,6 +77,20 @@ def as_tuple(value: Any, _semantic: Any = None) -> Any:
     return items if _semantic is None else _as_field(items)
 
 
+def rearranging(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that only takes a kernel's values apart and puts them together. A jit function cannot return None."""
+    return _builtin(lambda *values, _semantic=None: function(*values))
+
+
+def replaced(fields: Any, name: str, value: Any) -> Any:
+    """A named tuple's `_replace`, for use in a `rearranging` function."""
+    if not isinstance(fields, tl.tuple):
+        return fields._replace(**{name: value})
+    names = fields.type.fields
+    values = [_as_field(value if field == name else old) for field, old in zip(names, fields.values, strict=True)]
+    return tl.tuple(values, tl.tuple_type([each.type for each in values], names))
+
+
 def inspecting(question: Callable[[Any], object]) -> Callable[..., Any]:
     """A question about the form of a kernel's value, answered at compile time. A jit function would return a tensor."""
     return _builtin(lambda value, _semantic=None: tl.constexpr(bool(question(value))))

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from ...language import StoreStage
 from ...language.scheduler import TileScheduler, make_tile_scheduler
-from ...runtime.frontend import aggregate
+from ...runtime.frontend import aggregate, is_tensor, rearranging, replaced
 
 _GROUP = tl.constexpr(16)  # rows of tiles. A wave of the largest then covers a square, and reads the least from memory.
 
@@ -37,12 +37,12 @@ class WorkTile:
     column_end: tl.tensor
 
 
-@triton.jit
+@rearranging
 def clipped(stage: StoreStage, work: WorkTile) -> StoreStage:
     """The store stage, with an extent that ends where the work tile must."""
-    rows = stage.extent[-2] if work.row_end is None else work.row_end
-    columns = stage.extent[-1] if work.column_end is None else work.column_end
-    return StoreStage(stage.extent[:-2] + (rows, columns), stage.epilogue, stage.arguments, stage.results)
+    *leading, rows, columns = stage.extent
+    ends = (work.row_end if is_tensor(work.row_end) else rows, work.column_end if is_tensor(work.column_end) else columns)
+    return replaced(stage, "extent", (*leading, *ends))
 
 
 @aggregate
