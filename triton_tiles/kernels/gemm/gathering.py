@@ -140,10 +140,11 @@ class AlongRowsIterator:
 
 @aggregate
 class AcrossRowsIterator:
-    """Walks along a gathered K. `next` starts loading the index, which arrives while the producer waits for a stage."""
+    """Walks along a gathered K. It loads the index a step ahead, or the producer would wait for it at every step."""
 
     buffer: PanelBuffer
     rows: gl.tensor
+    next_rows: gl.tensor
     column: gl.tensor
     k: gl.tensor
     k_end: gl.tensor
@@ -162,14 +163,15 @@ class AcrossRowsIterator:
     @gluon.jit
     def next(self) -> "AcrossRowsIterator":
         k = self.k + self.rows.shape[0]
-        rows = _rows_from(self.buffer, k, self.k_end)
-        return AcrossRowsIterator(self.buffer, rows, self.column, k, self.k_end, self.remaining_tiles - 1)
+        later = _rows_from(self.buffer, k + self.rows.shape[0], self.k_end)
+        return AcrossRowsIterator(self.buffer, self.next_rows, later, self.column, k, self.k_end, self.remaining_tiles - 1)
 
 
 @gluon.jit
 def _across_rows(buffer: PanelBuffer, work: WorkTile, start: gl.tensor) -> AcrossRowsIterator:
     rows = _rows_from(buffer, work.k_start, work.k_end)
-    return AcrossRowsIterator(buffer, rows, start + buffer.panel.start, work.k_start, work.k_end, work.k_tiles)
+    later = _rows_from(buffer, work.k_start + rows.shape[0], work.k_end)
+    return AcrossRowsIterator(buffer, rows, later, start + buffer.panel.start, work.k_start, work.k_end, work.k_tiles)
 
 
 @gluon.jit

@@ -95,7 +95,7 @@ class Pipeline:
     """The stages, each with a barrier that says it is full and one that says it is empty.
 
     TMA is slower to write zeros than data. So where A has few rows, only `a_quarters` of its block are loaded, and
-    the rest holds whatever it held. That spoils only rows of the result that are never stored.
+    the rest holds whatever it held. That spoils only rows of the result that are never stored. None means all.
     """
 
     a: PanelBuffer
@@ -121,8 +121,11 @@ class Pipeline:
         full = self.full.index(state.stage)
         a_bytes: gl.constexpr = 0 if _is_gathered(self.a) else bytes_of((self.a.blocks,)) // self.stages
         b_bytes: gl.constexpr = 0 if _is_gathered(self.bs[0]) else bytes_of([b.blocks for b in self.bs]) // self.stages
-        for quarters in gl.static_range(1, 5):  # the count must be a constant
-            mbarrier.expect(full, a_bytes * quarters // 4 + b_bytes, pred=self.a_quarters == quarters)
+        if self.a_quarters is None:
+            mbarrier.expect(full, a_bytes + b_bytes)
+        else:
+            for quarters in gl.static_range(1, 5):  # the count must be a constant
+                mbarrier.expect(full, a_bytes * quarters // 4 + b_bytes, pred=self.a_quarters == quarters)
         return full
 
     @gluon.jit

@@ -32,7 +32,7 @@ class MainLoop(NamedTuple):
     parts: Parts
     partition: Any
     a: Panel
-    a_quarters: Int
+    a_quarters: Int | None
     bs: tuple[Panel, ...]
     programs: int
     traits: tuple[str, ...]

@@ -9,7 +9,6 @@ from ...kernels.gemm.loaders import ragged_a_tiles, ragged_b_tiles, tma_a_tiles,
 from ...kernels.gemm.parts import Parts
 from ...kernels.gemm.pipeline import Panel
 from ...runtime.device import Device
-from ...runtime.plan import Int
 from ..builder import PlanBuilder
 from ..gemm.backends import Support
 from ..gemm.realignment import copied, is_readable, is_worth_copying
@@ -71,11 +70,13 @@ class GroupedHopperBackend:
         if axis == K:
             a_panel, b_panels = _along_ragged_k(a_panel, [a]), tuple(_along_ragged_k(x, bs) for x in b_panels)
         if problem.gathers("a"):
-            a_tiles, a_panel, a_quarters = copied_a_tiles, a_panel._replace(gathered=problem.gathered()), Int(4)
+            a_tiles, a_panel = copied_a_tiles, a_panel._replace(gathered=problem.gathered())
         if problem.gathers("b"):
             b_tiles, b_panels = copied_b_tiles, tuple(x._replace(gathered=problem.gathered()) for x in b_panels)
         parts = Parts(make_grouped_scheduler, a_tiles, b_tiles, wgmma.PLAIN)
-        loop = MainLoop(parts, table, a_panel, a_quarters, b_panels, programs, problem.traits, ragged_rows=axis == M)
+        # A choice among quarters would cost a producer of four warps three more barriers at each step.
+        quarters = None if problem.gather else a_quarters
+        loop = MainLoop(parts, table, a_panel, quarters, b_panels, programs, problem.traits, ragged_rows=axis == M)
         launch_main_loop(builder, product._replace(store=store), config, loop, f"Hopper kernel, {config.name}: {why}")
 
 
