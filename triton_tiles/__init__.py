@@ -6,6 +6,8 @@ Names load on first use, so that `triton_tiles.lanes` and `triton_tiles.layouts`
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ._transformers import offer_experts as _offer_experts
+
 if TYPE_CHECKING:
     from . import epilogues, lanes, language, layouts, nn
     from .epilogues.decorator import epilogue
@@ -60,6 +62,15 @@ _HOMES = {
     "pack": "ops.copy.packing",
     "unpack": "ops.copy.packing",
 }
+
+
+def _experts_forward(*args: Any, **kwargs: Any) -> Any:
+    from .nn.foreign_experts import experts_forward
+
+    return experts_forward(*args, **kwargs)
+
+
+_offer_experts(_experts_forward)
 
 
 def __getattr__(name: str) -> Any:

@@ -15,8 +15,10 @@ import triton
 import triton_tiles as tt
 from tests.kernels.gemm import test_chained as chained
 from tests.ops.depthwise import helpers as depthwise
+from tests.ops.grouped import reference as grouped
+from tests.ops.grouped.test_experts import layer_of
 from tests.ops.loss import reference as losses
-from tests.support import DEVICE, configured, kernels_of, laid_out, quarters, recording
+from tests.support import DEVICE, assert_matches, configured, kernels_of, laid_out, quarters, recording
 from triton_tiles import lanes
 from triton_tiles.inspection import TileCopy
 from triton_tiles.plans.gemm.portable import PortableConfig
@@ -133,6 +135,21 @@ def loss(dtype):
     torch.testing.assert_close(found, expected, rtol=0.05, atol=0.02)
 
 
+def grouped_product(config, ragged):
+    """The offsets fall, and pass the end."""
+    a, b = grouped.operands(ragged, 4, 136, 264, 200, BRAIN, device="cpu")
+    offs, bias = grouped.offsets(67, -1, 133, 999, device="cpu"), quarters(4, 264, device="cpu")
+    with grouped.configured(config):
+        found = tt.grouped_mm(a.to(DEVICE), b.to(DEVICE), offs=offs.to(DEVICE), bias=bias.to(DEVICE, BRAIN))
+    assert_equal(found, grouped.grouped_mm(a.float(), b.float(), offs, bias).bfloat16())
+
+
+def expert_layer(config, kind):
+    ours, torchs, inputs = layer_of(kind, 45, 3, 3, 72, 40, BRAIN)
+    with grouped.configured(config):
+        assert_matches(ours, torchs, *inputs, roundings=2)
+
+
 def case(name, kernels, check, *arguments, **options):
     """`check` must launch each of `kernels`."""
     needs = {"hopper_gemm": "hopper", "tile_copy": "gpu", "gemm": "triton_version", "entropy": "triton_version"}
@@ -174,6 +191,11 @@ CASES = [
     hopper("a batch with K outermost", HopperConfig(128, 128), 136, 264, 75, layouts="tn", batch=(3,)),
     hopper("odd pitches", None, 515, 517, 519),
     hopper("fp8", HopperConfig(128, 128), 131, 264, 528, torch.float8_e4m3fn),
+    *(case(f"ragged {axis}", "hopper_gemm", grouped_product, HopperConfig(128, 256), axis) for axis in "mnk"),
+    case("ragged, portable", "list_work_tiles portable_gemm", grouped_product, PortableConfig((128, 128, 64), 8), "k"),
+    case("gathered rows", "hopper_gemm", expert_layer, HopperConfig(128, 128), "swiglu"),
+    case("gathered rows, interleaved", "hopper_gemm", expert_layer, HopperConfig(64, 128), "interleaved"),
+    case("routing", "count_choices sort_choices sum_rows", expert_layer, PortableConfig((64, 64, 32)), "swiglu"),
     case("channels last", "tiled_convolution tiled_weight_gradient", convolution, (3, 12, 7, 9), (3, 3), "nhwc", 1),
     case("long stride", "tiled_convolution direct_convolution", convolution, (3, 5, 11, 12), (2, 3), "nchw", (5, 1)),
     case(

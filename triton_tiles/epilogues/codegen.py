@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from triton.language.extra import libdevice
 
-from ..language import groups, indices, math
+from ..language import groups, indices, math, words
 from ..runtime.frontend import constant, jit_from_source
 from .lowering import lower
 from .primitives import PRIMITIVES, dtype_name
@@ -49,6 +49,10 @@ def _expression(node: Node, names: list[str], program: Program) -> str:
         return f"indices.{node.op}({', '.join(operands)})"
     if node.op == "exchange":
         return f"groups.exchange({', '.join(operands)}, {node.parameters[0]})"
+    if node.op == "unpack":  # only plans make this and the next
+        return f"words.unpack({operands[0]}, {node.parameters[0]}, {_type(node.dtype)})"
+    if node.op == "pack":
+        return f"words.pack({', '.join(operands)})"
     if node.op in GROUP_REDUCTIONS:
         return f'groups.all_reduce({", ".join(operands)}, {node.parameters[0]}, "{GROUP_REDUCTIONS[node.op]}")'
     if _is_coarse_silu(node, program):
@@ -81,5 +85,6 @@ def triton_source(program: Program) -> str:
 
 @functools.lru_cache(1024)
 def jit_function(program: Program) -> Any:
-    namespace = {"math": math, "groups": groups, "indices": indices, "libdevice": libdevice, "constant": constant}
+    namespace = {"math": math, "groups": groups, "indices": indices, "words": words}
+    namespace |= {"libdevice": libdevice, "constant": constant}
     return jit_from_source(triton_source(program), "epilogue", namespace)

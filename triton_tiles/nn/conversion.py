@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from ..ops.common.arguments import OPERAND_TYPES
 from ..ops.common.distributed import any_distributed
 from ..ops.depthwise.op import MOST_TAPS
-from . import foreign, fused_loss, layers
+from . import foreign, foreign_experts, fused_loss, layers
 from .blocks.candidates import may_be_block
 from .blocks.module import Block
+from .experts import Experts
 from .precompile import compile_at_first_call
 from .report import Outcome, describe, print_blocks, warning_for
 from .subclasses import Mixin, subclass_of, type_name
@@ -24,7 +25,7 @@ _CONV1D = "transformers.pytorch_utils.Conv1D"
 
 
 def convert(model: _Model, *, report: bool = False, fuse_loss: bool = False) -> _Model:
-    """Put the model's linear layers and depthwise convolutions on our kernels, fuse its blocks, and return it.
+    """Put the model's linear layers, experts and depthwise convolutions on our kernels, fuse its blocks, and return it.
 
     It works in place, and only on exact types. Parameters, ties, hooks and `state_dict` keys stay as they are.
     With `report`, it prints what will run on our kernels and why the rest will not, and at the first call, what
@@ -35,6 +36,7 @@ def convert(model: _Model, *, report: bool = False, fuse_loss: bool = False) -> 
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     outcomes = [found for name, module in model.named_modules() if (found := _convert_layer(name, module))]
+    outcomes += _convert_experts(model)
     for module in model.modules():
         if may_be_block(module):
             _change_class(module, subclass_of(foreign.MIXINS.get(type_name(type(module)), Block), type(module)))
@@ -74,6 +76,17 @@ def _convert_layer(name: str, module: Any) -> Outcome | None:
     if module._is_patched():
         return Outcome(name, module, what, "its class has been patched", is_surprising=True)
     return Outcome(name, module, what)
+
+
+def _convert_experts(model: nn.Module) -> list[Outcome]:
+    """Transformers chooses an implementation for all the experts that share a config, so one that is left holds all."""
+    found = {name: module for name, module in model.named_modules() if foreign_experts.is_experts(module)}
+    reasons = {id(module.config): reason for module in found.values() if (reason := foreign_experts.why_left(module))}
+    for module in found.values():
+        if id(module.config) not in reasons:
+            foreign_experts.take_over(module)
+    outcomes = [Outcome(name, x, "expert layer", reasons.get(id(x.config)), True) for name, x in found.items()]
+    return outcomes + [Outcome(name, x, "expert layer") for name, x in model.named_modules() if isinstance(x, Experts)]
 
 
 def _change_class(module: Any, kind: type) -> bool:

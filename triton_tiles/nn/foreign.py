@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..epilogues import geglu, gelu, gelu_tanh, relu, silu, swiglu
-from ..epilogues.decorator import epilogue
+from ..epilogues.decorator import Epilogue, epilogue
 from . import layers
 from .blocks.module import Block
 from .children import as_gated_layers, as_layer, does_nothing, is_watched
@@ -46,6 +46,12 @@ def _fusion(activation: nn.Module, known: dict[str, Fusion]) -> Fusion | None:
     if getattr(F, name.removesuffix("_tanh")) is not _FUNCTIONALS[name]:  # it has been patched
         return None
     return known.get("gelu_tanh" if type(activation) is nn.GELU and activation.approximate == "tanh" else name)
+
+
+def known_gate(activation: Any) -> Epilogue | None:
+    """`activation(gate) * up`, if the activation is one that is known by name."""
+    fusion = _fusion(activation, _GATED)
+    return None if fusion is None else fusion.activation
 
 
 def _parts(first: nn.Module, activation: nn.Module, second: nn.Module) -> Any:

@@ -164,7 +164,9 @@ class AcrossRowsIterator:
     def next(self) -> "AcrossRowsIterator":
         k = self.k + self.rows.shape[0]
         later = _rows_from(self.buffer, k + self.rows.shape[0], self.k_end)
-        return AcrossRowsIterator(self.buffer, self.next_rows, later, self.column, k, self.k_end, self.remaining_tiles - 1)
+        return AcrossRowsIterator(
+            self.buffer, self.next_rows, later, self.column, k, self.k_end, self.remaining_tiles - 1
+        )
 
 
 @gluon.jit

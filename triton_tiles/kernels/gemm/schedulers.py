@@ -41,7 +41,10 @@ class WorkTile:
 def clipped(stage: StoreStage, work: WorkTile) -> StoreStage:
     """The store stage, with an extent that ends where the work tile must."""
     *leading, rows, columns = stage.extent
-    ends = (work.row_end if is_tensor(work.row_end) else rows, work.column_end if is_tensor(work.column_end) else columns)
+    ends = (
+        work.row_end if is_tensor(work.row_end) else rows,
+        work.column_end if is_tensor(work.column_end) else columns,
+    )
     return replaced(stage, "extent", (*leading, *ends))
 
 

@@ -150,9 +150,12 @@ def plan_experts_backward(job: Job) -> Plan:
 
     of_saved, weighted = layer.workspace(up.shape[2]), layer.workspace(down.shape[1]) if of_down else None
     of_rows = builder.workspace((layer.rows, 1), accumulator) if of_weights else None
-    results = [*layer.halves(of_saved), *filter(None, (weighted, of_rows))]
+    results, inputs = layer.halves(of_saved), layer.halves(saved)
     program = _activation_derivative(job.program, x.dtype, bool(weighted), bool(of_rows))
-    layer.multiply(gradient, [down.transposed()], results, program, [*layer.halves(saved), weights], gathers=True)
+    if job.settings[0] and x.dtype.itemsize == 2 and saved.alignment >= 4:
+        results, inputs, program = [_as_words(of_saved)], [_as_words(saved)], _on_words(program, x.dtype)
+    results += filter(None, (weighted, of_rows))
+    layer.multiply(gradient, [down.transposed()], results, program, [*inputs, weights], gathers=True)
     if of_down and weighted:
         layer.sum_over_rows(weighted, gradient, of_down, gathered="b")
     if of_up:
@@ -217,6 +220,22 @@ def _activation_derivative(activation: Program, dtype: torch.dtype, gives_result
     builder, inputs = Builder((wide,) * (count + 2)), range(1, count + 2)
     gradients = builder.inline(derive(weighted, wanted, (0,), ()), [*inputs, 0])
     return builder.finish([*gradients[:count], *builder.inline(weighted, inputs)[:gives_result], *gradients[count:]])
+
+
+def _as_words(x: Strided) -> Strided:
+    """Each gate and its up projection as one int32. Apart they would be loaded and stored two bytes at a time."""
+    return x._replace(dtype=torch.int32, shape=(x.shape[0], x.shape[1] // 2), strides=(x.strides[0] // 2, 1))
+
+
+@functools.lru_cache(256)
+def _on_words(derivative: Program, dtype: torch.dtype) -> Program:
+    """The activation's derivative, with a word for its two inputs, and one for their gradients."""
+    wide = derivative.inputs[0]
+    builder = Builder((wide, torch.int32, wide))
+    halves = [builder.emit("unpack", dtype, 1, parameters=[half]) for half in (0, 1)]
+    results = builder.inline(derivative, [0, *halves, 2])
+    word = builder.emit("pack", torch.int32, *(builder.cast(result.value, dtype) for result in results[:2]))
+    return builder.finish([Output(word, torch.int32), *results[2:]])
 
 
 def _one(input_dtype: torch.dtype, dtype: torch.dtype) -> Program:

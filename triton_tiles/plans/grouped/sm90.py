@@ -48,6 +48,8 @@ class GroupedHopperBackend:
         tensors = sum(all(x.strides[-2:]) for x in store.tensors)
         if sizes[M] <= 48:
             best = _MEDIUM
+        elif sum(x.dtype.itemsize for x in store.arguments if all(x.strides[-2:])) > 2:
+            best = _SQUARE  # which alone has room to stage them
         elif sizes[K] <= 256 * tensors or sizes[N] * store.accumulators <= 128:
             best = _PING_PONG
         else:

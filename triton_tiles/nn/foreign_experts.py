@@ -1,0 +1,120 @@
+"""The experts of transformers, through its experts interface.
+
+A module's own `_apply_gate` is traced into the products. Where it cannot be, it runs as it is, between grouped products.
+"""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._transformers import INTERFACE_MODULE, NAME
+from ..epilogues.decorator import Epilogue
+from ..epilogues.program import EpilogueError
+from ..ops.common.arguments import OPERAND_TYPES
+from ..ops.common.distributed import any_distributed
+from ..ops.grouped.api import grouped_mm
+from ..ops.grouped.experts import MOST_EXPERTS, ExpertLayer, run_experts
+from .experts import traced_activation
+from .foreign import known_gate
+
+_REPLACED = (None, "eager", "auto", "grouped_mm", "batched_mm", NAME)  # any other implementation was asked for
+
+_activations: "weakref.WeakKeyDictionary[nn.Module, Epilogue]" = weakref.WeakKeyDictionary()
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Whether its class was written for the interface."""
+    return hasattr(type(module), "_apply_gate") and {"config", "has_gate", "is_transposed"} <= vars(module).keys()
+
+
+def why_left(module: Any) -> str | None:
+    """Why `convert` does not take over these experts, if it does not."""
+    if (chosen := module.config._experts_implementation) not in _REPLACED:
+        return f"its experts_implementation is {chosen!r}"
+    for name, parameter in module.named_parameters(recurse=False):
+        is_plain = type(parameter) in (nn.Parameter, Tensor) or any_distributed([parameter])
+        if not is_plain or parameter.dtype not in OPERAND_TYPES:
+            return f"its {name} is a {type(parameter).__name__} of {parameter.dtype}"
+    if getattr(type(module).forward, "__globals__", {}).get("__name__") != INTERFACE_MODULE:
+        return "its class has been patched"
+    return None
+
+
+def take_over(module: Any) -> None:
+    """For every module that shares its config. The property's setter would reach the configs nested in that too."""
+    module.config._experts_implementation_internal = NAME
+
+
+def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """What `experts_implementation="triton_tiles"` runs."""
+    names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
+    up, down = (getattr(module, name) if module.is_transposed else getattr(module, name).mT for name in names)
+    up_bias, down_bias = (getattr(module, f"{name}_bias") if module.has_bias else None for name in names)
+    # Autocast may have left the tokens in a type other than the weights', and transformers casts them too.
+    x, interleaved = hidden_states.to(up.dtype), module.has_gate and not getattr(module, "is_concatenated", True)
+    activation = _stored_activation(module, x, interleaved) if up.shape[0] <= MOST_EXPERTS else None
+    layer = ExpertLayer(x, top_k_weights, up, down, up_bias, down_bias, top_k_index, activation or "", interleaved)
+    return (run_experts(layer) if activation else _unfused(module, layer)).to(hidden_states.dtype)
+
+
+def _stored_activation(module: Any, x: Tensor, interleaved: bool) -> str | None:
+    if getattr(module, "has_post_expert_norm", False):
+        return None
+    if torch.compiler.is_dynamo_compiling():  # which could not guard what a trace of ours reads from the module
+        is_default = module.has_gate and type(module)._apply_gate.__name__ == "_default_apply_gate" and not interleaved
+        known = known_gate(module.act_fn) if is_default and "_apply_gate" not in vars(module) else None
+        return None if known is None else traced_activation(known, 2, x)
+    if (activation := _activations.get(module)) is None:
+        function = _gated if module.has_gate else _ungated
+        activation = _activations[module] = Epilogue(partial(function, weakref.ref(module)))
+    try:
+        return traced_activation(activation, 1 + module.has_gate, x)
+    except EpilogueError:
+        return None
+
+
+def _ungated(module: Callable[[], Any], up: Tensor) -> Tensor:
+    return module().act_fn(up)
+
+
+def _gated(module: Callable[[], Any], gate: Tensor, up: Tensor) -> Tensor:
+    owner = module()
+    return owner._apply_gate(_GateAndUp(gate, up, not getattr(owner, "is_concatenated", True)))
+
+
+class _GateAndUp:
+    """Stands for the up projection's result. All that can be done with it is to take it apart as it lies."""
+
+    def __init__(self, gate: Tensor, up: Tensor, interleaved: bool) -> None:
+        self._halves, self._interleaved = (gate, up), interleaved
+
+    def chunk(self, chunks: int, dim: int = 0) -> tuple[Tensor, Tensor]:
+        if self._interleaved or (chunks, dim) != (2, -1):
+            raise EpilogueError("the gate is not taken from the first half of the columns")
+        return self._halves
+
+    def __getitem__(self, key: Any) -> Tensor:
+        for start, half in ((None, 0), (0, 0), (1, 1)) if self._interleaved else ():
+            if key == (..., slice(start, None, 2)):
+                return self._halves[half]
+        raise EpilogueError("the gate is not taken from every other column")
+
+
+def _unfused(module: Any, layer: ExpertLayer) -> Tensor:
+    (tokens, top_k), count = layer.top_k_index.shape, layer.up.shape[0]
+    index = layer.top_k_index.flatten()
+    is_local = (index >= 0) & (index < count)
+    experts, order = torch.where(is_local, index, count).sort(stable=True)
+    offs = torch.searchsorted(experts, torch.arange(count, device=index.device), right=True, out_int32=True)
+    rows = grouped_mm(layer.x[order // top_k], layer.up, offs=offs, bias=layer.up_bias)
+    rows = module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
+    rows = grouped_mm(rows, layer.down, offs=offs, bias=layer.down_bias)
+    if getattr(module, "has_post_expert_norm", False):
+        rows = module._apply_post_expert_norm(rows, experts.clamp(max=count - 1))
+    weights = torch.where(is_local, layer.top_k_weights.flatten(), 0)
+    rows = torch.empty_like(rows).index_copy(0, order, rows) * weights[:, None]
+    return rows.view(tokens, top_k, rows.shape[-1]).sum(1)
