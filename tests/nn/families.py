@@ -23,15 +23,28 @@ _SIZES = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
-_EXPERTS = {"num_experts_per_tok": 1, "experts_implementation": "eager"}
+_EXPERTS = {"num_experts_per_tok": 2, "experts_implementation": "eager", "moe_intermediate_size": 16}
+_BALANCED = {"output_router_logits": True, "router_aux_loss_coef": 0.5, **_EXPERTS}
+_LATENT_ATTENTION = {
+    "q_lora_rank": 16,
+    "kv_lora_rank": 16,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 16,
+}
 _OPTIONS = {
+    "deepseek_v3": {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 0}
+    | {"head_dim": None, "num_key_value_heads": 2, **_LATENT_ATTENTION, **_EXPERTS},
     "falcon": {"head_dim": None},
     "gemma2": {"attn_implementation": "eager"},
     "gpt2": {"n_inner": 48},
+    "gpt_oss": {"num_local_experts": 4, **_BALANCED},
     "gptj": {"rotary_dim": 8},
     "granite": {"residual_multiplier": 0.5, "logits_scaling": 2.0},
-    "mixtral": {"num_local_experts": 2, **_EXPERTS},
+    "mixtral": {"num_local_experts": 4, **_BALANCED},
+    "olmoe": {"num_experts": 4, **_BALANCED},
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32},
+    "qwen3_moe": {"num_experts": 4, **_BALANCED},
 }
 _ENCODERS = {"bert", "roberta", "distilbert", "modernbert"}
 _IMAGES = {
