@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..kernels.gemm.shared_memory import WINDOW
 from ..language.view import Counting, GroupStride, View
 from ..runtime.plan import Descriptor, Int, Number, Pointer
 
@@ -116,12 +117,13 @@ class Strided(NamedTuple):
     def ragged_descriptor(self, rows: int, columns: int) -> Descriptor:
         """The matrix as a descriptor whose blocks can end at any row.
 
-        Its first axis picks a window of `rows` rows, and window `i` ends just before row `i`. TMA keeps a block inside
-        its window. The first windows start before the buffer, where no block does.
+        TMA keeps a block inside a window of `WINDOW` rows, and the second axis picks the row at which that window ends.
+        The first axis steps back by one window, as addresses wrap round at 2**64. Moving the base address back instead
+        would fault: a load touches that address even where no block lies.
         """
-        (length, width), stride = self.shape[-2:], self.strides[-2]
-        shape, offset = (length + 1, rows, width), self.offset - rows * stride * self.dtype.itemsize
-        return Descriptor(self.slot, self.dtype, shape, (stride, stride, 1), (1, rows, columns), offset)
+        (length, width), stride, window = self.shape[-2:], self.strides[-2], WINDOW.value
+        shape, strides = (window + 1, length + 1, window, width), (2**64 // window - stride, stride, stride, 1)
+        return Descriptor(self.slot, self.dtype, shape, strides, (1, 1, rows, columns), self.offset)
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:

@@ -4,6 +4,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+WINDOW = gl.constexpr(2**30)  # rows, in a ragged descriptor
+
 
 @gluon.constexpr_function
 def matrix_layout(layout: gl.NVMMASharedLayout) -> gl.NVMMASharedLayout:
@@ -46,4 +48,4 @@ def block_at(descriptor: gl.tensor, batch: gl.tuple, row: gl.tensor, column: gl.
 def ragged_block_at(descriptor: gl.tensor, row: gl.tensor, end: gl.tensor, column: gl.tensor) -> gl.tuple:
     """The coordinates of a block that TMA must cut off at row `end`. See `Strided.ragged_descriptor`."""
     end = gl.minimum(end, row + descriptor.block_shape[-2])
-    return end, descriptor.block_shape[-2] - (end - row), column
+    return WINDOW, end, WINDOW - (end - row), column
