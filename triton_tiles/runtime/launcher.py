@@ -55,6 +55,8 @@ def build_launchers(variants: Iterable[Variant], arch: str, most_threads: int) -
         compiled, _ = _flattened(variant, arch)
         CudaLauncher(compiled.src, compiled.metadata)
 
+    # A launcher looks up the type of a tensor map once, as it loads, and that type exists only once the driver does.
+    triton.runtime.driver.active  # noqa: B018
     with _launcher_lock, ThreadPoolExecutor(most_threads) as threads:
         for variant in variants:
             threads.submit(build, variant)
