@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 LAYERS = 4
 IGNORED = -100
-DECODERS, ENCODERS, CONVNETS = "decoders", "encoders", "convnets"
+DECODERS, MIXTURES, ENCODERS, CONVNETS = "decoders", "mixtures of experts", "encoders", "convnets"
 
 
 class Workload(NamedTuple):
@@ -56,6 +56,14 @@ def decoder(
     )
     tokens = torch.randint(config.vocab_size, (2, 8) if tiny else (4, 2048))
     return Workload(AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), tokens, tokens)
+
+
+def qwen3_30b_a3b(tiny: bool) -> Workload:
+    sizes = (4, 2, 16) if tiny else (128, 8, 768)
+    experts: dict[str, Any] = dict(
+        zip(("num_experts", "num_experts_per_tok", "moe_intermediate_size"), sizes, strict=True)
+    )
+    return decoder("qwen3_moe", 48, 151936, (2048, 6144, 32, 4, 128), tiny, **experts)
 
 
 def with_lora(model: nn.Module) -> nn.Module:
@@ -120,6 +128,7 @@ NETWORKS = [
     _decoder("Phi-3-mini", build=partial(decoder, "phi3", 32, 32064, (3072, 8192, 32, 32, 96))),
     _decoder("Llama-3-8B", build=_llama),
     _decoder("Llama-3-8B with LoRA", build=_llama, autocast=True, adapted=True),
+    _decoder("Qwen3-30B-A3B", group=MIXTURES, build=qwen3_30b_a3b),
     Network("GPT-2", ENCODERS, gpt2, is_language_model=True),
     Network("BERT-large", ENCODERS, bert_large, is_language_model=True),
     Network("ViT-L", ENCODERS, partial(classifier, "vit_large_patch16_224", 128, {"depth": LAYERS}, _tiny_vit)),

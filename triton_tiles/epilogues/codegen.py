@@ -85,6 +85,5 @@ def triton_source(program: Program) -> str:
 
 @functools.lru_cache(1024)
 def jit_function(program: Program) -> Any:
-    namespace = {"math": math, "groups": groups, "indices": indices, "words": words}
-    namespace |= {"libdevice": libdevice, "constant": constant}
-    return jit_from_source(triton_source(program), "epilogue", namespace)
+    modules = {"math": math, "groups": groups, "indices": indices, "words": words, "libdevice": libdevice}
+    return jit_from_source(triton_source(program), "epilogue", {**modules, "constant": constant})

@@ -19,11 +19,11 @@ _ROWS_AT_ONCE = tl.constexpr(8)  # loads in flight
 
 
 class Choices(NamedTuple):
-    """A program takes `share` of the `count` choices, `chunk` at a time. `bins` exceeds the number of `experts`."""
+    """A program takes `share` of the `total` choices, `chunk` at a time. `bins` exceeds the number of `experts`."""
 
-    index: View
+    chosen: View
     top_k: Any
-    count: Any
+    total: Any
     experts: Any
     share: Any
     chunk: int
@@ -42,12 +42,12 @@ class Routing(NamedTuple):
 @triton.jit
 def _load_choices(view: View, choices: Choices, numbers: tl.tensor, other: tl.tensor) -> tl.tensor:
     pointers = pointers_at(view, (numbers // choices.top_k, numbers % choices.top_k))
-    return tl.load(pointers, numbers < choices.count, other)
+    return tl.load(pointers, numbers < choices.total, other)
 
 
 @triton.jit
 def _experts_of(choices: Choices, numbers: tl.tensor) -> tl.tensor:
-    chosen = _load_choices(choices.index, choices, numbers, -1)
+    chosen = _load_choices(choices.chosen, choices, numbers, -1)
     return tl.where((chosen >= 0) & (chosen < choices.experts), chosen, choices.experts).to(tl.int32)
 
 
@@ -85,7 +85,7 @@ def sort_choices(choices: Choices, counts: tl.tensor, weights: View, routing: Ro
     first, next_rows = tl.program_id(0) * choices.share, ends - total + earlier
     for start in range(first, first + choices.share, choices.chunk):
         numbers = start + within
-        experts, inside = _experts_of(choices, numbers), numbers < choices.count
+        experts, inside = _experts_of(choices, numbers), numbers < choices.total
         is_ahead = (experts[None, :] == experts[:, None]) & (within[None, :] < within[:, None])
         rows = tl.gather(next_rows, experts, 0) + tl.sum(is_ahead.to(tl.int32), 1)
         tl.store(routing.positions + numbers, tl.where(experts < choices.experts, rows, -1), inside)

@@ -1,6 +1,6 @@
 """The experts of transformers, through its experts interface.
 
-A module's own `_apply_gate` is traced into the products. Where it cannot be, it runs as it is, between grouped products.
+A module's own `_apply_gate` is traced into the products. Where it cannot be, it runs between grouped products.
 """
 
 import weakref

@@ -21,14 +21,15 @@ from .schedulers import WorkTile
 
 
 class Gathered(NamedTuple):
-    """A matrix whose slice `i` along `axis` is row `index[i]` of a source, which has `last_row` and `columns`.
+    """A matrix whose slice `i` along `axis` is row `indices[i]` of a source, which has `last_row` and `columns`.
 
-    The `view` has stride 0 along that axis. Indices outside the source are moved to its nearest row.
+    The `view` has stride 0 along that axis. Indices outside the source are moved to its nearest row. `columns`
+    may be None if no tile overhangs them.
     """
 
     view: View
     axis: int
-    index: Any
+    indices: Any
     row_stride: Any
     last_row: Any
     columns: Any
@@ -37,7 +38,7 @@ class Gathered(NamedTuple):
 @triton.jit
 def _source_rows(operand: Gathered, positions: tl.tensor, end: tl.tensor) -> tl.tensor:
     """The index at these positions, unchecked. From `end` on it is 0."""
-    return tl.load(operand.index + positions, positions < end, 0)
+    return tl.load(operand.indices + positions, positions < end, 0)
 
 
 @triton.jit
@@ -108,9 +109,10 @@ def _copy_rows(
     full: gl.shared_memory_descriptor,
 ) -> None:
     """Start copying the `wanted` rows into a stage, with zeros for the rest. Each lane arrives at `full` when done."""
-    columns = column + gl.arange(0, buffer.operands.shape[2], gl.SliceLayout(0, _copy_layout(gl.num_warps())))[None, :]
-    pointers = buffer.panel.gathered.view.pointer + offsets[:, None] + columns
-    mask = gl.broadcast(wanted & (columns < buffer.panel.gathered.columns), pointers)[0]
+    steps = gl.arange(0, buffer.operands.shape[2], gl.SliceLayout(0, _copy_layout(gl.num_warps())))[None, :]
+    pointers = buffer.panel.gathered.view.pointer + column + offsets[:, None] + steps
+    inside = True if buffer.panel.gathered.columns is None else steps < buffer.panel.gathered.columns - column
+    mask = gl.broadcast(gl.to_tensor(wanted & inside), pointers)[0]
     async_load(buffer.operands.index(stage), pointers, mask, cache_modifier=".cg")
     async_copy.mbarrier_arrive(full, increment_count=False)
 

@@ -71,7 +71,7 @@ class ExpertLayer(NamedTuple):
 
 
 def run_experts(layer: ExpertLayer) -> Tensor:
-    """For each token, the sum of its experts' results times their weights. An index that names no expert adds nothing."""
+    """For each token, the sum of its experts' results times their weights. An index of no expert adds nothing."""
     layer.check(casts=True)
     return _composite(*layer) if torch.compiler.is_compiling() else _run(*layer)
 

@@ -35,7 +35,10 @@ class GroupedPortableBackend:
         (m, n, k), number = problem.mean_mnk, problem.groups.number
         a, bs = problem.product.a._replace(shape=(number, m, k)), problem.product.bs
         even = problem.product._replace(a=a, bs=tuple(b._replace(shape=(number, k, n)) for b in bs))
-        return [config._replace(splits=1) for config in PortableBackend().candidates(device, even)]
+        configs = [config._replace(splits=1) for config in PortableBackend().candidates(device, even)]
+        if problem.has_heavy_epilogue and configs[0].tile[:2] == (128, 128):  # which would spill
+            configs.insert(0, configs[0]._replace(tile=(64, *configs[0].tile[1:])))
+        return configs
 
     def launch(self, builder: PlanBuilder, problem: GroupedProblem, config: PortableConfig, why: str) -> None:
         product, (table, store) = problem.product, launch_table(builder, problem, config.tile)

@@ -38,10 +38,10 @@ class Groups(NamedTuple):
 
 
 class Gather(NamedTuple):
-    """Along the ragged axis, operand `side` ("a" or "b") is read through an int32 `index` into `source_rows` rows."""
+    """Along the ragged axis, operand `side` ("a" or "b") is read through int32 `indices` into `source_rows` rows."""
 
     side: str
-    index: Strided
+    indices: Strided
     source_rows: int
 
 
@@ -72,6 +72,11 @@ class GroupedProblem(NamedTuple):
     def multiplies(self) -> int:
         return math.prod(self.product.mnk) * len(self.product.bs)
 
+    @property
+    def has_heavy_epilogue(self) -> bool:
+        """Whether it loads more than one 16-bit tensor of full size, as an activation's derivative does."""
+        return sum(x.dtype.itemsize for x in self.product.store.arguments if all(x.strides[-2:])) > 2
+
     def gathers(self, side: str) -> bool:
         return self.gather is not None and self.gather.side == side
 
@@ -85,7 +90,7 @@ class GroupedProblem(NamedTuple):
         return Gathered(
             operand.narrowed(1 + axis, 0, 1, step=0).view(spanning=(-2, -1)),
             axis,
-            self.gather.index.pointer(),
+            self.gather.indices.pointer(),
             Int(stride, math.gcd(stride, VECTOR_BYTES // operand.dtype.itemsize), source.needs_64_bits),
             Int(self.gather.source_rows - 1),
             extent(columns, [(operand, 2 - axis)]),
@@ -133,7 +138,7 @@ def _with_biases(problem: GroupedProblem, entries: Strided) -> Store:
 
 @functools.lru_cache(1024)
 def _adding_biases(program: Program, count: int, has_rest: bool) -> Program:
-    """After the accumulators come their biases and, with `has_rest`, the place on the ragged axis and the last offset."""
+    """The accumulators are followed by their biases and, if it `has_rest`, the ragged index and the last offset."""
     dtype, first_argument = program.inputs[0], 2 * (count + has_rest)
     builder = Builder((dtype,) * 2 * count + (torch.int32,) * 2 * has_rest + program.inputs[count:])
     biases = list(range(count, 2 * count))

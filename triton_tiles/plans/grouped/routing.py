@@ -28,8 +28,8 @@ def launch_sort(builder: PlanBuilder, index: Strided, weights: Strided, routing:
     (count,), (experts,) = routing.tokens.shape, routing.offsets.shape
     share = ceil_div(count, _CHUNK * builder.device.multiprocessors) * _CHUNK
     programs, bins = ceil_div(count, share), power_of_two(experts + 1, 32, 2**31)
-    sizes = map(Int, (index.shape[1], count, experts, share))
-    choices = kernels.Choices(index.view(spanning=(0, 1)), *sizes, _CHUNK, bins)  # type: ignore[call-arg]
+    sizes = Int(index.shape[1]), Int(count), Int(experts), Int(share)
+    choices = kernels.Choices(index.view(spanning=(0, 1)), *sizes, _CHUNK, bins)
     counts = builder.workspace((programs, bins), torch.int32).pointer()
     options = {"num_warps": 4 if bins <= 256 else 8, **builder.overlap}
     builder.launch(kernels.count_choices, programs, (choices, counts), "each expert's choices, counted", **options)

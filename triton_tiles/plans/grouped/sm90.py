@@ -19,6 +19,8 @@ from .problem import GroupedProblem, K, M, N, launch_table
 
 _LARGE, _PING_PONG, _SQUARE = HopperConfig(128, 256), HopperConfig(128, 128, consumers=2), HopperConfig(128, 128)
 _WIDE, _MEDIUM = HopperConfig(64, 256), HopperConfig(64, 128)
+# In a group of mean size. With so few, reading the weights sets the time, and narrow tiles share it out more evenly.
+_FEW_ROWS, _SOME_ROWS = 32, 96
 
 
 class GroupedHopperBackend:
@@ -45,12 +47,11 @@ class GroupedHopperBackend:
 
     def candidates(self, device: Device, problem: GroupedProblem) -> list[HopperConfig]:
         store, sizes = problem.product.store, problem.mean_mnk
-        tensors = sum(all(x.strides[-2:]) for x in store.tensors)
-        if sizes[M] <= 48:
+        if sizes[M] <= _FEW_ROWS:
             best = _MEDIUM
-        elif sum(x.dtype.itemsize for x in store.arguments if all(x.strides[-2:])) > 2:
-            best = _SQUARE  # which alone has room to stage them
-        elif sizes[K] <= 256 * tensors or sizes[N] * store.accumulators <= 128:
+        elif problem.has_heavy_epilogue:  # only this tile has room to stage its arguments
+            best = _SQUARE
+        elif (problem.groups.axis == M and sizes[M] <= _SOME_ROWS) or sizes[N] * store.accumulators <= 128:
             best = _PING_PONG
         else:
             best = _LARGE
@@ -72,9 +73,9 @@ class GroupedHopperBackend:
         if axis == K:
             a_panel, b_panels = _along_ragged_k(a_panel, [a]), tuple(_along_ragged_k(x, bs) for x in b_panels)
         if problem.gathers("a"):
-            a_tiles, a_panel = copied_a_tiles, a_panel._replace(gathered=problem.gathered())
+            a_tiles, a_panel = copied_a_tiles, _gathering(a_panel, problem)
         if problem.gathers("b"):
-            b_tiles, b_panels = copied_b_tiles, tuple(x._replace(gathered=problem.gathered()) for x in b_panels)
+            b_tiles, b_panels = copied_b_tiles, tuple(_gathering(x, problem) for x in b_panels)
         parts = Parts(make_grouped_scheduler, a_tiles, b_tiles, wgmma.PLAIN)
         # A choice among quarters would cost a producer of four warps three more barriers at each step.
         quarters = None if problem.gather else a_quarters
@@ -103,3 +104,10 @@ def _readable(builder: PlanBuilder, problem: GroupedProblem, side: str) -> list[
 def _along_ragged_k(panel: Panel, operands: Sequence[Strided]) -> Panel:
     block = panel.descriptors[0].block[-2:]
     return panel._replace(descriptors=tuple(x.transposed().ragged_descriptor(*block) for x in operands))
+
+
+def _gathering(panel: Panel, problem: GroupedProblem) -> Panel:
+    """A mask along the rows would double the producer's instructions, so there is one only where a tile overhangs."""
+    operand = problem.gathered()
+    is_whole = operand.columns.value % panel.descriptors[0].block[-1] == 0
+    return panel._replace(gathered=operand._replace(columns=None) if is_whole else operand)
