@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from bench import accuracy
 from bench.steps.cases import EAGER, TRAINING, Case
 from bench.steps.contenders import Step, step_of
-from bench.steps.networks import DECODERS, Workload
+from bench.steps.networks import DECODERS, MIXTURES, Workload
 
 
 def has_dropout(model: nn.Module) -> bool:
@@ -44,7 +44,7 @@ def _truths(case: Case, workload: Workload, evaluating: bool) -> list[Tensor]:
     exact = workload._replace(model=model)
     # TF32 has three more bits than bf16. cuDNN would take many seconds to plan.
     with _tf32(), torch.backends.cudnn.flags(enabled=False):
-        if case.group != DECODERS:
+        if case.group not in (DECODERS, MIXTURES):
             return results(Step(case, exact, model, autocast=False))
         # A sequence at a time, because attention in fp32 may hold all its scores.
         sequences = zip(workload.inputs.split(1), workload.labels.split(1), strict=True)

@@ -146,3 +146,14 @@ def test_every_primitive(arch, dtype, kernel):
         tt.linear(empty(64, 64, dtype=dtype), empty(64, 64, dtype=dtype), epilogue=epilogue, args=args)
     assert kernels_of(plans) == [kernel]
     compile_all(plans, arch)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_an_expert_layer_gathers_asynchronously_and_does_not_spill(arch):
+    module, x = tt.nn.Experts(4, 512, 256, dtype=BRAIN), empty(2048, 512)
+    with planning_for(arch) as plans:
+        module(x, empty(2048, 2, dtype=torch.int64), empty(2048, 2)).backward(x)
+    launches = [launch for plan in plans for launch in plan.launches]
+    kernels = [(launch.name, Variant.of(launch).compile(arch)) for launch in launches]
+    assert sum("gather" in name and "cp.async.cg" in kernel.asm["ptx"] for name, kernel in kernels) == 4
+    assert [name for name, kernel in kernels if resources(kernel).spilled_bytes] == []

@@ -21,6 +21,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import triton_tiles as tt
 from tests.nn.twins import PlainMLP, swiglu
+from tests.ops.grouped import reference as grouped
 
 RANKS = 2
 WHOLE = Replicate()
@@ -184,6 +185,19 @@ def check_a_mesh_of_two_dimensions():
         placements = [Shard(1), Shard(2)], [WHOLE, Shard(1)], [WHOLE] * 2, [WHOLE] * 2
         shards = [distribute_tensor(x.detach(), grid, p) for x, p in zip(inputs, placements, strict=True)]
         torch.testing.assert_close([y.full_tensor() for y in fused_block(*shards)], list(plain_block(*inputs)))
+
+
+def check_expert_parallelism():
+    """Each rank has half of the experts, and skips the other's."""
+    x, weights, up, down = inputs = leaves((6, 8), (6, 2), (4, 8, 8), (4, 8, 4))
+    index, own = torch.randint(4, (6, 2)), slice(2 * dist.get_rank(), 2 * dist.get_rank() + 2)
+    local = {"gate_up_proj": up[own], "down_proj": down[own]}
+    part = torch.func.functional_call(tt.nn.Experts(2, 8, 4), local, (x, index - own.start, weights))
+    whole = grouped.experts(x, weights, up.mT, down.mT, None, None, index)
+    found, expected = ([y.detach(), *torch.autograd.grad(y.sum(), inputs)] for y in (part, whole))
+    for tensor in found:
+        dist.all_reduce(tensor)
+    torch.testing.assert_close(found, expected)
 
 
 def main(rank, folder):
