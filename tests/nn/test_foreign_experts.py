@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from tests.nn.families import (
     with_lora,
 )
 from tests.support import DEVICE, kernels_of, randn, recording, run_script
+from triton_tiles.epilogues import trace_cache
 
 
 def experts_of(model):
@@ -76,6 +78,17 @@ def test_any_gate_is_right_and_other_ranks_experts_are_skipped(gate):
     y, of_x, of_weights, *others = passes(theirs, (x, index.clamp(max=3), weights * (index < 4)))
     expected = (y, of_x, of_weights * (index < 4), *others)
     assert runs_fused(lambda: assert_agree(passes(ours, (x, index, weights)), expected)) == is_fused
+
+
+def test_a_gate_is_traced_once_until_it_is_replaced():
+    ours, theirs = map(experts_of, twins("qwen3_moe"))
+    inputs = routed(4)
+    with mock.patch.object(trace_cache, "trace_invocation", wraps=trace_cache.trace_invocation) as trace:
+        assert torch.equal(ours(*inputs), ours(*inputs))
+    assert trace.call_count == 1
+    theirs.config._experts_implementation = "batched_mm"
+    ours._apply_gate = theirs._apply_gate = GATES["swapped"][0]
+    assert_agree([ours(*inputs)], [theirs(*inputs)])
 
 
 def test_a_changed_limit_is_followed():

@@ -31,7 +31,7 @@ def convert(model: _Model, *, report: bool = False, fuse_loss: bool = False) -> 
     With `report`, it prints what will run on our kernels and why the rest will not, and at the first call, what
     was fused. Without, it warns of layers that someone else's change keeps off the kernels. With `fuse_loss`, a
     language model of transformers that is called with labels computes its loss with `linear_cross_entropy`, and
-    returns no logits.
+    returns no logits. Transformers keeps the choice of experts in the config, which another model may share.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")

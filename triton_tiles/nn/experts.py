@@ -1,12 +1,16 @@
 """`Experts`: the gated MLPs of a mixture-of-experts layer."""
 
+import math
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
 from ..epilogues import swiglu
 from ..epilogues.decorator import Epilogue
-from ..ops.common import checks
+from ..ops.common import checks, torch_private
 from ..ops.common.arguments import accumulator_type, lower_epilogue
+from ..ops.grouped.api import grouped_mm
 from ..ops.grouped.experts import MOST_EXPERTS, ExpertLayer, run_experts
 
 
@@ -55,9 +59,14 @@ class Experts(nn.Module):
                     f"{name} has shape {tuple(tensor.shape)}; it must have a row for each token of x, "
                     f"which has shape {tuple(x.shape)}"
                 )
-        rows, index, weights = (y.reshape(x.shape[:-1].numel(), y.shape[-1]) for y in (x, top_k_index, top_k_weights))
+        rows, index, weights = (
+            y.reshape(math.prod(x.shape[:-1]), y.shape[-1]) for y in (x, top_k_index, top_k_weights)
+        )
         up, down, activation = self.gate_up_proj.mT, self.down_proj.mT, traced_activation(swiglu, 2, x)
-        return run_experts(ExpertLayer(rows, weights, up, down, None, None, index, activation, False)).view(x.shape)
+        layer = ExpertLayer(rows, weights, up, down, None, None, index, activation, False)
+        if is_transformed():
+            return unfused_experts(layer, lambda gate_up: swiglu(*gate_up.chunk(2, -1))).view(x.shape)
+        return run_experts(layer).view(x.shape)
 
     def extra_repr(self) -> str:
         return f"num_experts={self.num_experts}, in_features={self.in_features}, hidden_features={self.hidden_features}"
@@ -68,3 +77,26 @@ def traced_activation(activation: Epilogue, inputs: int, x: Tensor) -> str:
     text, _ = lower_epilogue(activation, (), (2, 2), x.device, accumulator_type(x.dtype), inputs, has_columns=False)
     assert text is not None
     return text
+
+
+def is_transformed() -> bool:
+    """Whether a transform of torch.func is running, which the layer's own op does not take part in."""
+    return not torch.compiler.is_compiling() and torch_private.transforms_are_active()
+
+
+def unfused_experts(
+    layer: ExpertLayer, activation: Callable[[Tensor], Tensor], norm: Callable[[Tensor, Tensor], Tensor] | None = None
+) -> Tensor:
+    """The layer as two grouped products and torch's own operations. `norm` takes the rows and their experts."""
+    layer.check(casts=True)
+    (tokens, top_k), count = layer.top_k_index.shape, layer.up.shape[0]
+    index = layer.top_k_index.flatten()
+    is_local = (index >= 0) & (index < count)
+    experts, order = torch.where(is_local, index, count).sort(stable=True)
+    offs = torch.searchsorted(experts, torch.arange(count, device=index.device), right=True, out_int32=True)
+    rows = activation(grouped_mm(layer.x[order // top_k], layer.up, offs=offs, bias=layer.up_bias))
+    rows = grouped_mm(rows, layer.down, offs=offs, bias=layer.down_bias)
+    rows = norm(rows, experts.clamp(max=count - 1)) if norm else rows
+    weights = torch.where(is_local, layer.top_k_weights.flatten(), 0)
+    weighted = torch.empty_like(rows).index_copy(0, order, rows) * weights[:, None]
+    return weighted.view(tokens, top_k, rows.shape[-1]).sum(1).to(rows.dtype)

@@ -3,6 +3,7 @@
 A module's own `_apply_gate` is traced into the products. Where it cannot be, it runs between grouped products.
 """
 
+import inspect
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -16,14 +17,14 @@ from ..epilogues.decorator import Epilogue
 from ..epilogues.program import EpilogueError
 from ..ops.common.arguments import OPERAND_TYPES
 from ..ops.common.distributed import any_distributed
-from ..ops.grouped.api import grouped_mm
 from ..ops.grouped.experts import MOST_EXPERTS, ExpertLayer, run_experts
-from .experts import traced_activation
+from .experts import is_transformed, traced_activation, unfused_experts
 from .foreign import known_gate
 
 _REPLACED = (None, "eager", "auto", "grouped_mm", "batched_mm", NAME)  # any other implementation was asked for
 
-_activations: "weakref.WeakKeyDictionary[nn.Module, Epilogue]" = weakref.WeakKeyDictionary()
+_Reference = Callable[[], Any]
+_activations = weakref.WeakKeyDictionary[nn.Module, tuple[_Reference, Epilogue | None]]()
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -58,32 +59,44 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     x, interleaved = hidden_states.to(up.dtype), module.has_gate and not getattr(module, "is_concatenated", True)
     activation = _stored_activation(module, x, interleaved) if up.shape[0] <= MOST_EXPERTS else None
     layer = ExpertLayer(x, top_k_weights, up, down, up_bias, down_bias, top_k_index, activation or "", interleaved)
-    return (run_experts(layer) if activation else _unfused(module, layer)).to(hidden_states.dtype)
+    if activation:
+        return run_experts(layer).to(hidden_states.dtype)
+    norm = module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None
+    return unfused_experts(layer, module._apply_gate if module.has_gate else module.act_fn, norm).to(
+        hidden_states.dtype
+    )
 
 
 def _stored_activation(module: Any, x: Tensor, interleaved: bool) -> str | None:
-    if getattr(module, "has_post_expert_norm", False):
+    if getattr(module, "has_post_expert_norm", False) or is_transformed():
         return None
     if torch.compiler.is_dynamo_compiling():  # which could not guard what a trace of ours reads from the module
         is_default = module.has_gate and type(module)._apply_gate.__name__ == "_default_apply_gate" and not interleaved
         known = known_gate(module.act_fn) if is_default and "_apply_gate" not in vars(module) else None
         return None if known is None else traced_activation(known, 2, x)
-    if (activation := _activations.get(module)) is None:
-        function = _gated if module.has_gate else _ungated
-        activation = _activations[module] = Epilogue(partial(function, weakref.ref(module)))
+    function = module._apply_gate if module.has_gate else module.act_fn
+    if (found := _activations.get(module)) is None or found[0]() != function:
+        found = _activations[module] = _as_epilogue(function, module.has_gate, interleaved)
     try:
-        return traced_activation(activation, 1 + module.has_gate, x)
+        return None if found[1] is None else traced_activation(found[1], 1 + module.has_gate, x)
     except EpilogueError:
         return None
 
 
-def _ungated(module: Callable[[], Any], up: Tensor) -> Tensor:
-    return module().act_fn(up)
+def _as_epilogue(function: Any, has_gate: bool, interleaved: bool) -> tuple[_Reference, Epilogue | None]:
+    """The epilogue refers to the function and not to its module, whose `forward` leads to all of transformers."""
+    reference = weakref.WeakMethod(function) if inspect.ismethod(function) else weakref.ref(function)
+    activation = Epilogue(partial(_gated, reference, interleaved) if has_gate else partial(_ungated, reference))
+    # One that reads too much to be guarded has a new state at each call, and would be traced each time.
+    return reference, activation if activation._state() == activation._state() else None
 
 
-def _gated(module: Callable[[], Any], gate: Tensor, up: Tensor) -> Tensor:
-    owner = module()
-    return owner._apply_gate(_GateAndUp(gate, up, not getattr(owner, "is_concatenated", True)))
+def _ungated(function: _Reference, up: Tensor) -> Tensor:
+    return function()(up)
+
+
+def _gated(function: _Reference, interleaved: bool, gate: Tensor, up: Tensor) -> Tensor:
+    return function()(_GateAndUp(gate, up, interleaved))
 
 
 class _GateAndUp:
@@ -102,19 +115,3 @@ class _GateAndUp:
             if key == (..., slice(start, None, 2)):
                 return self._halves[half]
         raise EpilogueError("the gate is not taken from every other column")
-
-
-def _unfused(module: Any, layer: ExpertLayer) -> Tensor:
-    (tokens, top_k), count = layer.top_k_index.shape, layer.up.shape[0]
-    index = layer.top_k_index.flatten()
-    is_local = (index >= 0) & (index < count)
-    experts, order = torch.where(is_local, index, count).sort(stable=True)
-    offs = torch.searchsorted(experts, torch.arange(count, device=index.device), right=True, out_int32=True)
-    rows = grouped_mm(layer.x[order // top_k], layer.up, offs=offs, bias=layer.up_bias)
-    rows = module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
-    rows = grouped_mm(rows, layer.down, offs=offs, bias=layer.down_bias)
-    if getattr(module, "has_post_expert_norm", False):
-        rows = module._apply_post_expert_norm(rows, experts.clamp(max=count - 1))
-    weights = torch.where(is_local, layer.top_k_weights.flatten(), 0)
-    rows = torch.empty_like(rows).index_copy(0, order, rows) * weights[:, None]
-    return rows.view(tokens, top_k, rows.shape[-1]).sum(1)

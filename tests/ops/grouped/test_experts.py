@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 
 import triton_tiles as tt
 from tests.ops.grouped import reference
@@ -77,13 +78,19 @@ def loop(x, index, weights, gate_up, down):
     return reference.experts(*flat[:2], gate_up.mT, down.mT, None, None, flat[2]).view(x.shape)
 
 
+def exported(module, inputs):
+    """From an example with other tokens."""
+    example, shapes = tuple(torch.cat([x, x]).detach() for x in inputs), ({0: torch.export.Dim("tokens")},) * 3
+    return torch.export.export(module, example, dynamic_shapes=shapes).module()
+
+
 @pytest.mark.parametrize("way", ["eager", "compile", "export", "checkpoint"])
 def test_the_module(way):
     module, inputs = module_and_inputs()
     ours = {
         "eager": lambda: module,
         "compile": lambda: torch.compile(module, backend="aot_eager", fullgraph=True, dynamic=True),
-        "export": lambda: torch.export.export(module, inputs).module(),
+        "export": lambda: exported(module, inputs),
         "checkpoint": lambda: lambda *x: torch.utils.checkpoint.checkpoint(module, *x, use_reentrant=False),
     }[way]()
     assert_matches(lambda *x: ours(*x[:3]), loop, *inputs, *module.parameters(), roundings=4)
@@ -135,3 +142,13 @@ def test_a_second_derivative_is_refused():
     module, inputs = module_and_inputs()
     with pytest.raises(RuntimeError, match="no second derivative"):
         torch.autograd.grad(module(*inputs).sum(), inputs[0], create_graph=True)
+
+
+def test_torch_func_has_gradients_and_forward_mode_is_refused():
+    module, (x, *routing) = module_and_inputs()
+    (expected,) = torch.autograd.grad(module(x, *routing).sum(), x)
+    torch.testing.assert_close(torch.func.grad(lambda x: module(x, *routing).sum())(x), expected)
+    with pytest.raises(NotImplementedError):
+        torch.func.jvp(lambda x: module(x, *routing), (x,), (x,))
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward-mode"):
+        module(forward_ad.make_dual(x.detach(), x.detach()), *routing)

@@ -170,7 +170,7 @@ def test_traced_with_any_number_of_rows(tracer):
         traced = torch.compile(Grouped(), backend="aot_eager", fullgraph=True, dynamic=True)
     else:
         traced = torch.export.export(
-            Grouped(), (a, b, offsets(1, 2)), dynamic_shapes=({0: torch.export.Dim.AUTO}, {}, {})
+            Grouped(), (a, b, offsets(1, 2)), dynamic_shapes=({0: torch.export.Dim("rows")}, {}, {})
         )
         traced = traced.module()
     for rows in (40, 23):

@@ -20,6 +20,7 @@ from ..common.arguments import (
     operand_dtype,
 )
 from ..common.call_builder import Viewed, ViewedCall, build_call
+from ..common.distributed import check_not_distributed
 from ..common.entry_point import EntryPoint
 from ..gemm.api import OneOrPair, check_operands, one_for_each, one_or_pair
 from ..gemm.op import gemm
@@ -58,6 +59,8 @@ def _check(
     bs = one_or_pair("b", b)
     checks.check_tensor("a", a, OPERAND_TYPES)
     check_operands("a", a, "b", bs)
+    for name, operand in (("a", a), ("b", bs[0]), ("b", bs[-1])):
+        check_not_distributed(name, operand, "a grouped product")
     shape, biases = grouped_shape(a, bs[0], offs), one_for_each("bias", bias, len(bs))
     for tensor in biases:
         check_bias(tensor, (a if offs is None else offs).shape[0], bs[0])

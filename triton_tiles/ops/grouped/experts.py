@@ -13,11 +13,12 @@ from ...plans.grouped.experts import gradient_buffers, plan_experts, plan_expert
 from ...plans.job import Job
 from ...plans.strided import dense_strides
 from ...runtime.plan import Buffer, Plan
-from ..common import checks
+from ..common import checks, torch_private
 from ..common.arguments import OPERAND_TYPES, accumulator_type, autocast, check_matching_dtype
+from ..common.distributed import check_not_distributed
 from ..common.op import Call, PlannedOp
 from ..common.registration import define, library
-from .op import LONGEST_AXIS, check_bias
+from .op import check_bias
 
 MOST_EXPERTS = 1024  # a program of the sort counts for every expert
 _DIFFERENTIABLE, _TENSORS = 6, 7  # the leading fields of an `ExpertLayer`
@@ -49,6 +50,7 @@ class ExpertLayer(NamedTuple):
         checks.check_device("top_k_index", index, x.device)
         for name, weight, bias in (("up", up, up_bias), ("down", down, down_bias)):
             checks.check_tensor(f"the {name} projection", weight, OPERAND_TYPES)
+            check_not_distributed(f"the {name} projection", weight, "an expert layer")
             checks.check_device(f"the {name} projection", weight, x.device)
             check_matching_dtype(f"the {name} projection", weight, "x", x, casts)
             if weight.ndim != 3 or 0 in weight.shape or weight.shape[0] != up.shape[0]:
@@ -63,11 +65,6 @@ class ExpertLayer(NamedTuple):
                 f"top_k_index has shape {tuple(index.shape)} and top_k_weights {tuple(weights.shape)}; both must be "
                 f"({x.shape[0]}, top_k), with a row for each token of x"
             )
-        if up.shape[0] > MOST_EXPERTS or index.numel() >= LONGEST_AXIS // 2:
-            raise ValueError(
-                f"there are {up.shape[0]} experts and {index.numel()} choices; the limits are {MOST_EXPERTS} and "
-                f"{LONGEST_AXIS // 2 - 1}"
-            )
 
 
 def run_experts(layer: ExpertLayer) -> Tensor:
@@ -78,7 +75,10 @@ def run_experts(layer: ExpertLayer) -> Tensor:
 
 def _run(x: Tensor, weights: Tensor, *given: Any) -> Tensor:
     parameters = [None if tensor is None else autocast(tensor) for tensor in given[:4]]
-    trains = torch.is_grad_enabled() and any(y is not None and y.requires_grad for y in (x, weights, *parameters))
+    tensors = [tensor for tensor in (x, weights, *parameters) if tensor is not None]
+    if torch_private.has_tangent(tensors):
+        raise NotImplementedError("an expert layer has no forward-mode derivative")
+    trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     return _forward_op(autocast(x), weights, *parameters, *given[4:], trains)[0]
 
 
@@ -96,6 +96,8 @@ _FORWARD, _BACKWARD = _Pass("experts", plan_experts), _Pass("experts_backward", 
 def _checked_activation(layer: ExpertLayer) -> Program:
     """The call may come from a stored model, so nothing about it is taken on trust."""
     layer.check(casts=False)
+    if layer.up.shape[0] > MOST_EXPERTS:
+        raise ValueError(f"there are {layer.up.shape[0]} experts; the limit is {MOST_EXPERTS}")
     program = parse(layer.activation)
     count, (first, *others) = len(program.inputs), program.outputs
     is_elementwise = not (program.group or program.reads_indices or others or first.reduction)

@@ -18,7 +18,6 @@ from ..common.registration import register
 from ..gemm.op import is_column_major, terms
 
 MOST_GROUPS = 4096  # one program of `list_work_tiles` holds every offset
-LONGEST_AXIS = 2**31 - 1024  # offsets are int32, and a tile may overhang
 
 
 def grouped_shape(a: Tensor, b: Tensor, offs: Tensor | None) -> tuple[int, ...]:
@@ -40,8 +39,6 @@ def grouped_shape(a: Tensor, b: Tensor, offs: Tensor | None) -> tuple[int, ...]:
         raise ValueError(f"{given}, and offs has shape {tuple(offs.shape)}; it must hold one offset for each group")
     if not 1 <= offs.shape[0] <= MOST_GROUPS:
         raise ValueError(f"there are {offs.shape[0]} groups; there must be from 1 to {MOST_GROUPS}")
-    if any([size >= LONGEST_AXIS for size in (*a.shape, *b.shape)]):  # noqa: C419
-        raise ValueError(f"{given}; every size must be under {LONGEST_AXIS}")
     return (offs.shape[0], a.shape[0], b.shape[1]) if a.ndim == b.ndim else (a.shape[-2], b.shape[-1])
 
 
@@ -137,11 +134,12 @@ def _contract(
 
 def _column_sums(gradient: Tensor, offs: Tensor, dtype: torch.dtype, ragged_rows: bool) -> Tensor:
     """A bias's gradient: for each group, the sum of its rows."""
-    rows, groups = gradient.shape[0], offs.shape[0]
-    program = identity(accumulator_type(gradient.dtype), dtype)
     if ragged_rows:
-        ones = gradient.new_ones(rows, 8)[:, :1].mT  # at a pitch that TMA can read
-        return grouped_gemm(Call([ones, gradient, offs], [], program))[0][:, 0]
-    # Row g of matrix g is ones, so that a group's columns are summed into its own row.
-    ones = gradient.new_ones(groups).diag()[:, :, None].expand(groups, groups, rows)
-    return grouped_gemm(Call([ones, gradient, offs], [], program))[0]
+        ones = gradient.new_ones(gradient.shape[0], 8)[:, :1].mT  # at a pitch that TMA can read
+        return grouped_gemm(Call([ones, gradient, offs], [], identity(accumulator_type(gradient.dtype), dtype)))[0][
+            :, 0
+        ]
+    bounds = torch.cat([offs.new_zeros(1), offs]).cummax(0).values[:, None]
+    columns = torch.arange(gradient.shape[1], device=offs.device)
+    sums = gradient.sum(0, dtype=accumulator_type(gradient.dtype)).to(dtype)
+    return torch.where((bounds[:-1] <= columns) & (columns < bounds[1:]), sums, 0)

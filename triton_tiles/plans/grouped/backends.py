@@ -36,7 +36,7 @@ class GroupedPortableBackend:
         a, bs = problem.product.a._replace(shape=(number, m, k)), problem.product.bs
         even = problem.product._replace(a=a, bs=tuple(b._replace(shape=(number, k, n)) for b in bs))
         configs = [config._replace(splits=1) for config in PortableBackend().candidates(device, even)]
-        if problem.has_heavy_epilogue and configs[0].tile[:2] == (128, 128):  # which would spill
+        if problem.has_heavy_epilogue and configs[0].tile[0] == 128:  # which would spill
             configs.insert(0, configs[0]._replace(tile=(64, *configs[0].tile[1:])))
         return configs
 

@@ -16,6 +16,7 @@ from ..store import Store
 from ..strided import COUNTING, VECTOR_BYTES, Strided, ceil_div, extent, power_of_two
 
 M, N, K = range(3)
+_LONGEST_AXIS = 2**31 - 2**20  # offsets are int32, and tiles and the sort's programs overhang
 
 
 class Groups(NamedTuple):
@@ -113,8 +114,10 @@ def launch_table(
     """List the work tiles, of which `wave` run at a time. Returns the table, and the store with the biases in it."""
     (a, bs, *_), groups, (m, n, k) = problem.product, problem.groups, problem.product.mnk
     entries = builder.workspace((1 + problem.most_tiles(tile), ENTRY_SIZE.value), torch.int32)
-    if entries.needs_64_bits:
-        raise ValueError(f"a grouped product of {m}x{n}x{k} in {groups.number} groups has too many tiles")
+    if max(m, n, k) >= _LONGEST_AXIS or entries.needs_64_bits:
+        raise ValueError(
+            f"a grouped product of {m}x{n}x{k} is too large: sizes must be under {_LONGEST_AXIS}, and tiles under 2**28"
+        )
     depth = extent(k, [(a, -1), *((b, -2) for b in bs)])
     table = WorkTable(entries.pointer(), Int(groups.number), (Int(m), Int(n), depth), groups.axis)
     arguments = (groups.offsets.view((0,)), table, Int(wave), tile[:2], power_of_two(groups.number + 1, 128, 2**31))
