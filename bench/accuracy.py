@@ -23,9 +23,9 @@ def relative_error(result: Tensor, truth: Tensor) -> float:
     return error / (torch.linalg.vector_norm(truth, ord=torch.inf).item() or 1.0)
 
 
-def check_peer(name: str, results: Sequence[Tensor], truths: Sequence[Tensor]) -> None:
+def check_peer(name: str, results: Sequence[Tensor], truths: Sequence[Tensor], limit: float = PEER_LIMIT) -> None:
     for index, (result, truth) in enumerate(zip(results, truths, strict=True)):
-        if not (error := relative_error(result, truth)) <= PEER_LIMIT:
+        if not (error := relative_error(result, truth)) <= limit:
             raise WrongResultError(f"result {index} of {name} is off by {error:.3g}")
 
 

@@ -55,6 +55,7 @@ class Race(Case):
     exact: bool = False
     allowed_error: float = accuracy.FP64_LIMIT
     """An error up to this passes, however small torch's is."""
+    peer_error: float = accuracy.PEER_LIMIT
     flops: int = 0
     sample_us: int = SAMPLE_US
     setting: Callable[[], AbstractContextManager[object]] = nullcontext
@@ -102,7 +103,7 @@ class Race(Case):
         truths = self.run(self.reference, *(x.double() if x.is_floating_point() else x for x in inputs))
         accuracy.check_peer("the reference", references, truths)  # its error sets our limit
         for name, contender in others.items():
-            accuracy.check_peer(name, self.run(contender, *inputs), truths)
+            accuracy.check_peer(name, self.run(contender, *inputs), truths, self.peer_error)
         return accuracy.check_ours(ours, references, truths, self.allowed_error)
 
     def contenders(self) -> dict[str, Contender]:

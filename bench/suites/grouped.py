@@ -9,14 +9,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import triton_tiles as tt
+from bench.accuracy import PEER_LIMIT
 from bench.inductor import Compiled
 from bench.operands import normal, weight
 from bench.race import Race, Yardstick
 from bench.suite import Suite
-from bench.timing import Inputs
+from bench.timing import SAMPLE_US, Inputs
 
 TOKENS = (16, 512, 16384)
-SAMPLE_US = 20_000
+SHORT_SAMPLE_US = 20_000  # for few tokens, where the card stays under its power limit
+BIAS_ERROR = 0.3  # the peer sums thousands of rows in bf16 for a bias's gradient
 POPULARITY = 0.7  # the standard deviation of an expert's mean logit, beside noise of about 1.3 for each token
 
 
@@ -81,7 +83,7 @@ def product_race(model: Model, tokens: int, projection: str, name: str) -> Race:
         peers={"torch": lambda a, b, offs: F.grouped_mm(a, b, offs=offs)},
         beside={"memory alone": Yardstick(memory_alone)},
         flops=2 * rows * n * k,
-        sample_us=SAMPLE_US,
+        sample_us=SAMPLE_US if tokens == TOKENS[-1] else SHORT_SAMPLE_US,
     )
 
 
@@ -133,8 +135,9 @@ def layer_race(model: Model, tokens: int) -> Race:
         reference=eager,
         peers={"torch.compile": transformers_layer(model, "grouped_mm")},
         output_gradients=1,
+        peer_error=BIAS_ERROR if model.kind == "gpt_oss" else PEER_LIMIT,
         flops=18 * tokens * top_k * width * hidden,
-        sample_us=SAMPLE_US,
+        sample_us=SAMPLE_US if tokens == TOKENS[-1] else SHORT_SAMPLE_US,
     )
 
 
