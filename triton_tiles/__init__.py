@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .ops.gemm.addmm import addmm
     from .ops.gemm.api import linear, matmul
     from .ops.grouped.api import grouped_mm
+    from .ops.launch.api import launch
     from .ops.loss.api import linear_cross_entropy
     from .tuning.tuner import autotune
 
@@ -36,6 +37,7 @@ __all__ = [
     "grouped_mm",
     "lanes",
     "language",
+    "launch",
     "layouts",
     "linear",
     "linear_cross_entropy",
@@ -56,6 +58,7 @@ _HOMES = {
     "epilogue": "epilogues.decorator",
     "explain": "inspection",
     "grouped_mm": "ops.grouped.api",
+    "launch": "ops.launch.api",
     "linear": "ops.gemm.api",
     "linear_cross_entropy": "ops.loss",
     "matmul": "ops.gemm.api",

@@ -84,8 +84,9 @@ class Derivation:
         self.detached = recipe.detached
 
         recomputes = any(index in recipe.used for index in range(accumulators))
-        # An operand's gradient needs only the other operands, so frozen weights do not keep the input alive.
-        self.keeps = [recomputes or any([*needs[:index], *needs[index + 1 : operands]]) for index in range(operands)]
+        keeps_all = recomputes or (any(needs[:operands]) and not op.is_multilinear)
+        # Otherwise frozen weights do not keep the input alive.
+        self.keeps = [keeps_all or any([*needs[:index], *needs[index + 1 : operands]]) for index in range(operands)]
         self.keeps += [accumulators + index in recipe.used for index in range(len(call.args))]
         kept = [*self.keeps, *map(derivatives.needs_result, call.program.outputs)]
         # From the call's tensors, the forward program's results, and a last None that stands for what is not kept.

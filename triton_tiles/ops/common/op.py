@@ -122,6 +122,8 @@ class FusedOp(PlannedOp):
     out_op: Any
     run_with_autograd: Callable[..., Sequence[Tensor]]
 
+    is_multilinear = True  # an operand's gradient then needs only the other operands
+
     @abc.abstractmethod
     def check(self, call: Call) -> None:
         """Refuse operands, settings and a number of program inputs that no plan can be made for."""

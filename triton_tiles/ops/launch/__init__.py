@@ -1,0 +1,1 @@
+"""`launch`: a user's own kernel, with an epilogue."""
