@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from bench.lanes import copies, counters, owners
+from bench.lanes import copies, counters, gathers, owners
 from bench.lanes.comparison import Figures
 from bench.results import RESULTS, describe_environment
 
@@ -71,6 +71,7 @@ def _outcomes(hopper: bool, timeout: float) -> Iterator[tuple[str, dict[str, Fig
             for name in (owners.CASES if hopper else owners.PORTABLE)
         ),
         *(("loads", owners.check_loads, [name]) for name in owners.PORTABLE),
+        *(("gathered rows", gathers.check_gather, [name]) for name in gathers.CASES if hopper),
         *(
             ("copies", copies.check_copy, maps[i : i + _MAPS_PER_PROCESS])
             for i in range(0, len(maps), _MAPS_PER_PROCESS)

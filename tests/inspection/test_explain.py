@@ -95,6 +95,17 @@ def test_a_convolution_has_tiles_and_residues():
     assert "{}x{} outputs".format(*(each.tile for each in launch.tiling)) in launch.why
 
 
+def test_an_expert_layer_shows_its_gathered_rows_and_ragged_blocks():
+    experts = tt.nn.Experts(4, 512, 256, device="meta", dtype=torch.bfloat16)
+    x, weights = (torch.empty(2048, size, device="meta", dtype=torch.bfloat16) for size in (512, 2))
+    explanation = tt.explain(lambda x: experts(x, weights.long(), weights).backward(x), x)
+    up, *_, of_down, _ = (report for report in explanation.launches if report.kernel == "hopper_gemm")
+    assert up.transfers[0] == "a: none, as the producer gathers its rows with cp.async"
+    assert up.transfers[-1] == "staging: 4096×256 bfloat16 in blocks of 128×32, cut off at each group's end"
+    assert [tiling.extent for tiling in of_down.tiling] == [512, 256, 4096]
+    assert any(layout.shape == (128, 64) and layout.cutlass for layout in up.layouts)
+
+
 def test_repeated_launches_are_listed_all_and_shown_once():
     explanation = tt.explain(lambda x, w: [tt.linear(x, w) for _ in range(3)], meta(4000, 1008), meta(3000, 1008))
     assert len(explanation.launches) == 3

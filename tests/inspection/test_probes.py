@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from bench.lanes import comparison, copies, counters, owners
+from bench.lanes import comparison, copies, counters, gathers, owners
 from triton_tiles import lanes
 from triton_tiles.inspection import probes
 from triton_tiles.inspection.compiled_layouts import model_of
@@ -28,6 +28,15 @@ def test_the_accumulator_probe_runs_in_the_accumulators_layout(name):
     signed = [model_of(each) for each in placements(probed) if each.role == "assembly"]
     assert signed
     assert all(owners.same_owners(owners.model_for(original, "accumulator"), model) for model in signed)
+
+
+@pytest.mark.parametrize("name", gathers.CASES)
+def test_a_gathering_producer_has_a_model_and_can_be_probed(name):
+    tensors = gathers.inputs(name, "cpu")
+    _, launch = gathers.plan(name, tensors, TARGETS["sm_90"]).launches
+    original, probed = compiled(launch), compiled(probes.with_access_probe(launch, tensors, "sm_90"))
+    assert owners.model_for(original, "load", gathers.CASES[name][2]).threads == 128
+    assert probed.asm["ptx"].count("@live st.global") >= 8 * original.asm["ptx"].count("cp.async.cg") > 0
 
 
 def test_the_access_probe_changes_only_the_ptx():

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..epilogues.primitives import dtype_name
+from ..kernels.gemm.pipeline import Panel
+from ..kernels.gemm.shared_memory import WINDOW
 from ..language import StoreStage
 from ..runtime.compiler import Variant, resources
 from ..runtime.plan import Descriptor, Int, Launch, RunTimeArgument, leaves, map_leaves
@@ -85,8 +87,8 @@ def _take_tiling(settings: dict[str, Any], arguments: dict[str, Any]) -> tuple[T
     name = next((name for name in settings if name.rpartition(".")[2] == "tile"), "")
     extents = {axis: settings[axis] for axis in "mnk" if axis in settings}
     for panel in arguments.values():
-        if hasattr(panel, "k_major"):  # with TMA, only a descriptor knows K
-            extents.setdefault("k", panel.descriptors[0].shape[-1 if panel.k_major else -2])
+        if isinstance(panel, Panel):  # with TMA, only a descriptor knows K
+            extents.setdefault("k", _matrices(panel.descriptors[0])[-1 if panel.k_major else -2])
     if not isinstance(tile := settings.get(name), tuple) or len(tile) != len(extents):
         return ()
     for taken in (name, "result extent", *extents):
@@ -104,9 +106,21 @@ def _lane_tiling(settings: dict[str, Any]) -> tuple[Tiling, ...]:
 
 def _transfers(arguments: dict[str, Any]) -> Iterator[str]:
     for name, value in arguments.items():
+        panels = [value] if isinstance(value, Panel) else value if name == "b_panels" else []
+        if any(panel.gathered for panel in panels):
+            yield f"{name}: none, as the producer gathers its rows with cp.async"
+            continue
         for _, leaf in leaves(value):
             if isinstance(leaf, Descriptor):
-                yield f"{name}: {times(leaf.shape)} {dtype_name(leaf.dtype)} in blocks of {times(leaf.block)}"
+                shape = _matrices(leaf)
+                blocks = times(leaf.block[-len(shape) :]) + ", cut off at each group's end" * (shape != leaf.shape)
+                yield f"{name}: {times(shape)} {dtype_name(leaf.dtype)} in blocks of {blocks}"
+
+
+def _matrices(descriptor: Descriptor) -> tuple[int, ...]:
+    """The tensor's own shape, which that of a ragged descriptor is not."""
+    is_ragged = descriptor.shape[::2] == (WINDOW.value + 1, WINDOW.value)
+    return (descriptor.shape[1] - 1, descriptor.shape[3]) if is_ragged else descriptor.shape
 
 
 def times(shape: tuple[int, ...]) -> str:
