@@ -21,11 +21,14 @@ if TYPE_CHECKING:
     from .ops.grouped.api import grouped_mm
     from .ops.launch.api import launch
     from .ops.loss.api import linear_cross_entropy
+    from .ops.quantized.rounding import quantize
+    from .ops.quantized.tensor import Quantized
     from .tuning.tuner import autotune
 
 __all__ = [
     "EpilogueError",
     "Packed",
+    "Quantized",
     "addmm",
     "autotune",
     "copy",
@@ -44,12 +47,14 @@ __all__ = [
     "matmul",
     "nn",
     "pack",
+    "quantize",
     "unpack",
 ]
 
 _HOMES = {
     "EpilogueError": "epilogues.program",
     "Packed": "ops.copy.packing",
+    "Quantized": "ops.quantized.tensor",
     "addmm": "ops.gemm.addmm",
     "autotune": "tuning.tuner",
     "copy": "ops.copy",
@@ -63,6 +68,7 @@ _HOMES = {
     "linear_cross_entropy": "ops.loss",
     "matmul": "ops.gemm.api",
     "pack": "ops.copy.packing",
+    "quantize": "ops.quantized.rounding",
     "unpack": "ops.copy.packing",
 }
 

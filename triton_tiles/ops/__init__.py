@@ -2,9 +2,11 @@
 
 import sys
 
-from . import copy, depthwise, grouped, loss  # noqa: F401 - importing them registers the ops
+from . import copy, depthwise, loss  # noqa: F401 - importing them registers the ops
 from .copy import packing
 from .gemm import addmm, api, chunked_backward  # noqa: F401
+from .grouped import api as grouped_api  # noqa: F401
+from .grouped import experts  # noqa: F401
 
 # Pickles name the module that defined a public function or class when they were written.
 sys.modules.update({f"{__name__}.addmm": addmm, f"{__name__}.matmul": api, f"{__name__}.packing": packing})

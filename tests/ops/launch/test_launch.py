@@ -29,7 +29,7 @@ def outer(x, y, scale, sizes, stage, tile: tl.constexpr, PAIR: tl.constexpr = Fa
         left = tl.load(x + batch[0] * sizes[1] + rows, rows < sizes[1]).to(tl.float32)
         right = tl.load(y + columns, columns < sizes[2]).to(tl.float32)
         sums = (left * right * scale, left + right) if PAIR else (left * right * scale,)
-        tiles.store_tile(stage, batch + (row, column, rows, columns), sums)
+        tiles.store_tile(stage, (batch[0], row, column, rows, columns), sums)
 
 
 def outer_backward(gradient, x, y):

@@ -99,6 +99,21 @@ def lower_epilogue(
     return text, [*tensors, draw_seed(device)] if draws else tensors
 
 
+def one_or_pair(name: str, value: Any) -> list[Any]:
+    if not isinstance(value, tuple | list):
+        return [value]
+    if len(value) != 2:
+        raise ValueError(f"{name} must be a tensor or a pair of tensors, not a sequence of {len(value)}")
+    return list(value)
+
+
+def one_for_each(name: str, value: Any, weights: int) -> list[Any]:
+    values = [] if value is None else one_or_pair(name, value)
+    if values and len(values) != weights:
+        raise ValueError(f"got {weights} weight(s) and {len(values)} of {name}; each weight needs its own")
+    return values
+
+
 def unpack(results: Sequence[Tensor]) -> Results:
     return results[0] if len(results) == 1 else tuple(results)
 

@@ -9,10 +9,22 @@ from torch import Tensor
 
 from ...epilogues.decorator import Epilogue
 from ..common import checks
-from ..common.arguments import OPERAND_TYPES, Argument, Results, as_tensor, check_matching_dtype, lower_epilogue
+from ..common.arguments import (
+    OPERAND_TYPES,
+    Argument,
+    Results,
+    as_tensor,
+    check_matching_dtype,
+    lower_epilogue,
+    one_for_each,
+    one_or_pair,
+)
 from ..common.entry_point import EntryPoint, OutEntryPoint
 from ..common.registration import define
+from ..common.torch_private import PLAIN_TYPES
 from ..copy.packing import Packed
+from ..quantized.api import dequantized, is_quantized, quantized_product
+from ..quantized.tensor import Quantized
 from .op import EIGHT_BIT_TYPES, are_both_fp8, product_shape
 from .packed import packing_spec, stored
 from .spec import SCHEMA_TAIL, epilogue_input_type, linear_call, matmul_call, uncast_call
@@ -44,8 +56,8 @@ def matmul(
 
 
 def linear(
-    x: Tensor,
-    weight: OneOrPair,
+    x: Tensor | Quantized,
+    weight: OneOrPair | Quantized | Sequence[Quantized],
     bias: OneOrPair | None = None,
     *,
     epilogue: Epilogue | None = None,
@@ -58,8 +70,14 @@ def linear(
     """`epilogue(x @ weight.T * scale_a * scale_b + bias, *args)` in one kernel, with nothing rounded in between.
 
     `weight`, and then `bias` and `scale_b`, may be a pair, and the epilogue then gets two accumulators.
-    `fast_accum` lets fp8 sums lose precision for speed.
+    `fast_accum` lets fp8 sums lose precision for speed. A `Quantized` operand means its dequantised value.
     """
+    if type(x) is Quantized or (type(weight) not in PLAIN_TYPES and is_quantized(weight)):
+        if scale_a is not None or scale_b is not None:
+            raise ValueError("a Quantized operand has scales of its own; apply scale_a and scale_b in the epilogue")
+        if is_quantized(weight):
+            return quantized_product(x, weight, None, bias, epilogue, args, out_dtype, is_weight=True)
+        x = dequantized(x)
     return _LINEAR.run((x, weight, scale_a, scale_b, bias), fast_accum, epilogue, args, out_dtype)
 
 
@@ -109,21 +127,6 @@ def _check_linear(
             raise ValueError(f"a bias on {x.dtype} operands needs scale_a or scale_b, to put the product in its units")
     store_stage = _check_store_stage(x, weights, shape, epilogue, args, out_dtype, scale_a, scale_b)
     return x, weights, biases, *store_stage, bool(fast_accum), []
-
-
-def one_or_pair(name: str, value: Any) -> list[Any]:
-    if not isinstance(value, tuple | list):
-        return [value]
-    if len(value) != 2:
-        raise ValueError(f"{name} must be a tensor or a pair of tensors, not a sequence of {len(value)}")
-    return list(value)
-
-
-def one_for_each(name: str, value: Any, weights: int) -> list[Any]:
-    values = [] if value is None else one_or_pair(name, value)
-    if values and len(values) != weights:
-        raise ValueError(f"got {weights} weight(s) and {len(values)} of {name}; each weight needs its own")
-    return values
 
 
 def check_operands(a_name: str, a: Tensor, b_name: str, bs: Sequence[Tensor], casts: bool = True) -> None:

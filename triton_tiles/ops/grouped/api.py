@@ -17,19 +17,23 @@ from ..common.arguments import (
     accumulator_type,
     check_matching_dtype,
     lower_epilogue,
+    one_for_each,
+    one_or_pair,
     operand_dtype,
 )
 from ..common.call_builder import Viewed, ViewedCall, build_call
 from ..common.distributed import check_not_distributed
 from ..common.entry_point import EntryPoint
-from ..gemm.api import OneOrPair, check_operands, one_for_each, one_or_pair
+from ..gemm.api import OneOrPair, check_operands
 from ..gemm.op import gemm
+from ..quantized.api import dequantized, is_quantized, quantized_product
+from ..quantized.tensor import Quantized
 from .op import check_bias, grouped_gemm, grouped_shape
 
 
 def grouped_mm(
-    a: Tensor,
-    b: OneOrPair,
+    a: Tensor | Quantized,
+    b: OneOrPair | Quantized | Sequence[Quantized],
     *,
     offs: Tensor | None = None,
     bias: OneOrPair | None = None,
@@ -41,9 +45,12 @@ def grouped_mm(
 
     `offs` holds each group's end as int32, and is never read on the host. It cuts the rows of a 2-D `a` by a 3-D `b`,
     the columns of a 2-D `b` by a 3-D `a`, or K if both are 2-D. Past the last offset the product is zero. `bias` is
-    (groups, N). `b`, and then `bias`, may be a pair, and the epilogue then gets two accumulators.
+    (groups, N). `b`, and then `bias`, may be a pair, and the epilogue then gets two accumulators. Where the rows are
+    cut, `b` may be `Quantized`.
     """
-    return _GROUPED_MM.run((a, b, offs, bias), None, epilogue, args, out_dtype)
+    if is_quantized(b):
+        return quantized_product(a, b, offs, bias, epilogue, args, out_dtype)
+    return _GROUPED_MM.run((dequantized(a), b, offs, bias), None, epilogue, args, out_dtype)
 
 
 def _check(

@@ -112,7 +112,7 @@ class GroupedGemm(FusedOp):
             found[index] = _contract(left, right, offs, call.operands[index], found[index], needs[index])
         for index, gradient in enumerate(gradients[: len(biases)], 2 + len(bs)):
             if dtype := needs[index]:
-                found[index] = _column_sums(gradient, offs, dtype, ragged_rows=a.ndim == 2)
+                found[index] = column_sums(gradient, offs, dtype, ragged_rows=a.ndim == 2)
         return found
 
 
@@ -132,7 +132,7 @@ def _contract(
     return grouped_gemm(Call([left, right, offs], [addend], preceded_by(program, "add", 1)))[0]
 
 
-def _column_sums(gradient: Tensor, offs: Tensor, dtype: torch.dtype, ragged_rows: bool) -> Tensor:
+def column_sums(gradient: Tensor, offs: Tensor, dtype: torch.dtype, ragged_rows: bool) -> Tensor:
     """A bias's gradient: for each group, the sum of its rows."""
     if ragged_rows:
         ones = gradient.new_ones(gradient.shape[0], 8)[:, :1].mT  # at a pitch that TMA can read

@@ -51,6 +51,8 @@ class HopperBackend:
         (m, n, k), dtype = problem.mnk, problem.a.dtype
         if any(problem.layouts):
             return Support(False, "an operand is interleaved")
+        if problem.b_loader:
+            return Support(False, f"the weight is {problem.b_loader.name}")
         if device.arch != "sm_90":
             return Support(False, f"the target is {device.arch}")
         if dtype == torch.float64 or (dtype == torch.float32 and not problem.tf32):
@@ -109,14 +111,18 @@ def plan_gemm(job: Job, config: HopperConfig | PortableConfig | None = None) -> 
     """The plan for a job whose operands are `a` and one or two `b`. A `config` overrides the rules where it can run."""
     builder = PlanBuilder(job.device, job.slots)
     if problem := make_problem(builder, job):
-        backend, why = choose_backend(BACKENDS, job.device, problem, config)
-        chosen = config if isinstance(config, backend.config_type) else backend.candidates(job.device, problem)[0]
-        backend.launch(builder, problem, chosen, why)
-        if second := problem.second_kernel:
-            widest = widest_group(len(problem.bs), problem.promotes)
-            why = f"its groups have {second.filled} columns, and a tile takes powers of two up to {widest}"
-            launch_groups(builder, second, f"the epilogue, in a second kernel: {why}")
+        launch_gemm(builder, problem, config)
     return builder.finish()
+
+
+def launch_gemm(builder: PlanBuilder, problem: Problem, config: HopperConfig | PortableConfig | None = None) -> None:
+    backend, why = choose_backend(BACKENDS, builder.device, problem, config)
+    chosen = config if isinstance(config, backend.config_type) else backend.candidates(builder.device, problem)[0]
+    backend.launch(builder, problem, chosen, why)
+    if second := problem.second_kernel:
+        widest = widest_group(len(problem.bs), problem.promotes)
+        why = f"its groups have {second.filled} columns, and a tile takes powers of two up to {widest}"
+        launch_groups(builder, second, f"the epilogue, in a second kernel: {why}")
 
 
 def gemm_candidates(job: Job) -> dict[str, HopperConfig | PortableConfig]:

@@ -134,6 +134,9 @@ def launch_main_loop(builder: PlanBuilder, problem: Problem, config: PortableCon
     (m, n, k), store, layouts, tile = problem.mnk, problem.store, problem.layouts, config.tile
     # Along an interleaved axis neighbours are adjacent, whatever the stride between groups.
     near_a, near_bs = _within_group(problem.a, layouts[0]), [_within_group(b, layouts[1]) for b in problem.bs]
+    if loader := problem.b_loader:
+        parts, bs = loop.parts._replace(make_b_tiles=loader.make_tiles), loader.operands(len(store.shape) - 2)
+        loop = loop._replace(parts=parts, bs=bs, traits=(*loop.traits, loader.name))
     with store_stage(builder, store, tile[:2]) as stage:
         arguments = (
             loop.a,

@@ -1,9 +1,9 @@
 """A matrix product as every backend sees it, and split-K, which any of them can use."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,6 +25,14 @@ class Term(NamedTuple):
     bs: tuple[Strided | None, ...]
 
 
+class Loader(NamedTuple):
+    """A loader of the portable kernel, its `operands` for so many batch axes, and a word for the kernel's name."""
+
+    make_tiles: Any
+    operands: Callable[[int], tuple[Any, ...]]
+    name: str
+
+
 class Problem(NamedTuple):
     """A product to plan: `a` is (*batch, M, K), each of `bs` (*batch, K, N), and the store is (*batch, M, N)."""
 
@@ -38,6 +46,7 @@ class Problem(NamedTuple):
     layouts: tuple[PackedLayout | None, PackedLayout | None] = (None, None)
     second_kernel: Store | None = None  # the epilogue, where no tile holds its groups and `store` writes bare sums
     later: tuple[Term, ...] = ()  # only for the Hopper kernel
+    b_loader: Loader | None = None  # `bs` then give only the weights' shapes
 
     def rows(self, start: int, count: int) -> "Problem":
         store = self.store.reshaped(lambda tensor: tensor.narrowed(-2, start, count))

@@ -109,7 +109,7 @@ def launch_grouped(builder: PlanBuilder, problem: GroupedProblem, config: object
         launch_groups(builder, second, f"the epilogue, in a second kernel: {_second_kernel_reason(problem)}")
 
 
-def _job_problem(builder: PlanBuilder, job: Job) -> GroupedProblem | None:
+def job_problem(builder: PlanBuilder, job: Job) -> GroupedProblem | None:
     """Allocate the job's results, and describe its product. None if they are empty: the plan is then complete."""
     count = len(job.program.inputs) - len(job.arguments)
     a, bs, (offsets, *biases) = job.operands[0], job.operands[1 : 1 + count], job.operands[1 + count :]
@@ -125,7 +125,7 @@ def _job_problem(builder: PlanBuilder, job: Job) -> GroupedProblem | None:
 def plan_grouped(job: Job, config: object = None) -> Plan:
     """The plan for a job whose operands are `a`, one or two `b`, the offsets, and perhaps a bias for each `b`."""
     builder = PlanBuilder(job.device, job.slots)
-    if problem := _job_problem(builder, job):
+    if problem := job_problem(builder, job):
         launch_grouped(builder, problem, config)
     return builder.finish()
 
@@ -133,7 +133,7 @@ def plan_grouped(job: Job, config: object = None) -> Plan:
 def grouped_candidates(job: Job) -> dict[str, object]:
     """The configurations that the tuner may time, by name."""
     builder = PlanBuilder(job.device, job.slots)
-    if not (problem := _job_problem(builder, job)):
+    if not (problem := job_problem(builder, job)):
         return {}
     first, _ = _divided(builder, problem)
     backend, _ = choose_backend(BACKENDS, job.device, first)

@@ -30,6 +30,8 @@ class GroupedHopperBackend:
 
     def supports(self, device: Device, problem: GroupedProblem) -> Support:
         sizes, dtype = problem.product.mnk, problem.product.a.dtype
+        if loader := problem.product.b_loader:
+            return Support(False, f"the weights are {loader.name}")
         if device.arch != "sm_90":
             return Support(False, f"the target is {device.arch}")
         if dtype.itemsize != 2:
