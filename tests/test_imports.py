@@ -11,7 +11,17 @@ import triton_tiles
 
 PACKAGE = Path(triton_tiles.__file__).parent
 # From the top. A subpackage may import only from the layers below its own.
-LAYERS = ["cli __main__", "nn inspection", "ops", "tuning", "plans", "kernels", "epilogues", "language", "runtime"]
+LAYERS = [
+    "cli __main__ _quantizer",
+    "nn inspection",
+    "ops",
+    "tuning",
+    "plans",
+    "kernels",
+    "epilogues",
+    "language",
+    "runtime",
+]
 LAYERS += ["lanes", "layouts _transformers"]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}
 

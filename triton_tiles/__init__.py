@@ -6,7 +6,7 @@ Names load on first use, so that `triton_tiles.lanes` and `triton_tiles.layouts`
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ._transformers import offer_experts as _offer_experts
+from . import _transformers
 
 if TYPE_CHECKING:
     from . import epilogues, lanes, language, layouts, nn
@@ -79,7 +79,20 @@ def _experts_forward(*args: Any, **kwargs: Any) -> Any:
     return experts_forward(*args, **kwargs)
 
 
-_offer_experts(_experts_forward)
+def _offer_experts(module: Any) -> None:
+    if hasattr(module, "ExpertsInterface"):
+        module.ExpertsInterface.register(_transformers.NAME, _experts_forward)
+
+
+def _offer_quantizer(module: Any) -> None:
+    from ._quantizer import TilesConfig, TilesQuantizer
+
+    module.AUTO_QUANTIZATION_CONFIG_MAPPING[_transformers.NAME] = TilesConfig
+    module.AUTO_QUANTIZER_MAPPING[_transformers.NAME] = TilesQuantizer
+
+
+_transformers.when_imported(_transformers.EXPERTS_MODULE, _offer_experts)
+_transformers.when_imported(_transformers.QUANTIZERS_MODULE, _offer_quantizer)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""Offers `experts_implementation="triton_tiles"` to transformers, whichever of the two is imported first.
+"""Runs our registrations with transformers, whichever of the two is imported first.
 
 It imports neither transformers nor torch, which take seconds.
 """
@@ -10,23 +10,18 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-NAME = "triton_tiles"
-INTERFACE_MODULE = "transformers.integrations.moe"
+NAME = "triton_tiles"  # of our experts implementation, and of our quantisation method
+EXPERTS_MODULE, QUANTIZERS_MODULE = "transformers.integrations.moe", "transformers.quantizers.auto"
 
 
-def _register(module: ModuleType, forward: Callable[..., Any]) -> None:
-    if interface := getattr(module, "ExpertsInterface", None):
-        interface.register(NAME, forward)
-
-
-class _RegisterOnImport:
+class _AfterImport:
     """A finder that finds nothing itself, and only adds a step to the loading of one module."""
 
-    def __init__(self, forward: Callable[..., Any]) -> None:
-        self._forward, self._is_searching = forward, False
+    def __init__(self, name: str, step: Callable[[Any], None]) -> None:
+        self._name, self._step, self._is_searching = name, step, False
 
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        if name != INTERFACE_MODULE or self._is_searching:
+        if name != self._name or self._is_searching:
             return None
         self._is_searching = True
         try:
@@ -36,17 +31,18 @@ class _RegisterOnImport:
         if spec and spec.loader:
             execute = spec.loader.exec_module
 
-            def execute_and_register(module: ModuleType) -> None:
+            def execute_and_step(module: ModuleType) -> None:
                 execute(module)
                 if module.__name__ == name:
-                    _register(module, self._forward)
+                    self._step(module)
 
-            spec.loader.exec_module = execute_and_register  # type: ignore[method-assign]
+            spec.loader.exec_module = execute_and_step  # type: ignore[method-assign]
         return spec
 
 
-def offer_experts(forward: Callable[..., Any]) -> None:
-    if INTERFACE_MODULE in sys.modules:
-        _register(sys.modules[INTERFACE_MODULE], forward)
+def when_imported(name: str, step: Callable[[Any], None]) -> None:
+    """Call `step` with the module, now or as soon as someone has imported it."""
+    if name in sys.modules:
+        step(sys.modules[name])
     else:
-        sys.meta_path.insert(0, _RegisterOnImport(forward))  # type: ignore[arg-type]
+        sys.meta_path.insert(0, _AfterImport(name, step))

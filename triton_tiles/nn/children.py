@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from ..ops.common.torch_private import has_hooks
 from .fusion import Layer
 from .layers import Conv1D, Linear
+from .quantized_layer import QuantizedLayer
 
 
 def has_own_forward(module: nn.Module) -> bool:
@@ -20,12 +21,14 @@ def is_watched(module: nn.Module) -> bool:
 
 def is_plain_layer(module: Any) -> bool:
     """A wrapper such as LoRA, a parametrization and FSDP each give the child another type."""
-    is_ours = type(module) is Linear or Conv1D in type(module).__bases__
+    is_ours = type(module) is Linear or type(module).__bases__[0] in (Conv1D, QuantizedLayer)
     return is_ours and not is_watched(module) and not module._is_patched()
 
 
 def as_layer(module: Any) -> Layer | None:
-    if not is_plain_layer(module) or not isinstance(weight := module.weight, Tensor):  # a proxy under torch.fx
+    if isinstance(module, QuantizedLayer) or not is_plain_layer(module):
+        return None
+    if not isinstance(weight := module.weight, Tensor):  # a proxy under torch.fx
         return None
     return Layer(weight if type(module) is Linear else weight.t(), module.bias)
 

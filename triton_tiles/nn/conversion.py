@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from ..ops.common.arguments import OPERAND_TYPES
 from ..ops.common.distributed import any_distributed
 from ..ops.depthwise.op import MOST_TAPS
-from . import foreign, foreign_experts, fused_loss, layers
+from . import foreign, foreign_experts, fused_loss, layers, quantization
 from .blocks.candidates import may_be_block
 from .blocks.module import Block
 from .experts import Experts
 from .precompile import compile_at_first_call
+from .quantized_layer import QuantizedLayer
 from .report import Outcome, describe, print_blocks, warning_for
 from .subclasses import Mixin, subclass_of, type_name
 
@@ -24,7 +25,13 @@ _OURS = (layers.Linear, layers.DepthwiseConv1d, layers.DepthwiseConv2d, Mixin)
 _CONV1D = "transformers.pytorch_utils.Conv1D"
 
 
-def convert(model: _Model, *, report: bool = False, fuse_loss: bool = False) -> _Model:
+def convert(
+    model: _Model,
+    *,
+    report: bool = False,
+    fuse_loss: bool = False,
+    quantize: str | tuple[str, tuple[int, int]] | None = None,
+) -> _Model:
     """Put the model's linear layers, experts and depthwise convolutions on our kernels, fuse its blocks, and return it.
 
     It works in place, and only on exact types. Parameters, ties, hooks and `state_dict` keys stay as they are.
@@ -32,11 +39,22 @@ def convert(model: _Model, *, report: bool = False, fuse_loss: bool = False) -> 
     was fused. Without, it warns of layers that someone else's change keeps off the kernels. With `fuse_loss`, a
     language model of transformers that is called with labels computes its loss with `linear_cross_entropy`, and
     returns no logits. Transformers keeps the choice of experts in the config, which another model may share.
+
+    `quantize` is a format of `tt.quantize`, or a format and a block. It replaces the weights of the linear layers, but
+    for heads and tied ones, by frozen quantised buffers.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    choice = None if quantize is None else quantization.checked_choice(model, quantize)
     outcomes = [found for name, module in model.named_modules() if (found := _convert_layer(name, module))]
-    outcomes += _convert_experts(model)
+    if choice:
+        outcomes = quantization.quantize_layers(model, outcomes, *choice)
+        if not any(isinstance(outcome.module, QuantizedLayer) for outcome in outcomes):
+            warnings.warn("quantize: there is no linear layer that can be quantised", stacklevel=2)
+    experts = _convert_experts(model)
+    if choice and experts:
+        warnings.warn("quantize: the experts' weights stay as they are", stacklevel=2)
+    outcomes += experts
     for module in model.modules():
         if may_be_block(module):
             _change_class(module, subclass_of(foreign.MIXINS.get(type_name(type(module)), Block), type(module)))

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._transformers import INTERFACE_MODULE, NAME
+from .._transformers import EXPERTS_MODULE, NAME
 from ..epilogues.decorator import Epilogue
 from ..epilogues.program import EpilogueError
 from ..ops.common.arguments import OPERAND_TYPES
@@ -40,7 +40,7 @@ def why_left(module: Any) -> str | None:
         is_plain = type(parameter) in (nn.Parameter, Tensor) or any_distributed([parameter])
         if not is_plain or parameter.dtype not in OPERAND_TYPES:
             return f"its {name} is a {type(parameter).__name__} of {parameter.dtype}"
-    if getattr(type(module).forward, "__globals__", {}).get("__name__") != INTERFACE_MODULE:
+    if getattr(type(module).forward, "__globals__", {}).get("__name__") != EXPERTS_MODULE:
         return "its class has been patched"
     return None
 

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from .blocks.module import Block
+from .quantized_layer import QuantizedLayer
 
 
 class Outcome(NamedTuple):
@@ -28,7 +29,7 @@ def describe(model: nn.Module, outcomes: Sequence[Outcome]) -> str:
     """A line for each kind of module that is converted, and one for each reason why others are not."""
     outcomes = [
         x._replace(reason="its parent uses its weight and never calls it")
-        if not x.reason and _is_bypassed(model, x.name)
+        if not x.reason and is_bypassed(model, x.name)
         else x
         for x in outcomes
     ]
@@ -107,10 +108,15 @@ def _explained(group: Sequence[Outcome]) -> str:
 
 def _count_parameters(modules: Iterable[nn.Module], recurse: bool = False) -> int:
     """Tied ones count once."""
-    return sum({id(x): x.numel() for module in modules for x in module.parameters(recurse)}.values())
+    counts: dict[int, int] = {}
+    for module in (each for outer in modules for each in (outer.modules() if recurse else [outer])):
+        counts |= {id(x): x.numel() for x in module.parameters(recurse=False)}
+        if isinstance(module, QuantizedLayer):
+            counts[id(module)] = module.weight.shape.numel()
+    return sum(counts.values())
 
 
-def _is_bypassed(model: nn.Module, name: str) -> bool:
+def is_bypassed(model: nn.Module, name: str) -> bool:
     owner, _, attribute = name.rpartition(".")
     kind: type = type(model.get_submodule(owner))
     source, child = _source_of_methods(kind), rf"\bself\.{re.escape(attribute)}"

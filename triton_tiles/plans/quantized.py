@@ -22,7 +22,7 @@ from .strided import CACHE_LINE_BYTES, Strided, ceil_div, dense_strides, extent
 
 FORMATS = {"fp8": formats.FP8.value, "int4": formats.INT4.value, "mxfp4": formats.MXFP4.value}
 # From here on, each weight is used often enough to pay for a dequantised copy that the Hopper kernel can read.
-_ROWS_FOR_A_COPY = 128
+ROWS_FOR_A_COPY = 128
 
 
 class Storage(NamedTuple):
@@ -128,7 +128,7 @@ def plan_quantized(job: Job) -> Plan:
 def _reading(builder: PlanBuilder, problem: Problem, weights: Sequence[_Stored], rows: int, runs_down: int) -> Problem:
     """The problem with the weights in place of its stand-ins: through a loader, or in dequantised copies."""
     dtype = problem.a.dtype
-    if builder.device.arch == "sm_90" and dtype.itemsize == 2 and rows >= _ROWS_FOR_A_COPY and problem.mnk[2]:
+    if builder.device.arch == "sm_90" and dtype.itemsize == 2 and rows >= ROWS_FOR_A_COPY and problem.mnk[2]:
         slots = _dequantized_copies(builder, weights, dtype)
         return problem._replace(bs=tuple(b._replace(slot=slot) for b, slot in zip(problem.bs, slots, strict=True)))
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ...epilogues.program import Program
+from ...plans.quantized import Storage
 
 INPUT = 0  # the place of the branch's input
 
@@ -38,6 +39,7 @@ class Layer(NamedTuple):
     is_transposed: bool  # stored as (K, N)
     bias: int | None
     adapter: Adapter | None
+    scales: tuple[int, Storage] | None = None  # of a quantised weight
 
 
 class Columns(NamedTuple):

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 from torch import Tensor
 
 from ...epilogues.program import Output
 from .branch import INPUT, Branch, Columns, Product, Step, TracedEpilogue, layers_of
 from .derivatives import derivative_of, saves_slope, with_slope
+from .quantized import QuantizedWeight
 from .sums import Sum, as_matrix, cast, computed, evaluate, fits_in_a_tile, reshaped
 
 _WIDEST_UNSPILLED_GROUP = 128  # columns, in a product's registers. Storing the accumulator too takes twice as many.
@@ -34,8 +36,11 @@ class Pass:
             x = self.saved[place] = cast(x, self.branch.operand_dtype)
         return x
 
-    def weight(self, columns: Columns) -> Tensor:
-        """As (N, K)."""
+    def weight(self, columns: Columns) -> Any:
+        """As (N, K): a tensor, or a `QuantizedWeight`."""
+        if scales := columns.layer.scales:
+            whole = QuantizedWeight(self.tensors[columns.layer.weight], self.tensors[scales[0]], scales[1])
+            return whole.rows(columns.start, columns.stop, self.branch.operand_dtype)
         weight = self.operand(columns.layer.weight)
         return (weight.t() if columns.layer.is_transposed else weight)[columns.start : columns.stop]
 

@@ -1,4 +1,4 @@
-"""What the tracer takes as one linear layer: ours, transformers' `Conv1D`, and either of them under PEFT's LoRA."""
+"""What the tracer takes as one linear layer: ours, transformers' `Conv1D` or a quantised one, perhaps under LoRA."""
 
 from typing import Any, NamedTuple
 
@@ -6,6 +6,7 @@ from torch import nn
 
 from ..children import is_plain_layer, is_watched
 from ..layers import Conv1D, Linear
+from ..quantized_layer import QuantizedLayer
 from ..subclasses import as_shipped, type_name
 
 _LORA = "peft.tuners.lora.layer.Linear"
@@ -24,12 +25,12 @@ class LinearParts(NamedTuple):
 
 
 def is_linear(module: nn.Module) -> bool:
-    return isinstance(module, Linear | Conv1D) or type_name(type(module)) == _LORA
+    return isinstance(module, Linear | Conv1D | QuantizedLayer) or type_name(type(module)) == _LORA
 
 
 def parts_of(module: Any) -> LinearParts | None:
     """None unless calling the module comes to just these parts. Each call of a block asks again."""
-    if isinstance(module, Linear | Conv1D):
+    if isinstance(module, Linear | Conv1D | QuantizedLayer):
         return LinearParts(module) if is_plain_layer(module) else None  # type: ignore[arg-type]
     if (
         is_watched(module)

@@ -13,6 +13,7 @@ from torch import Tensor
 from ...epilogues.program import Program
 from ...ops.common.arguments import draw_seed
 from ..layers import Conv1D
+from ..quantized_layer import QuantizedLayer
 from .branch import INPUT, Adapter, Argument, Branch, Columns, Layer, Product, ResultView, Step, TracedEpilogue
 from .function import run_branch
 from .graph import Node, is_view
@@ -211,7 +212,10 @@ class _Builder:
                     self._epilogue(_dropout(lora.dropout, width, self._dtype), self._dtype) if lora.dropout else None
                 )
                 adapter = Adapter(places["down"], places["up"], _scaled(lora.scale, self._dtype), dropout)
-            self._layers[node] = Layer(places["weight"], isinstance(base, Conv1D), places.get("bias"), adapter)
+            layer = Layer(places["weight"], isinstance(base, Conv1D), places.get("bias"), adapter)
+            if isinstance(base, QuantizedLayer):
+                layer = layer._replace(scales=(places["scales"], base._stored()._storage))
+            self._layers[node] = layer
         return self._layers[node]
 
     def _epilogue(self, region: Region, dtype: torch.dtype) -> TracedEpilogue:

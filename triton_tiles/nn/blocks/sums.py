@@ -17,11 +17,14 @@ from ...ops.common.op import Call, FusedOp
 from ...ops.common.pointwise import pointwise
 from ...ops.gemm.chained import chained_call, chained_gemm
 from ...ops.gemm.op import gemm
+from ...ops.quantized.op import quantized_gemm
 from ...plans.gemm.problem import widest_group
+from ...plans.quantized import ROWS_FOR_A_COPY
+from .quantized import QuantizedWeight, dense, quantized_call
 
 
 class Sum(NamedTuple):
-    """`left @ right` for each of the `terms`, plus the `addends`. The largest term comes last."""
+    """`left @ right` for each of the `terms`, plus the `addends`. The largest comes last, and may be quantised."""
 
     terms: tuple[tuple[Tensor, Tensor], ...] = ()
     addends: tuple[Tensor, ...] = ()
@@ -37,6 +40,8 @@ def evaluate(
     """`program(*sums, *args)`, with the first result in `out`. A pair of sums shares its last term's left operand."""
     if sums[0].terms and not fits_in_a_tile(program, len(sums)):
         sums = [Sum.of(computed(each, each.terms[0][0].dtype)) for each in sums]
+    if len(sums[0].terms) > 1 and sums[0].terms[0][0].shape[0] >= ROWS_FOR_A_COPY:  # so that they can be chained
+        sums = [each._replace(terms=tuple((x, dense(y, x.dtype)) for x, y in each.terms)) for each in sums]
     op: FusedOp
     if not sums[0].terms:
         first, *others = (in_groups(each.addends[0], program) for each in sums)
@@ -46,15 +51,20 @@ def evaluate(
         op, call = chained_gemm, chained
     else:
         sums = [_with_one_term(each) for each in sums]
-        operands = [sums[0].terms[0][0], *(each.terms[0][1] for each in sums)]
-        op, call = gemm, Call(operands, *_with_addends([each.addends for each in sums], args, program))
+        left, rights = sums[0].terms[0][0], [each.terms[0][1] for each in sums]
+        rest, whole = _with_addends([each.addends for each in sums], args, program)
+        if quantized := quantized_call(left, rights, rest, whole):
+            op, call = quantized_gemm, quantized
+        else:
+            op, call = gemm, Call([left, *(dense(right, left.dtype) for right in rights)], rest, whole)
     if out is not None:
         return [out, *op.run(call, in_groups(out, program))]
     return op.run(call) if op is chained_gemm else list(op(call))
 
 
 def _chained(sums: Sequence[Sum], args: Sequence[Tensor], program: Program) -> Call | None:
-    if all(len(each.terms) == 1 for each in sums):
+    is_quantized = any(isinstance(right, QuantizedWeight) for each in sums for _, right in each.terms)
+    if is_quantized or all(len(each.terms) == 1 for each in sums):
         return None
     terms = [each.terms[::-1] for each in sums]
     return chained_call(terms, *_with_addends([each.addends for each in sums], args, program))

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from ...ops.common.arguments import OPERAND_TYPES, autocast_type
 from ...ops.common.torch_private import PLAIN_TYPES
 from ..layers import Conv1D, DepthwiseConv2d
+from ..quantized_layer import QuantizedLayer
 from ..subclasses import type_name
 from .containers import WatchedList
 from .graph import BELOW_SYMBOLS, Comparison, Node, Size, Symbols, Untraceable, is_view, leaves, mapped, refuse
@@ -29,6 +30,7 @@ MOST_NODES = 2000
 
 _ATTENTION_REGISTRY = "transformers.modeling_utils.AttentionInterface"
 _FACTS = {"dtype", "device", "ndim", "dim", "is_cuda", "is_cpu", "is_floating_point", "is_nested", "is_sparse"}
+_QUANTIZED_TENSORS = {"weight": "weight_packed", "scales": "weight_scale"}
 _CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16"}
 _CHANGES = {"__set__", "__setitem__", "detach_", "requires_grad_"}
 _FACTORIES = {"new_empty", "new_full", "new_ones", "new_zeros"}
@@ -226,14 +228,19 @@ class _Tracer(TorchFunctionMode):
             if (parts := self.watcher.guards.ask(parts_of, module)) is None:
                 refuse("calls a linear layer that has a hook, a patch, or an adapter that is not plain LoRA")
             base, lora = parts
-            tensors = {"weight": self.parameter(base, "weight"), "bias": self.watcher.attribute(base, "bias")}
+            names = _QUANTIZED_TENSORS if isinstance(base, QuantizedLayer) else {"weight": "weight"}
+            tensors = {name: self.parameter(base, attribute) for name, attribute in names.items()}
+            tensors["bias"] = self.watcher.attribute(base, "bias")
             if lora:
                 tensors |= {"down": self.parameter(lora.down, "weight"), "up": self.parameter(lora.up, "weight")}
-            if any(y is not None and (y.dtype not in OPERAND_TYPES or y.device != x.device) for y in tensors.values()):
+            weight = tensors["weight"].t() if isinstance(base, Conv1D) else tensors["weight"]
+            if isinstance(base, QuantizedLayer):
+                weight = weight.new_empty((len(weight), base._quantization[2]), dtype=x.dtype)
+            floats = [weight, *(y for name, y in tensors.items() if y is not None and name not in names)]
+            if any(y.dtype not in OPERAND_TYPES or y.device != x.device for y in floats):
                 refuse("calls a linear layer whose parameters do not suit its input")
             node = LinearNode(module, [self._recorded(x)])
             node.parts, node.tensors = parts, {name: self._recorded(y) for name, y in tensors.items() if y is not None}
-            weight = tensors["weight"].t() if isinstance(base, Conv1D) else tensors["weight"]
             return self._bind(self._add(node), F.linear(x, weight, tensors["bias"]))
 
     def _convolve(self, layer: Any, x: Tensor) -> Tensor:

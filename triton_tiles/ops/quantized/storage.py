@@ -69,6 +69,11 @@ class _Dequantize(PlannedOp):
 _DEQUANTIZE = _Dequantize()
 
 
+def launch_dequantize(tensors: Sequence[Tensor], storage: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Unchecked, and below the dispatcher."""
+    return _DEQUANTIZE.run(Call(tensors, [], identity(dtype), tuple(storage)))[0]
+
+
 def _checked_shape(tensors: Sequence[Tensor], storage: Sequence[int], dtype: torch.dtype) -> tuple[int, ...]:
     checks.check_dtype("dtype", dtype, OPERAND_TYPES)
     return check_stored(Storage(*storage), tensors)
@@ -76,7 +81,7 @@ def _checked_shape(tensors: Sequence[Tensor], storage: Sequence[int], dtype: tor
 
 def _dequantize(tensors: Sequence[Tensor], storage: Sequence[int], dtype: torch.dtype) -> Tensor:
     _checked_shape(tensors, storage, dtype)
-    return _DEQUANTIZE.run(Call(tensors, [], identity(dtype), tuple(storage)))[0]
+    return launch_dequantize(tensors, storage, dtype)
 
 
 dequantize = define(

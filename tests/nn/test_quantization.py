@@ -1,0 +1,92 @@
+"""`convert(model, quantize=...)`, against the same model with dequantised weights."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import triton_tiles as tt
+from tests.nn.families import assert_agree, assert_train_alike, fused_steps, loss_and_gradients, tiny, tokens, with_lora
+from tests.nn.test_families import FUSED
+from tests.support import DEVICE, kernels_of, planning_for, randn, recording
+
+
+def quantized_twins(family, choice, **options):
+    theirs = tiny(family, **options)
+    ours = tt.nn.convert(copy.deepcopy(theirs), quantize=choice)
+    for mine, its in zip(ours.modules(), theirs.modules(), strict=True):
+        if isinstance(weight := getattr(mine, "weight", None), tt.Quantized):
+            its.weight = nn.Parameter(weight.dequantize(torch.float32).contiguous(), requires_grad=False)
+    return ours, theirs
+
+
+@pytest.mark.parametrize(("family", "choice"), [("gpt2", "mxfp4"), ("phi3", ("fp8", (32, 16)))], ids=str)
+def test_blocks_stay_fused(family, choice):
+    """Phi-3's packed values start inside a block of rows."""
+    ours, theirs = quantized_twins(family, choice)
+    assert_train_alike(ours, theirs)
+    assert FUSED[family] in map(fused_steps, ours.modules())
+    assert isinstance(ours.lm_head.weight, nn.Parameter)
+
+
+def test_lora_trains_on_int4_with_no_copy_of_a_weight():
+    ours, theirs = map(with_lora, quantized_twins("llama", ("int4", (1, 16))))
+    with recording() as plans:
+        assert_train_alike(ours, theirs)
+    assert FUSED["llama"] in map(fused_steps, ours.modules())
+    assert "dequantize" not in kernels_of(plans)
+
+
+def test_with_many_tokens_lora_is_chained_to_a_dequantised_copy():
+    model = with_lora(tt.nn.convert(tiny("llama", torch.bfloat16).cpu(), quantize="int4"), r=8)
+    with planning_for("sm_90") as plans:
+        ids = tokens(8, 16).cpu()
+        model(ids, labels=ids).loss.backward()
+    names = [launch.name for plan in plans for launch in plan.launches]
+    assert any("chained" in name for name in names)
+    assert not any("portable" in name and "int4" in name for name in names)
+
+
+@pytest.mark.parametrize(("family", "format"), [("llama", "int4"), ("llama", "fp8"), ("gpt2", "mxfp4")])
+def test_it_saves_and_loads_again(tmp_path, family, format):
+    model = tt.nn.convert(tiny(family, torch.bfloat16), quantize=format)
+    model.save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path).to(DEVICE)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    with torch.no_grad():  # the cast rounded the first model's rotary table, which is not saved
+        assert_agree([tt.nn.convert(loaded)(tokens()).logits], [model(tokens()).logits], tolerance=0.02)
+
+
+def test_a_plain_model_can_be_compiled_pickled_and_cast(capsys):
+    model, x = nn.Sequential(nn.Linear(40, 24), nn.ReLU(), nn.Linear(24, 8)).to(DEVICE), randn(3, 40)
+    before = model(x)
+    tt.nn.convert(model, quantize="fp8", report=True)
+    assert "100.0% of 1,184 parameters are on our kernels\n  converted  2 fp8 layers" in capsys.readouterr().out
+    assert_agree([y := model(x)], [before], tolerance=0.1)
+    assert not torch.equal(y, before)
+    assert torch.equal(torch.compile(model, backend="aot_eager", fullgraph=True)(x), y)
+    assert torch.equal(pickle.loads(pickle.dumps(model))(x), y)
+    assert_agree([model.half()(x.half())], [y], tolerance=0.01)
+
+
+def test_tied_weights_and_adapters_are_left():
+    model = with_lora(tiny("llama"))
+    layer = model.model.model.layers[0]
+    layer.mlp.up_proj.base_layer.weight = layer.mlp.gate_proj.base_layer.weight
+    tt.nn.convert(model, quantize="int4")
+    assert len(model.config.quantization_config["modules"]) == 5
+    assert "model.layers.0.mlp.down_proj" in model.config.quantization_config["modules"]
+    assert len(loss_and_gradients(model)) == 15
+
+
+@pytest.mark.parametrize(
+    ("choice", "words"),
+    [("nf4", "format is 'nf4'"), (("int4", (1, 24)), "multiple of 16"), ("int4", "already quantised")],
+)
+def test_a_wrong_choice_changes_nothing(choice, words):
+    model = nn.Sequential(tt.nn.convert(nn.Linear(8, 8), quantize="fp8"), nn.Linear(8, 8))
+    with pytest.raises(ValueError, match=words):
+        tt.nn.convert(model, quantize=choice)
+    assert type(model[1]) is nn.Linear

@@ -1,0 +1,34 @@
+"""Our entry in transformers' registry of quantizers, by which `from_pretrained` loads what `convert` quantised."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from ._transformers import NAME
+
+
+class TilesConfig(QuantizationConfigMixin):
+    """The `quantization_config` of config.json. `modules` names the quantised layers."""
+
+    def __init__(self, format: str, block: Sequence[int], modules: Sequence[str], **_: Any) -> None:
+        self.quant_method: Any = NAME
+        self.format, self.block, self.modules = format, list(block), list(modules)
+
+
+class TilesQuantizer(HfQuantizer):
+    requires_calibration = True  # transformers' word for a method that only loads
+
+    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+        from .nn.quantization import prepare_for_loading
+
+        config: Any = self.quantization_config
+        prepare_for_loading(model, config.format, config.block, config.modules)
+
+    def is_serializable(self, *_: Any, **__: Any) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
