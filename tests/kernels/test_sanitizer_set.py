@@ -150,6 +150,11 @@ def expert_layer(config, kind):
         assert_matches(ours, torchs, *inputs, roundings=2)
 
 
+def quantized_product(format):
+    weight, x = tt.quantize(quarters(37, 75, dtype=BRAIN), format, (4, 32)), quarters(5, 75, dtype=BRAIN, grad=True)
+    assert_matches(lambda x: tt.linear(x, weight), lambda x: x @ weight.dequantize().to(x).t(), x)
+
+
 def case(name, kernels, check, *arguments, **options):
     """`check` must launch each of `kernels`."""
     needs = {"hopper_gemm": "hopper", "tile_copy": "gpu", "gemm": "triton_version", "entropy": "triton_version"}
@@ -196,6 +201,7 @@ CASES = [
     case("gathered rows", "hopper_gemm", expert_layer, HopperConfig(128, 128), "swiglu"),
     case("gathered rows, interleaved", "hopper_gemm", expert_layer, HopperConfig(64, 128), "interleaved"),
     case("routing", "count_choices sort_choices sum_rows", expert_layer, PortableConfig((64, 64, 32)), "swiglu"),
+    *(case(format, "dequantize portable_gemm", quantized_product, format) for format in ("fp8", "int4")),
     case("channels last", "tiled_convolution tiled_weight_gradient", convolution, (3, 12, 7, 9), (3, 3), "nhwc", 1),
     case("long stride", "tiled_convolution direct_convolution", convolution, (3, 5, 11, 12), (2, 3), "nchw", (5, 1)),
     case(

@@ -17,8 +17,9 @@ def quantized_twins(family, choice, **options):
     theirs = tiny(family, **options)
     ours = tt.nn.convert(copy.deepcopy(theirs), quantize=choice)
     for mine, its in zip(ours.modules(), theirs.modules(), strict=True):
-        if isinstance(weight := getattr(mine, "weight", None), tt.Quantized):
-            its.weight = nn.Parameter(weight.dequantize(torch.float32).contiguous(), requires_grad=False)
+        for name in ("weight", "gate_up_proj", "down_proj"):
+            if isinstance(weight := getattr(mine, name, None), tt.Quantized):
+                setattr(its, name, nn.Parameter(weight.dequantize().contiguous(), requires_grad=False))
     return ours, theirs
 
 
@@ -39,6 +40,13 @@ def test_lora_trains_on_int4_with_no_copy_of_a_weight():
     assert "dequantize" not in kernels_of(plans)
 
 
+def test_gradients_pass_through_quantised_experts():
+    ours, theirs = quantized_twins("gpt_oss", "mxfp4")
+    assert ours.model.layers[0].mlp.experts.down_proj.shape == theirs.model.layers[0].mlp.experts.down_proj.shape
+    assert "model.layers.0.mlp.experts" in ours.config.quantization_config["modules"]
+    assert_train_alike(ours, theirs)
+
+
 def test_with_many_tokens_lora_is_chained_to_a_dequantised_copy():
     model = with_lora(tt.nn.convert(tiny("llama", torch.bfloat16).cpu(), quantize="int4"), r=8)
     with planning_for("sm_90") as plans:
@@ -49,7 +57,7 @@ def test_with_many_tokens_lora_is_chained_to_a_dequantised_copy():
     assert not any("portable" in name and "int4" in name for name in names)
 
 
-@pytest.mark.parametrize(("family", "format"), [("llama", "int4"), ("llama", "fp8"), ("gpt2", "mxfp4")])
+@pytest.mark.parametrize(("family", "format"), [("qwen3_moe", "int4"), ("llama", "fp8"), ("gpt2", "mxfp4")])
 def test_it_saves_and_loads_again(tmp_path, family, format):
     model = tt.nn.convert(tiny(family, torch.bfloat16), quantize=format)
     model.save_pretrained(tmp_path)
@@ -63,7 +71,7 @@ def test_a_plain_model_can_be_compiled_pickled_and_cast(capsys):
     model, x = nn.Sequential(nn.Linear(40, 24), nn.ReLU(), nn.Linear(24, 8)).to(DEVICE), randn(3, 40)
     before = model(x)
     tt.nn.convert(model, quantize="fp8", report=True)
-    assert "100.0% of 1,184 parameters are on our kernels\n  converted  2 fp8 layers" in capsys.readouterr().out
+    assert "100.0% of 1,184 parameters are on our kernels\n  converted  2 fp8 linear layers" in capsys.readouterr().out
     assert_agree([y := model(x)], [before], tolerance=0.1)
     assert not torch.equal(y, before)
     assert torch.equal(torch.compile(model, backend="aot_eager", fullgraph=True)(x), y)

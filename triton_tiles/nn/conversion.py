@@ -15,7 +15,7 @@ from .blocks.candidates import may_be_block
 from .blocks.module import Block
 from .experts import Experts
 from .precompile import compile_at_first_call
-from .quantized_layer import QuantizedLayer
+from .quantized_layer import QuantizedModule
 from .report import Outcome, describe, print_blocks, warning_for
 from .subclasses import Mixin, subclass_of, type_name
 
@@ -40,21 +40,18 @@ def convert(
     language model of transformers that is called with labels computes its loss with `linear_cross_entropy`, and
     returns no logits. Transformers keeps the choice of experts in the config, which another model may share.
 
-    `quantize` is a format of `tt.quantize`, or a format and a block. It replaces the weights of the linear layers, but
-    for heads and tied ones, by frozen quantised buffers.
+    `quantize` is a format of `tt.quantize`, or a format and a block. It replaces the weights of linear layers and of
+    transformers' experts, but for heads and tied ones, by frozen quantised buffers.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     choice = None if quantize is None else quantization.checked_choice(model, quantize)
     outcomes = [found for name, module in model.named_modules() if (found := _convert_layer(name, module))]
+    outcomes += _convert_experts(model)
     if choice:
         outcomes = quantization.quantize_layers(model, outcomes, *choice)
-        if not any(isinstance(outcome.module, QuantizedLayer) for outcome in outcomes):
-            warnings.warn("quantize: there is no linear layer that can be quantised", stacklevel=2)
-    experts = _convert_experts(model)
-    if choice and experts:
-        warnings.warn("quantize: the experts' weights stay as they are", stacklevel=2)
-    outcomes += experts
+        if not any(isinstance(outcome.module, QuantizedModule) for outcome in outcomes):
+            warnings.warn("quantize: there is no layer that can be quantised", stacklevel=2)
     for module in model.modules():
         if may_be_block(module):
             _change_class(module, subclass_of(foreign.MIXINS.get(type_name(type(module)), Block), type(module)))

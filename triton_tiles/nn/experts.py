@@ -65,6 +65,7 @@ class Experts(nn.Module):
         up, down, activation = self.gate_up_proj.mT, self.down_proj.mT, traced_activation(swiglu, 2, x)
         layer = ExpertLayer(rows, weights, up, down, None, None, index, activation, False)
         if is_transformed():
+            layer.check(casts=True)
             return unfused_experts(layer, lambda gate_up: swiglu(*gate_up.chunk(2, -1))).view(x.shape)
         return run_experts(layer).view(x.shape)
 
@@ -88,7 +89,6 @@ def unfused_experts(
     layer: ExpertLayer, activation: Callable[[Tensor], Tensor], norm: Callable[[Tensor, Tensor], Tensor] | None = None
 ) -> Tensor:
     """The layer as two grouped products and torch's own operations. `norm` takes the rows and their experts."""
-    layer.check(casts=True)
     (tokens, top_k), count = layer.top_k_index.shape, layer.up.shape[0]
     index = layer.top_k_index.flatten()
     is_local = (index >= 0) & (index < count)

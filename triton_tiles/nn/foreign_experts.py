@@ -20,6 +20,7 @@ from ..ops.common.distributed import any_distributed
 from ..ops.grouped.experts import MOST_EXPERTS, ExpertLayer, run_experts
 from .experts import is_transformed, traced_activation, unfused_experts
 from .foreign import known_gate
+from .quantized_layer import QuantizedModule
 
 _REPLACED = (None, "eager", "auto", "grouped_mm", "batched_mm", NAME)  # any other implementation was asked for
 
@@ -34,6 +35,8 @@ def is_experts(module: nn.Module) -> bool:
 
 def why_left(module: Any) -> str | None:
     """Why `convert` does not take over these experts, if it does not."""
+    if isinstance(module, QuantizedModule):
+        return None
     if (chosen := module.config._experts_implementation) not in _REPLACED:
         return f"its experts_implementation is {chosen!r}"
     for name, parameter in module.named_parameters(recurse=False):
@@ -50,9 +53,13 @@ def take_over(module: Any) -> None:
     module.config._experts_implementation_internal = NAME
 
 
+def projection_names(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """What `experts_implementation="triton_tiles"` runs."""
-    names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
+    names = projection_names(module)
     up, down = (getattr(module, name) if module.is_transposed else getattr(module, name).mT for name in names)
     up_bias, down_bias = (getattr(module, f"{name}_bias") if module.has_bias else None for name in names)
     # Autocast may have left the tokens in a type other than the weights', and transformers casts them too.
@@ -61,10 +68,13 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     layer = ExpertLayer(x, top_k_weights, up, down, up_bias, down_bias, top_k_index, activation or "", interleaved)
     if activation:
         return run_experts(layer).to(hidden_states.dtype)
+    layer.check(casts=True)
+    return run_unfused(module, layer).to(hidden_states.dtype)
+
+
+def run_unfused(module: Any, layer: ExpertLayer) -> Tensor:
     norm = module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None
-    return unfused_experts(layer, module._apply_gate if module.has_gate else module.act_fn, norm).to(
-        hidden_states.dtype
-    )
+    return unfused_experts(layer, module._apply_gate if module.has_gate else module.act_fn, norm)
 
 
 def _stored_activation(module: Any, x: Tensor, interleaved: bool) -> str | None:

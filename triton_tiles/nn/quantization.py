@@ -1,4 +1,4 @@
-"""Quantises a model's linear layers one by one, and tells transformers how to load them again."""
+"""Quantises a model's linear layers and experts one by one, and tells transformers how to load them again."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,12 +7,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._transformers import NAME
-from ..ops.quantized.rounding import quantize
 from ..ops.quantized.storage import BLOCK_STEP, check_format
 from ..ops.quantized.tensor import check_block
-from . import layers
 from .children import has_own_forward
-from .quantized_layer import QuantizedLayer
+from .foreign_experts import is_experts, projection_names
+from .layers import Conv1D, Linear
+from .quantized_experts import QuantizedExperts
+from .quantized_layer import QuantizedLayer, QuantizedModule
 from .report import Outcome, is_bypassed
 from .subclasses import subclass_of
 
@@ -26,34 +27,37 @@ def checked_choice(model: nn.Module, choice: Any) -> tuple[str, tuple[int, ...]]
     check_block(block := _BLOCKS[format] if block is None else block)
     if block[1] % BLOCK_STEP:
         raise ValueError(f"block is {block}; its columns must be a multiple of {BLOCK_STEP}")
-    earlier = {x._quantization[:2] for x in model.modules() if isinstance(x, QuantizedLayer)} - {(format, tuple(block))}
+    quantized = [module for module in model.modules() if isinstance(module, QuantizedModule)]
+    earlier = {held[:2] for module in quantized for held in module._held.values()} - {(format, tuple(block))}
     if earlier or _stored_config(model).get("quant_method", NAME) != NAME:
         raise ValueError(f"the model is already quantised, as {earlier or _stored_config(model)['quant_method']}")
     return format, tuple(block)
 
 
-def quantize_layers(model: nn.Module, outcomes: Sequence[Outcome], format: str, block: Sequence[int]) -> list[Outcome]:
-    """Quantise the converted linear layers that can be. In the outcomes returned, they are a kind of their own."""
+def quantize_layers(model: Any, outcomes: Sequence[Outcome], format: str, block: Sequence[int]) -> list[Outcome]:
+    """Quantise the converted layers that can be. In the outcomes returned, they are a kind of their own."""
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-    heads = {id(x.get_output_embeddings()) for x in model.modules() if hasattr(x, "get_output_embeddings")}  # type: ignore[operator]
+    heads = {id(x.get_output_embeddings()) for x in model.modules() if hasattr(x, "get_output_embeddings")}
     for name, module, _, reason, _ in outcomes:
-        is_adapter = any(part.startswith("lora_") for part in name.split("."))
-        if reason or is_adapter or id(module) in heads or not isinstance(module, layers.Linear | layers.Conv1D):
-            continue
-        weight = module._parameters.get("weight")
-        is_own = type(weight) is nn.Parameter and uses[id(weight)] == 1 and not weight.is_meta
-        if is_own and not has_own_forward(module) and not is_bypassed(model, name):
-            _quantize_layer(module, format, block)
+        weights = _weights(name, module)
+        are_own = all(type(x) is nn.Parameter and uses[id(x)] == 1 and not x.is_meta for x in weights)
+        is_left = reason or id(module) in heads or has_own_forward(module) or is_bypassed(model, name)
+        if weights and are_own and not is_left:
+            _quantize(module, format, block)
     if owner := _pretrained_model(model):
-        names = [name.replace(".base_layer", "") for name, x in owner.named_modules() if isinstance(x, QuantizedLayer)]
+        names = [name.replace(".base_layer", "") for name, x in owner.named_modules() if isinstance(x, QuantizedModule)]
         if names:
-            owner.config.quantization_config = {
-                "quant_method": NAME,
-                "format": format,
-                "block": [*block],
-                "modules": names,
-            }
-    return [x._replace(kind=f"{format} layer") if isinstance(x.module, QuantizedLayer) else x for x in outcomes]
+            settings = {"format": format, "block": list(block), "modules": names}
+            owner.config.quantization_config = {"quant_method": NAME, **settings}
+    return [x._replace(kind=f"{format} {x.kind}") if isinstance(x.module, QuantizedModule) else x for x in outcomes]
+
+
+def _weights(name: str, module: nn.Module) -> list[Tensor | None]:
+    """Those that would be quantised. An adapter's are not, nor experts' that PEFT adds an adapter to."""
+    if is_experts(module):
+        return [] if name.endswith(".base_layer") else [module._parameters.get(x) for x in projection_names(module)]
+    is_adapter = any(part.startswith("lora_") for part in name.split("."))
+    return [module._parameters.get("weight")] if isinstance(module, Linear | Conv1D) and not is_adapter else []
 
 
 def prepare_for_loading(model: Any, format: str, block: Sequence[int], names: Sequence[str]) -> None:
@@ -62,17 +66,17 @@ def prepare_for_loading(model: Any, format: str, block: Sequence[int], names: Se
     wanted = {name.removeprefix(prefix) for name in names}
     for name, module in model.named_modules():
         if name.removeprefix(prefix) in wanted:
-            _quantize_layer(module, format, block)
+            _quantize(module, format, block)
 
 
-def _quantize_layer(module: Any, format: str, block: Sequence[int]) -> None:
-    is_linear = isinstance(module, nn.Linear)
-    weight: Tensor = module.weight if is_linear else module.weight.t()
-    quantized = quantize(weight, format, block)
-    module.__class__ = subclass_of(
-        QuantizedLayer, nn.Linear if is_linear else getattr(module, "_original", type(module))
-    )
-    module._hold(quantized)
+def _quantize(module: Any, format: str, block: Sequence[int]) -> None:
+    """The class changes last, so that a layer which runs out of memory is left as it was."""
+    mixin = QuantizedExperts if is_experts(module) else QuantizedLayer
+    weights = mixin._quantized_weights(module, format, block)
+    original = nn.Linear if isinstance(module, nn.Linear) else getattr(module, "_original", type(module))
+    module.__class__ = subclass_of(mixin, original)
+    for name, (weight, was_transposed) in weights.items():
+        module._hold(name, weight, was_transposed)
 
 
 def _pretrained_model(model: nn.Module) -> Any:

@@ -1,49 +1,70 @@
-"""A linear layer whose weight is quantised. Its buffers have the names that compressed-tensors gives them."""
+"""Modules whose weights are quantised, and the linear one. Buffers are named as in compressed-tensors."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..ops.gemm.api import linear
+from ..ops.quantized.rounding import quantize
 from ..ops.quantized.tensor import Quantized
 from .subclasses import Mixin
 
 
-class QuantizedLayer(Mixin):
-    """For `nn.Linear` and transformers' `Conv1D`. Either way the weight is stored as (out_features, in_features).
+class Held(NamedTuple):
+    """How a weight is stored. If it `was_transposed`, the parameter had its last two axes the other way round."""
+
+    format: str
+    block: tuple[int, ...]
+    shape: tuple[int, ...]
+    was_transposed: bool
+
+
+class QuantizedModule(Mixin):
+    """A parameter `w` becomes the buffers `w_packed` and `w_scale`, and the attribute `w` gives a `Quantized`.
 
     fp8 is held as bytes, which a cast of the model leaves alone.
     """
 
-    weight_packed: Tensor
-    weight_scale: Tensor
-    _of_model_type: Tensor  # empty, and there only to follow the model's casts
-    _quantization: tuple[str, tuple[int, ...], int]  # the format, the block and in_features
+    _held: dict[str, Held]
+
+    def _hold(self: Any, name: str, weight: Quantized, was_transposed: bool) -> None:
+        # An empty buffer follows the model's casts, and PEFT gives its adapters the type that the weight claims.
+        self.register_buffer("_of_model_type", self._parameters.pop(name).new_empty(0), persistent=False)
+        self.register_buffer(f"{name}_packed", weight.data.view(torch.uint8) if weight.format == "fp8" else weight.data)
+        self.register_buffer(f"{name}_scale", weight.scales.contiguous())
+        vars(self).setdefault("_held", {})[name] = Held(
+            weight.format, weight.block, tuple(weight.shape), was_transposed
+        )
+
+    def _stored(self: Any, name: str) -> Quantized:
+        held, data, scales = self._held[name], self._buffers[f"{name}_packed"], self._buffers[f"{name}_scale"]
+        return Quantized(
+            data, scales, held.format, held.block, shape=held.shape, dtype=self._buffers["_of_model_type"].dtype
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(self).get("_held", ()):
+            return super().__getattr__(name)  # type: ignore[misc]
+        weight: Any = self._stored(name).mT if self._held[name].was_transposed else self._stored(name)
+        weight._is_hf_initialized = True  # or transformers would draw values for it as it loads the model
+        return weight
+
+    def extra_repr(self) -> str:
+        own = super().extra_repr()  # type: ignore[misc]
+        return ", ".join(filter(None, [own, f"format={next(iter(self._held.values())).format!r}"]))
+
+
+class QuantizedLayer(QuantizedModule):
+    """For `nn.Linear` and transformers' `Conv1D`. Either way the weight is stored as (out_features, in_features)."""
 
     def _is_patched(self) -> bool:
         return False  # no other forward could read this weight
 
-    def _stored(self) -> Quantized:
-        format, block, columns = self._quantization
-        return Quantized(self.weight_packed, self.weight_scale, format, block, shape=(len(self.weight_packed), columns))
-
-    @property
-    def weight(self) -> Quantized:
-        """In the shape that the layer's weight had."""
-        weight: Any = self._stored() if isinstance(self, nn.Linear) else self._stored().mT
-        weight.dtype = self._of_model_type.dtype  # PEFT gives its adapters this type
-        weight._is_hf_initialized = True  # or transformers would draw values for it as it loads the model
-        return weight
-
-    def _hold(self: Any, weight: Quantized) -> None:
-        self.register_buffer("_of_model_type", self._parameters.pop("weight").new_empty(0), persistent=False)
-        self.register_buffer("weight_packed", weight.data.view(torch.uint8) if weight.format == "fp8" else weight.data)
-        self.register_buffer("weight_scale", weight.scales.contiguous())
-        self._quantization = weight.format, weight.block, weight.shape[1]
+    def _quantized_weights(self: Any, format: str, block: Sequence[int]) -> dict[str, tuple[Quantized, bool]]:
+        weight, is_transposed = self._parameters["weight"], not isinstance(self, nn.Linear)
+        return {"weight": (quantize(weight.t() if is_transposed else weight, format, block), is_transposed)}
 
     def forward(self: Any, input: Tensor) -> Tensor:
-        return linear(input, self._stored(), self.bias)
-
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, format={self._quantization[0]!r}"  # type: ignore[misc]
+        return linear(input, self._stored("weight"), self.bias)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +13,7 @@ import torch
 from torch import nn
 
 from .blocks.module import Block
-from .quantized_layer import QuantizedLayer
+from .quantized_layer import QuantizedModule
 
 
 class Outcome(NamedTuple):
@@ -111,8 +112,8 @@ def _count_parameters(modules: Iterable[nn.Module], recurse: bool = False) -> in
     counts: dict[int, int] = {}
     for module in (each for outer in modules for each in (outer.modules() if recurse else [outer])):
         counts |= {id(x): x.numel() for x in module.parameters(recurse=False)}
-        if isinstance(module, QuantizedLayer):
-            counts[id(module)] = module.weight.shape.numel()
+        if isinstance(module, QuantizedModule):
+            counts[id(module)] = sum(math.prod(held.shape) for held in module._held.values())
     return sum(counts.values())
 
 

@@ -214,7 +214,7 @@ class _Builder:
                 adapter = Adapter(places["down"], places["up"], _scaled(lora.scale, self._dtype), dropout)
             layer = Layer(places["weight"], isinstance(base, Conv1D), places.get("bias"), adapter)
             if isinstance(base, QuantizedLayer):
-                layer = layer._replace(scales=(places["scales"], base._stored()._storage))
+                layer = layer._replace(scales=(places["scales"], base._stored("weight")._storage))
             self._layers[node] = layer
         return self._layers[node]
 

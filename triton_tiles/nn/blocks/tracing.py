@@ -235,7 +235,7 @@ class _Tracer(TorchFunctionMode):
                 tensors |= {"down": self.parameter(lora.down, "weight"), "up": self.parameter(lora.up, "weight")}
             weight = tensors["weight"].t() if isinstance(base, Conv1D) else tensors["weight"]
             if isinstance(base, QuantizedLayer):
-                weight = weight.new_empty((len(weight), base._quantization[2]), dtype=x.dtype)
+                weight = weight.new_empty(base._held["weight"].shape, dtype=x.dtype)
             floats = [weight, *(y for name, y in tensors.items() if y is not None and name not in names)]
             if any(y.dtype not in OPERAND_TYPES or y.device != x.device for y in floats):
                 refuse("calls a linear layer whose parameters do not suit its input")
