@@ -105,7 +105,7 @@ def test_a_long_filter_is_a_product_only_on_tensor_cores(arch, kernel):
 def test_emulated_int8_is_exact_past_the_range_of_fp32():
     a, b = torch.randint(100, 128, (2, 20, 2111), dtype=torch.int8)
     a[0], b[0] = -128, -128
-    emulated = mock.patch.object(portable, "_choose_mma", return_value=mma.emulated_int8_mma)
+    emulated = mock.patch.object(portable, "choose_mma", return_value=mma.emulated_int8_mma)
     with emulated, configured(portable.PortableConfig((32, 32, 32))):
         found = tt.linear(a.to(DEVICE), b.to(DEVICE))
     assert torch.equal(found.cpu().long(), a.long() @ b.long().t())

@@ -75,6 +75,7 @@ def test_each_kernel_gets_its_own_launcher_whatever_other_threads_load(monkeypat
 
     monkeypatch.setattr(launcher, "_flattened", flattened)
     monkeypatch.setattr(launcher, "CudaLauncher", load_launcher)
+    monkeypatch.setattr(triton.runtime.driver, "_active", object())
     monkeypatch.setattr(launcher, "describe_device", lambda device: SimpleNamespace(arch="sm_90"))
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     with ThreadPoolExecutor(4) as threads:
@@ -82,6 +83,17 @@ def test_each_kernel_gets_its_own_launcher_whatever_other_threads_load(monkeypat
         loaded = threads.map(lambda name: launcher._load.__wrapped__(name, GPU)[0].run, range(8))
         assert list(loaded) == list(range(8))
         built.result()
+
+
+def test_the_driver_starts_before_any_launcher_is_built(monkeypatch):
+    """In Triton 3.6, a launcher that loads before the driver refuses every tensor map."""
+    drivers = []
+    monkeypatch.setattr(triton.runtime.driver, "_active", None)
+    monkeypatch.setattr(triton.runtime.driver, "_default", "started")
+    monkeypatch.setattr(launcher, "_flattened", lambda *_: (SimpleNamespace(src=None, metadata=None), []))
+    monkeypatch.setattr(launcher, "CudaLauncher", lambda *_: drivers.append(triton.runtime.driver._active))
+    launcher.build_launchers(range(2), "sm_90", 2)
+    assert drivers == ["started"] * 2
 
 
 def test_a_launch_on_another_card_opens_no_context_on_the_current_one(monkeypatch):
