@@ -1,5 +1,7 @@
 """Markers, the device fixture and seeding, for every test."""
 
+import gc
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -14,6 +16,17 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish(session):
+    """The interpreter makes many small objects, and each full collection would walk all that torch has imported."""
+    if not HAS_GPU:
+        gc.freeze()
+        gc.set_threshold(50_000)
+
+
+def pytest_sessionfinish(session):
+    gc.unfreeze()  # or Triton's bindings would report leaks at exit
 
 
 def pytest_runtest_setup(item):

@@ -171,6 +171,9 @@ def test_inductor_as_the_first_call_of_a_process(monkeypatch):
         torch.testing.assert_close(*[(y, *torch.autograd.grad(y.sum(), (x, weight))) for y in (ours, torchs)])
     """
     monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    # On a CPU, most of the time would go into probing vector instructions and precompiling headers.
+    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "0")
+    monkeypatch.setenv("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")
     run_script(script, DEVICE)
 
 
