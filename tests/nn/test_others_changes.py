@@ -14,6 +14,7 @@ import triton_tiles as tt
 from tests.nn.test_convert import converted, gpt2_mlp, launches, llama_mlp
 from tests.nn.twins import assert_alike, result_and_gradients
 from tests.support import DEVICE, randn, recording
+from triton_tiles.nn import subclasses
 
 
 def doubled(function):
@@ -47,6 +48,16 @@ def test_a_patch_on_a_class_takes_effect(name, convert_first, monkeypatch):
     monkeypatch.setattr(owner(theirs), attribute, doubled(getattr(owner(theirs), attribute)))
     assert not torch.allclose(theirs(x), before)
     assert_alike(ours if convert_first else tt.nn.convert(ours), theirs, x, roundings=8)
+
+
+def test_a_patch_that_was_taken_back_leaves_no_trace(monkeypatch):
+    monkeypatch.setattr(subclasses, "_made", {})  # as in a process that has converted nothing yet
+    block = gpt2_mlp()
+    with monkeypatch.context() as patch:
+        patch.setattr(type(block.c_fc), "forward", doubled(type(block.c_fc).forward))
+        with pytest.warns(UserWarning, match="its class has been patched"):
+            converted(block)
+    assert launches(converted(block), randn(10, 16)) == 2
 
 
 def test_a_class_whose_name_is_bound_to_another(monkeypatch):

@@ -40,9 +40,12 @@ class Mixin:
 
 def subclass_of(mixin: type[Mixin], original: type) -> type:
     """It keeps the original's name, by which libraries choose what to wrap, shard or leave whole."""
-    if (kind := _made.get((mixin, original))) is None:
-        members = {"__module__": mixin.__module__, "_original": original, "_shipped_forward": (as_shipped(original),)}
+    kind: Any = _made.get((mixin, original))
+    if kind is None:
+        members = {"__module__": mixin.__module__, "_original": original, "_shipped_forward": (None,)}
         kind = _made[mixin, original] = type(original.__name__, (mixin, original), members)
+    if kind._shipped_forward == (None,):  # it may have been made under a patch that has since been taken back
+        kind._shipped_forward = (as_shipped(original),)
     return kind
 
 
