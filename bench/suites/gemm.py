@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import cycle
 
 import torch
 from torch import Tensor
@@ -50,6 +51,9 @@ def dgrad(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Inputs:
 def wgrad(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Inputs:
     m, n, k = shape
     return normal(device, m, n, dtype=dtype).mT, normal(device, m, k, dtype=dtype)
+
+
+LAYOUTS = (forward, dgrad, wgrad)
 
 
 @contextmanager
@@ -132,12 +136,38 @@ def unseen_shapes(count: int = 20) -> list[tuple[int, ...]]:
     return shapes
 
 
+def mid_sized_shapes(count: int = 60, seed: int = 2027) -> list[tuple[int, ...]]:
+    """Draw a linear layer's (tokens, N, K), even in the logarithm, of 1 to 200 GFLOP.
+
+    N and K are within a factor of 8 of each other, and multiples of 128 and of 8 in turn. Tokens are any number, since
+    no layout has them along a row. The default seed's shapes judge the rules: fit to another's.
+    """
+    draw = random.Random(seed)
+
+    def size(least: int, most: int, step: int) -> int:
+        return step * round(least * (most / least) ** draw.random() / step)
+
+    shapes: list[tuple[int, ...]] = []
+    while len(shapes) < count:
+        step = 8 if len(shapes) % 2 else 128
+        m, n, k = size(300, 5000, 1), size(512, 16384, step), size(512, 16384, step)
+        if 1e9 < 2 * m * n * k < 2e11 and max(n, k) <= 8 * min(n, k):
+            shapes.append((m, n, k))
+    return shapes
+
+
 SUITES = [
     Suite(
         "dense",
         "The three products of a linear layer of M×N×K in bf16: forward is `x @ W.T`, dgrad `dy @ W`, wgrad "
         "`dy.T @ x`.",
-        [product(shape, operands.__name__, operands) for shape in DENSE for operands in (forward, dgrad, wgrad)],
+        [product(shape, operands.__name__, operands) for shape in DENSE for operands in LAYOUTS],
+    ),
+    Suite(
+        "mid-sized",
+        "Sixty random linear layers of M×N×K in bf16 with 300 to 5,000 tokens, twenty in each of the dense suite's "
+        "layouts. N and K are multiples of 8, and in every other case of 128.",
+        [product(shape, operands.__name__, operands) for shape, operands in zip(mid_sized_shapes(), cycle(LAYOUTS))],
     ),
     Suite(
         "skinny",

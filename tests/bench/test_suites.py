@@ -1,5 +1,6 @@
 """Each suite's cases at small sizes on the CPU, with the ops written in plain torch."""
 
+from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -63,6 +64,20 @@ def test_dense_layouts_are_those_of_a_linear_layer(make, strides):
     race = gemm.product((16, 24, 40), make.__name__, make)
     assert [x.stride() for x in race.inputs("cpu")] == strides
     assert race.check("cpu")
+
+
+def test_mid_sized_shapes_are_seeded_and_half_are_on_whole_tiles():
+    shapes = gemm.mid_sized_shapes()
+    assert shapes == gemm.mid_sized_shapes(90)[:60]
+    assert not set(shapes) & set(gemm.mid_sized_shapes(500, seed=1))
+    assert all(300 <= m <= 5000 and n % 8 == k % 8 == 0 for m, n, k in shapes)
+    assert sum(n % 128 == k % 128 == 0 for _, n, k in shapes) == 30
+
+
+def test_mid_sized_cases_share_the_layouts_and_keep_their_rows_aligned():
+    cases = named_suite("bench.suites", "mid-sized").cases
+    assert Counter(case.name.split()[1] for case in cases) == {"forward": 20, "dgrad": 20, "wgrad": 20}
+    assert all(max(x.stride()) % 8 == 0 for case in cases for x in case.inputs("meta"))
 
 
 @pytest.mark.parametrize("name", gemm.TYPES)
