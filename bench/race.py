@@ -1,5 +1,6 @@
 """The usual case: our call and its peers on the same inputs, checked and then timed."""
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from torch import Tensor
 from bench import accuracy
 from bench.inductor import Compiled
 from bench.suite import Case, Measurement
-from bench.timing import SAMPLE_US, Inputs, StepTimer, Timer, compete, graph_timers, rotation
+from bench.timing import MOST_SETS, SAMPLE_US, Inputs, StepTimer, Timer, compete, graph_timers, rotation
 
 Contender = Callable[..., Tensor | tuple[Tensor, ...]]
 OURS = "ours"
@@ -56,6 +57,8 @@ class Race(Case):
     allowed_error: float = accuracy.FP64_LIMIT
     """An error up to this passes, however small torch's is."""
     peer_error: float = accuracy.PEER_LIMIT
+    least_bytes_read: int = 0
+    """Of one set of inputs, by any contender. It is needed where each reads a form of its own, and not the rest."""
     flops: int = 0
     sample_us: int = SAMPLE_US
     setting: Callable[[], AbstractContextManager[object]] = nullcontext
@@ -78,7 +81,13 @@ class Race(Case):
         return self.timers_on(self.input_sets(), self.contenders())
 
     def input_sets(self) -> list[Inputs]:
-        return rotation(partial(self.inputs, "cuda"), torch.cuda.get_device_properties("cuda").L2_cache_size)
+        return self.sets_past_cache("cuda", torch.cuda.get_device_properties("cuda").L2_cache_size)
+
+    def sets_past_cache(self, device: str, cache_bytes: int) -> list[Inputs]:
+        """Enough sets of inputs that what each contender reads of them fills the cache twice."""
+        sets = rotation(partial(self.inputs, device), cache_bytes)
+        count = min(math.ceil(2 * cache_bytes / self.least_bytes_read), MOST_SETS) if self.least_bytes_read else 0
+        return sets + [self.inputs(device) for _ in range(count - len(sets))]
 
     def timers_on(self, sets: list[Inputs], contenders: Mapping[str, Contender]) -> dict[str, Timer]:
         calls = {name: partial(self.run, each) for name, each in contenders.items()}
