@@ -26,9 +26,15 @@ class Case:
         return self.network.group if self.mode == TRAINING else self.mode
 
     @property
+    def can_fuse_loss(self) -> bool:
+        return self.network.is_language_model and self.mode == TRAINING
+
+    @property
     def contenders(self) -> list[str]:
+        if self.network.quantize:
+            return [OURS]
         takes_part = {
-            OURS_LOGITS: self.network.is_language_model and self.mode == TRAINING,
+            OURS_LOGITS: self.can_fuse_loss,
             COMPILED: self.mode != DECODING,  # every token changes the cache's shape
             LIGER: self.network.group == DECODERS,
         }

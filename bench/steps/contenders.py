@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -29,12 +30,28 @@ def build(network: Network, device: str, tiny: bool, liger: bool = False) -> Wor
         from liger_kernel.transformers import _apply_liger_kernel_to_instance  # as transformers' Trainer does
 
         _apply_liger_kernel_to_instance(workload.model)
-    return workload._replace(model=networks.with_lora(workload.model)) if network.adapted else workload
+    model = networks.with_lora(workload.model) if network.adapted else workload.model
+    if network.quantize:  # here, so that the 16-bit weights are gone before a step's memory is measured
+        tt.nn.convert(model, quantize=network.quantize)
+    return workload._replace(model=model)
+
+
+def dequantized(network: Network, workload: Workload, tiny: bool) -> Workload:
+    """An unconverted model in 16 bits, with the values of the workload's quantised one."""
+    model = build(replace(network, quantize=None), workload.inputs.device.type, tiny).model
+    weights = {f"{name}.weight": layer.weight.dequantize() for name, layer in _quantized_layers(workload.model).items()}
+    model.load_state_dict(dict(workload.model.named_parameters()) | weights, strict=False)
+    return workload._replace(model=model)
+
+
+def _quantized_layers(model: nn.Module) -> dict[str, Any]:
+    return {name: layer for name, layer in model.named_modules() if "weight_packed" in layer._buffers}
 
 
 def twin(model: nn.Module) -> nn.Module:
-    """A copy on the same parameters."""
-    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    """A copy on the same parameters and quantised weights."""
+    shared = [*model.parameters(), *(x for layer in _quantized_layers(model).values() for x in layer.buffers())]
+    return copy.deepcopy(model, {id(tensor): tensor for tensor in shared})
 
 
 class Step:
@@ -68,7 +85,7 @@ class Step:
 def step_of(contender: str, case: Case, workload: Workload, evaluating: bool = False) -> Step:
     """`evaluating` turns a training step's dropout off."""
     model, loss = twin(workload.model).train(case.mode == TRAINING and not evaluating), None
-    if contender == OURS and OURS_LOGITS in case.contenders:
+    if contender == OURS and case.can_fuse_loss:
         tt.nn.convert(model, fuse_loss=True)
     elif contender in (OURS, OURS_LOGITS):
         tt.nn.convert(model)

@@ -1,7 +1,7 @@
 """The suite's models, with random weights and a random batch. Each also comes in a tiny size, for a CPU."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -29,6 +29,8 @@ class Network:
     is_language_model: bool = False
     adapted: bool = False
     """Whether it trains LoRA adapters on frozen weights."""
+    quantize: str | None = None
+    """The format of the frozen weights. Only ours can run such a model."""
 
 
 def cut_vocabulary(size: int, layers: int) -> int:
@@ -116,6 +118,8 @@ def classifier(name: str, batch: int, options: dict[str, Any], tiny_options: dic
 
 _decoder = partial(Network, group=DECODERS, autocast=False, is_language_model=True)
 _llama = partial(decoder, "llama", 32, 128256, (4096, 14336, 32, 8, 128))
+LORA = _decoder("Llama-3-8B with LoRA", build=_llama, autocast=True, adapted=True)
+LORA_ON_INT4 = replace(LORA, name=f"{LORA.name} on int4", quantize="int4")
 _gemma = partial(decoder, "gemma3_text", 26, 262144, (1152, 6912, 4, 1, 256), tied=True, sliding_window=512)
 _tiny_vit = {"depth": 1, "embed_dim": 32, "num_heads": 2, "img_size": 32}
 _tiny_convnext = {"depths": (0, 0, 1, 0), "dims": (8,) * 4}
@@ -127,7 +131,8 @@ NETWORKS = [
     _decoder("Qwen3-4B", build=partial(decoder, "qwen3", 36, 151936, (2560, 9728, 32, 8, 128), tied=True)),
     _decoder("Phi-3-mini", build=partial(decoder, "phi3", 32, 32064, (3072, 8192, 32, 32, 96))),
     _decoder("Llama-3-8B", build=_llama),
-    _decoder("Llama-3-8B with LoRA", build=_llama, autocast=True, adapted=True),
+    LORA,
+    LORA_ON_INT4,
     _decoder("Qwen3-30B-A3B", group=MIXTURES, build=qwen3_30b_a3b),
     Network("GPT-2", ENCODERS, gpt2, is_language_model=True),
     Network("BERT-large", ENCODERS, bert_large, is_language_model=True),

@@ -95,7 +95,10 @@ class Steps:
         workload = self._workload()
         evaluating = check.has_dropout(workload.model)
         steps = {name: self._step(case, name, evaluating) for name in names}
+        if self._network.quantize:
+            workload = contenders.dequantized(self._network, workload, self._setup.tiny)
         verdicts = check.check(CASES[case], workload, steps, evaluating)
+        del workload
         release_gpu(collect=True)
         return verdicts
 

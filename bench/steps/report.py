@@ -3,8 +3,9 @@
 from statistics import geometric_mean
 
 from bench.report import escape, markdown, number
-from bench.steps.cases import CASES, COMPILED, OURS, OURS_LOGITS, PEERS
+from bench.steps.cases import CASES, COMPILED, OURS, OURS_LOGITS, PEERS, TRAINING, Case
 from bench.steps.kernels import ATTENTION, PRODUCTS, REST
+from bench.steps.networks import LORA, LORA_ON_INT4
 from bench.steps.results import Entry, StepsResult
 
 LONGEST_NAME = 160
@@ -13,7 +14,7 @@ LONGEST_NAME = 160
 def tables(result: StepsResult) -> str:
     """Each case's figures, then the ratios by group, then what failed."""
     rows = [_row(case, name, entries) for case, entries in result.cases.items() for name in entries]
-    parts = [_table(rows), _table(_summary(result))]
+    parts = [_table(rows), _table(_summary(result)), _int4_against_bf16(result)]
     if result.jobs > 1 and any("first step, s" in row for row in rows):
         parts.append(f"Up to {result.jobs} first steps ran at once and shared the cores.")
     faults = [
@@ -72,7 +73,8 @@ def _row(case: str, name: str, entries: dict[str, Entry]) -> dict[str, str]:
 def _summary(result: StepsResult) -> list[dict[str, str]]:
     groups: dict[str, list[dict[str, Entry]]] = {}
     for case, entries in result.cases.items():
-        groups.setdefault(CASES[case].group, []).append(entries)
+        if not CASES[case].network.quantize:  # it has no peers
+            groups.setdefault(CASES[case].group, []).append(entries)
     rows = []
     for group, cases in groups.items():
         for ours in (OURS, OURS_LOGITS):
@@ -86,6 +88,14 @@ def _summary(result: StepsResult) -> list[dict[str, str]]:
                 row["memory / compiled: mean, worst"] = f"{geometric_mean(shares):.3f}, {max(shares):.3f}"
             rows += [{"group": group, "contender": ours} | row] if row else []
     return rows
+
+
+def _int4_against_bf16(result: StepsResult) -> str:
+    bf16, int4 = (result.cases.get(Case(each, TRAINING).name, {}).get(OURS, Entry()) for each in (LORA, LORA_ON_INT4))
+    if not (speed := _ratio({"int4": int4, "bf16": bf16}, "int4", "bf16")):
+        return ""
+    memory = f", in {int4.peak_gib / bf16.peak_gib:.2f} of the memory" if int4.peak_gib and bf16.peak_gib else ""
+    return f"Our LoRA step on int4 runs at {speed:.2f} of its speed on bf16{memory}."
 
 
 def _table(rows: list[dict[str, str]]) -> str:
