@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -88,6 +89,26 @@ def test_a_tensor_is_saved_for_its_own_gradient_and_nothing_is_kept_afterwards()
     assert alive() is None
 
 
+@triton.jit
+def fill(x, nested, square: tl.int64, factor: tl.float64, stage):
+    rows, columns = tl.arange(0, 2)[:, None], tl.arange(0, 2)[None, :]
+    value = tl.load(x + 2 * rows + columns) * nested[0][0] * nested[0][1] + square * square * factor
+    tiles.store_tile(stage, (0, 0, rows, columns), (value,))
+
+
+def test_numbers_may_be_numpys_nested_in_lists_or_annotated_as_wide():
+    x = quarters(2, 2, dtype=torch.float64)
+    result = tt.launch(fill, (x, ([np.int64(3), np.float32(0.5)],), 2**16, 0.1), (2, 2), (2, 2))
+    torch.testing.assert_close(result, x * 1.5 + 2**32 * 0.1, rtol=1e-14, atol=0)
+
+
+def test_meta_tensors_are_explained_at_any_size():
+    x, y = torch.empty(2, 4096, device="meta", requires_grad=True), torch.empty(8192, device="meta")
+    explanation = tt.explain(run, x, y, backward=outer_backward)
+    assert explanation.result.shape == (2, 4096, 8192)
+    assert [(report.kernel, report.programs) for report in explanation.launches] == [("outer", 2 * 512 * 512)]
+
+
 def test_it_compiles_for_a_gpu_and_runs_under_compile():
     x, y = quarters(2, 11), quarters(40)
     (report,) = tt.explain(run, x, y, epilogue=tt.epilogues.silu).launches
@@ -107,6 +128,13 @@ def test_it_compiles_for_a_gpu_and_runs_under_compile():
         ({"shape": (4,)}, ValueError, "two or more sizes"),
         ({"tile": (8, 12)}, ValueError, "powers of two"),
         ({"programs": 0}, ValueError, "positive integers"),
+        ({"arguments": (torch.ones(1), np.ones(1), 3, 4)}, TypeError, "y must be a tensor, .* not ndarray"),
+        ({"arguments": (torch.ones(1), 2, 2**70, 4)}, ValueError, "scale is .* 64 bits"),
+        ({"arguments": (torch.ones(1), 2, 3, 4, torch.ones(1))}, TypeError, "PAIR is a tl.constexpr"),
+        ({"accumulators": 2}, ValueError, "accumulators=2 needs an epilogue"),
+        ({"backward": True}, TypeError, "backward must be a function"),
+        ({"num_warps": 3}, ValueError, "num_warps must be a power of two"),
+        ({"num_stages": -1}, ValueError, "num_stages must be"),
     ],
 )
 def test_wrong_input(changed, error, words):
@@ -115,7 +143,14 @@ def test_wrong_input(changed, error, words):
         tt.launch(**given | changed)
 
 
-@pytest.mark.parametrize(("rule", "words"), [(lambda g, x, y: x, "1 gradient"), (lambda g, x, y: (y, y), "has shape")])
-def test_a_wrong_rule_is_named(rule, words):
-    with pytest.raises(ValueError, match=words):
+@pytest.mark.parametrize(
+    ("rule", "error", "words"),
+    [
+        (lambda g, x, y: x, ValueError, "1 gradient"),
+        (lambda g, x, y: (y, y), ValueError, "has shape"),
+        (lambda g, x, y: (0, None), TypeError, "a tensor or None, not int"),
+    ],
+)
+def test_a_wrong_rule_is_named(rule, error, words):
+    with pytest.raises(error, match=words):
         run(quarters(2, 3, grad=True), quarters(6), backward=rule).sum().backward()

@@ -1,7 +1,9 @@
 """`launch`, and the checks of its arguments."""
 
 import inspect
-from collections.abc import Callable, Sequence
+import numbers
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -54,7 +56,12 @@ def launch(
         checks.check_device("a tensor among arguments", tensor, tensors[0].device)
     if backward is None and needs_autograd(operands):
         raise ValueError("a tensor among arguments requires grad; pass backward= for the kernel's part, or detach it")
+    if backward is not None and not callable(backward):
+        raise TypeError(f"backward must be a function, not {type(backward).__name__}")
     _check_sizes(shape, tile, accumulators, programs)
+    _check_options(num_warps, num_stages)
+    if accumulators > 1 and epilogue is None:
+        raise ValueError(f"accumulators={accumulators} needs an epilogue, which makes the results from them")
     if out_dtype is not None:
         checks.check_dtype("out_dtype", out_dtype)
 
@@ -70,13 +77,22 @@ def launch(
 def _bound(kernel: Any, arguments: Sequence[Any], operands: list[Tensor]) -> list[tuple[str, Any]]:
     """The arguments by name, as a plan has them. Their tensors and floats are added to `operands`."""
 
-    def planned(value: Any) -> Any:
-        if isinstance(value, Tensor | float):
-            operands.append(as_tensor("arguments", value))
-            slot = len(operands)
-            return Pointer(slot, value.dtype, 0) if isinstance(value, Tensor) else Number(slot, torch.float32)
-        # As Triton would: 1 is a constant, and a multiple of 16 is known to be one.
-        return Int(value, 1 if value % 16 else 16) if type(value) is int and value != 1 else value
+    def planned(name: str, value: Any) -> Any:
+        annotation = str(parameters[name].annotation)
+        if not isinstance(value, Hashable):
+            raise TypeError(f"{name} must be a tensor, a number, a constant or a tuple, not {type(value).__name__}")
+        if "constexpr" in annotation:
+            if isinstance(value, Tensor):
+                raise TypeError(f"{name} is a tl.constexpr, so it cannot be a tensor")
+            return value
+        if isinstance(value, bool) or not isinstance(value, Tensor | numbers.Real):
+            return value
+        if isinstance(value, numbers.Integral):
+            return _integer(name, int(value), wide=annotation.endswith(("int64", "i64")))
+        operands.append(as_tensor(name, value if isinstance(value, Tensor) else float(value)))
+        if isinstance(value, Tensor):
+            return Pointer(len(operands), value.dtype, 0)
+        return Number(len(operands), torch.float64 if annotation.endswith(("float64", "fp64")) else torch.float32)
 
     if not callable(getattr(kernel, "fn", None)) or hasattr(kernel.fn, "fn"):
         raise TypeError(f"kernel must be a plain @triton.jit function, not {type(kernel).__name__}")
@@ -91,14 +107,21 @@ def _bound(kernel: Any, arguments: Sequence[Any], operands: list[Tensor]) -> lis
     except TypeError as error:
         raise TypeError(f"arguments must be {kernel.fn.__name__}'s {', '.join(others.parameters)}: {error}") from None
     bound.apply_defaults()
-    return [
-        (name, value if "constexpr" in str(parameters[name].annotation) else map_leaves(planned, _as_tuples(value)))
-        for name, value in bound.arguments.items()
-    ]
+    return [(name, map_leaves(partial(planned, name), _as_tuples(value))) for name, value in bound.arguments.items()]
+
+
+def _integer(name: str, value: int, wide: bool) -> Int | int:
+    """As Triton would pass it: 1 is a constant, and a multiple of 16 is known to be one."""
+    if not -(2**63) <= value < 2**63:
+        raise ValueError(f"{name} is {value}, which does not fit in 64 bits")
+    return Int(value, 1 if value % 16 else 16, wide) if value != 1 or wide else value
 
 
 def _as_tuples(value: Any) -> Any:
-    return tuple(map(_as_tuples, value)) if isinstance(value, list | torch.Size) else value
+    if not isinstance(value, tuple | list):
+        return value
+    items = map(_as_tuples, value)
+    return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
 
 
 def _check_sizes(shape: Sequence[int], tile: Sequence[int], accumulators: int, programs: int | None) -> None:
@@ -111,3 +134,11 @@ def _check_sizes(shape: Sequence[int], tile: Sequence[int], accumulators: int, p
         raise ValueError(f"tile must be two powers of two, not {tile!r}")
     if not are_sizes((accumulators, 1 if programs is None else programs), 1):
         raise ValueError(f"accumulators and programs must be positive integers, not {accumulators!r} and {programs!r}")
+
+
+def _check_options(num_warps: int, num_stages: int) -> None:
+    """The interpreter ignores both, so a wrong one would otherwise show only on a GPU."""
+    if type(num_warps) is not int or num_warps not in (1, 2, 4, 8, 16, 32):
+        raise ValueError(f"num_warps must be a power of two up to 32, not {num_warps!r}")
+    if type(num_stages) is not int or num_stages < 0:
+        raise ValueError(f"num_stages must be an integer that is not negative, not {num_stages!r}")

@@ -29,6 +29,12 @@ class _Planned(PlannedOp):
         return ()
 
 
+def _is_only_planned(call: Call) -> bool:
+    """Whether the call is on ordinary meta tensors, as under `explain`. Nothing is then launched."""
+    are_plain = all(type(x) in torch_private.PLAIN_TYPES for x in call.tensors)
+    return call.operands[0].is_meta and are_plain and not torch_private.transforms_are_active()
+
+
 class UserOp(FusedOp):
     """Its first operand is empty, and only gives the device and the type. The others are the kernel's."""
 
@@ -38,7 +44,7 @@ class UserOp(FusedOp):
         self._user, self._backward = user, backward
 
     def __call__(self, call: Call) -> Sequence[Tensor]:
-        if not torch_private.can_skip_dispatcher(call.tensors):
+        if not (torch_private.can_skip_dispatcher(call.tensors) or _is_only_planned(call)):
             raise RuntimeError("launch takes only plain tensors, outside torch.export, torch.func and dispatch modes")
         return run_with_autograd(self, call, call.tensors, self.run) if needs_autograd(call.tensors) else self.run(call)
 
@@ -68,6 +74,8 @@ class UserOp(FusedOp):
         if len(results) != len(slots):
             raise ValueError(f"backward returned {len(results)} gradient(s) for the kernel's {len(slots)} tensor(s)")
         for number, (slot, result) in enumerate(zip(slots, results, strict=True)):
+            if not isinstance(result, Tensor | None):
+                raise TypeError(f"backward's gradient {number} must be a tensor or None, not {type(result).__name__}")
             if needs[slot] and result is not None and result.shape != call.operands[slot].shape:
                 raise ValueError(
                     f"backward's gradient {number} has shape {tuple(result.shape)}, "
