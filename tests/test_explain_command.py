@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from triton_tiles.cli import main
+from triton_tiles.cli import _CARDS, main
+from triton_tiles.runtime.device import TARGETS
 
 
 @pytest.fixture
@@ -41,6 +42,15 @@ def test_padding_follows_the_layout_and_the_type(explain):
     ]
 
 
+@pytest.mark.parametrize("arguments", ["1 64 64 --layout column column", "64 1 64"])
+def test_a_vector_needs_no_padding(explain, arguments):
+    assert "no matrix needs padding" in explain(f"{arguments} --card sm_80")
+
+
+def test_every_target_is_offered():
+    assert tuple(TARGETS) == _CARDS
+
+
 def test_a_picture_never_overwrites_a_file(explain, tmp_path, monkeypatch, capsys):
     pytest.importorskip("matplotlib")
     monkeypatch.chdir(tmp_path)
@@ -49,7 +59,7 @@ def test_a_picture_never_overwrites_a_file(explain, tmp_path, monkeypatch, capsy
     (tmp_path / "lanes.png").write_text("mine")
     with pytest.raises(SystemExit):
         explain("64 64 64 --picture lanes.png")
-    assert "File exists" in capsys.readouterr().err
+    assert "exists already" in capsys.readouterr().err
     assert (tmp_path / "lanes.png").read_text() == "mine"
 
 
@@ -58,7 +68,8 @@ def test_a_picture_never_overwrites_a_file(explain, tmp_path, monkeypatch, capsy
     [
         ("0 1 1", "argument M: must be a whole number"),
         ("1 1 999999999999", "argument K: must be a whole number"),
-        ("8 8 8 --card H1000", "one of sm_80"),
+        ("8 8 8 --card H1000", "argument --card: invalid choice"),
+        ("8 8 8 --picture missing/lanes.png", "no folder 'missing'"),
         ("8 8 8 --card sm_80 --dtype fp8", "needs sm_89"),
         ("8 8 8 --picture lanes.svg", "must end in .png"),
     ],

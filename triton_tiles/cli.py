@@ -1,6 +1,7 @@
 """The `triton-tiles` command."""
 
 import argparse
+import os
 import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,6 +16,7 @@ _TYPES = {
     "fp8": "float8_e4m3fn",
     "int8": "int8",
 }
+_CARDS = ("sm_80", "sm_90", "sm_100", "gfx942")  # the runtime's TARGETS, which it would take torch to import
 _LARGEST_SIZE = 2**28  # so that the bytes of any matrix can be counted in 64 bits
 
 
@@ -90,6 +92,7 @@ def _explain(options: argparse.Namespace) -> int:
         png = model.draw()._repr_png_()
         with options.picture.open("xb") as file:
             file.write(png)
+        print(f"Picture: saved as {options.picture}.")
     return 0
 
 
@@ -102,6 +105,10 @@ def _size(text: str) -> int:
 def _png(text: str) -> Path:
     if (path := Path(text)).suffix.lower() != ".png":
         raise argparse.ArgumentTypeError(f"must end in .png, not {text!r}")
+    if os.path.lexists(path):
+        raise argparse.ArgumentTypeError(f"{text!r} exists already, and is never overwritten")
+    if not os.path.isdir(path.parent):
+        raise argparse.ArgumentTypeError(f"there is no folder {str(path.parent)!r}")
     return path
 
 
@@ -116,7 +123,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add("--dtype", choices=_TYPES, default="bf16", help="of the operands (default: bf16)")
     layouts = "of A and of B (default: row column, as in x @ W.T)"
     add("--layout", nargs=2, choices=("row", "column"), default=("row", "column"), help=layouts)
-    add("--card", default="sm_90", help="sm_80 (A100), sm_90 (H100, the default), sm_100 (B200) or gfx942 (MI300X)")
+    add("--card", choices=_CARDS, default="sm_90", help="an A100, an H100 (the default), a B200 or an MI300X")
     add("--picture", type=_png, metavar="FILE.png", help="draw which thread holds each accumulator, in a new file")
     options = parser.parse_args(arguments)
     if options.command == "demo":

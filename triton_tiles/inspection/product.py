@@ -17,7 +17,8 @@ class ProductExplanation:
 
     def __init__(self, m: int, n: int, k: int, dtype: torch.dtype, layouts: Sequence[str], target: str) -> None:
         self._sizes, self._dtype = {"M": m, "N": n, "K": k}, dtype
-        self._contiguous = [axes[layout == "row"] for axes, layout in zip(("MK", "KN"), layouts, strict=True)]
+        # Each operand's strided axis, and then its contiguous one.
+        self._axes = [x if layout == "row" else x[::-1] for x, layout in zip(("MK", "KN"), layouts, strict=True)]
         a, b = (
             torch.empty_strided(shape, (shape[1], 1) if layout == "row" else (1, shape[0]), dtype=dtype, device="meta")
             for shape, layout in zip(((m, k), (k, n)), layouts, strict=True)
@@ -28,7 +29,7 @@ class ProductExplanation:
     def notes(self) -> list[str]:
         """Waves, workspace and alignment, which belong to the call and to no single launch."""
         size = self.explanation._workspace_bytes()
-        aligned = [f"Alignment: every pitch is a multiple of {CACHE_LINE_BYTES} bytes, which is the fastest."]
+        aligned = ["Alignment: no matrix needs padding."]
         return [*self._waves(), f"Workspace: {size:,} bytes.", *(list(self._padding()) or aligned)]
 
     def accumulator(self) -> LaneMap | None:
@@ -44,11 +45,12 @@ class ProductExplanation:
 
     def _padding(self) -> Iterator[str]:
         result = self.explanation.result.dtype
-        pitches = zip(("A", "B", "the result"), (*self._contiguous, "N"), (self._dtype,) * 2 + (result,), strict=True)
-        for name, axis, dtype in pitches:
+        pitches = zip(("A", "B", "the result"), (*self._axes, "MN"), (self._dtype,) * 2 + (result,), strict=True)
+        for name, axes, dtype in pitches:
+            strided, axis = axes[0], axes[1]
             size, step = self._sizes[axis], dtype.itemsize
             vector, line = (ceil_div(size * step, unit) * unit // step for unit in (VECTOR_BYTES, CACHE_LINE_BYTES))
-            if size < line:
+            if 1 < size < line and self._sizes[strided] > 1:  # a vector is contiguous, whatever its pitch
                 least = f"to {vector:,} for whole vectors, or " if size < vector < line else ""
                 yield (
                     f"Alignment: {name} has a pitch of {size * step:,} bytes. "
