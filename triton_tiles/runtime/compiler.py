@@ -25,7 +25,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.runtime.jit import MockTensor, mangle_type
 
 from .device import Device
-from .plan import Descriptor, Int, Launch, Number, Pointer, leaves, map_leaves
+from .plan import Descriptor, Int, Launch, Number, ParameterName, Pointer, leaves, map_leaves
 
 # The interpreter replaces parts of triton.language while it runs, so it takes turns with the compiler.
 language_lock = threading.RLock()
@@ -42,6 +42,14 @@ def triton_dtype(dtype: torch.dtype) -> tl.dtype:
 def _descriptor_type(dtype: torch.dtype, block: tuple[int, ...]) -> str:
     layout = gl.NVMMASharedLayout.get_default_for(list(block), triton_dtype(dtype))
     return mangle_type(TensorDescriptor(MockTensor(dtype), block, [*[16] * (len(block) - 1), 1], list(block), layout))
+
+
+def flat_types(name: str) -> list[str]:
+    """The C types of one argument. A descriptor is passed as its tensor map, its shape and its strides."""
+    if not name.startswith("tensordesc"):
+        return [name]
+    rank = name[: name.index("]")].count(",") + 1
+    return ["nvTmaDesc", *["i32"] * rank, *["i64"] * rank]
 
 
 @dataclass(frozen=True)
@@ -88,11 +96,13 @@ class Variant(NamedTuple):
 
     def _compile(self, arch: str) -> Any:
         types = map_leaves(lambda leaf: leaf.type if isinstance(leaf, _Parameter) else "constexpr", self.parameters)
-        constants, attributes = {}, {}
+        constants, attributes, numbers = {}, {}, [0]
         for path, leaf in leaves(self.parameters):
             if not isinstance(leaf, _Parameter):
-                constants[path] = leaf
-            elif leaf.divisor > 1:
+                constants[path] = f"{self.name}_param_{numbers[-2]}" if isinstance(leaf, ParameterName) else leaf
+                continue
+            numbers.append(numbers[-1] + len(flat_types(leaf.type)))
+            if leaf.divisor > 1:
                 attributes[path] = [["tt.divisibility", leaf.divisor]]
         source_type = GluonASTSource if self.kernel.is_gluon() else ASTSource
         source = source_type(self.kernel, dict(zip(self.kernel.arg_names, types, strict=True)), constants, attributes)

@@ -12,7 +12,7 @@ import torch
 import triton
 from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST, CudaLauncher
 
-from .compiler import Variant
+from .compiler import Variant, flat_types
 from .device import describe_device
 from .plan import Buffer, Descriptor, Int, Launch, Number, Pointer, leaves
 
@@ -28,20 +28,12 @@ _launcher_lock = threading.Lock()
 _allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
-def _flat_types(name: str) -> list[str]:
-    """The C types of one argument. A descriptor is passed as its tensor map, its shape and its strides."""
-    if not name.startswith("tensordesc"):
-        return [name]
-    rank = name[: name.index("]")].count(",") + 1
-    return ["nvTmaDesc", *["i32"] * rank, *["i64"] * rank]
-
-
 def _flattened(variant: Variant, arch: str) -> tuple[Any, list[dict[str, Any]]]:
     """The compiled kernel, and the compiler's choices for each of its descriptors."""
     compiled = variant.compile(arch)
     # Triton builds its launcher from this signature. Flat and free of constants it is quicker to call, tensor maps
     # can be reused, and descriptors may sit inside tuples, where Triton 3.6 would not find them.
-    types = [flat for name in variant.run_time_types for flat in _flat_types(name)]
+    types = [flat for name in variant.run_time_types for flat in flat_types(name)]
     compiled.src = SimpleNamespace(signature=dict(enumerate(types)), constants={})
     if choices := getattr(compiled.metadata, "tensordesc_meta", None) or []:
         compiled.metadata = compiled.metadata._replace(tensordesc_meta=None)

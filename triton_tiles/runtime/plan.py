@@ -56,6 +56,11 @@ class Descriptor:
     rows_moved: int | None = None  # if fewer than the block's. The kernel is compiled for the whole block.
 
 
+@dataclass(frozen=True)
+class ParameterName:
+    """A constant: what the kernel's PTX calls the run-time argument before it, such as a descriptor's tensor map."""
+
+
 RunTimeArgument = Pointer | Number | Int | Descriptor
 
 

@@ -12,7 +12,8 @@ from triton.experimental.gluon import language as gl
 from ...language import View, make_tile_iterator
 from ...language.iterator import TileIterator
 from ...language.view import pointers_at
-from ...runtime.frontend import aggregate
+from ...runtime import ptx
+from ...runtime.frontend import aggregate, is_tuple
 from ...runtime.gluon import tma_load
 from .pipeline import Link, PanelBuffer
 from .schedulers import WorkTile
@@ -62,9 +63,17 @@ class TmaTileIterator:
     def load_block(
         self, source: gl.tensor, index: gl.constexpr, k: gl.tensor, stage: gl.tensor, full: gl.shared_memory_descriptor
     ) -> None:
-        row, column = (self.start, k) if self.buffer.panel.k_major else (k, self.start)
-        target = self.buffer.blocks.index(stage * len(self.buffer.panel.descriptors) + index)
-        tma_load(source, block_at(source, self.batch, row, column), full, target)
+        """One descriptor's part of the panel. Along a strided axis, one box may span several blocks."""
+        count: gl.constexpr = self.buffer.blocks_per_stage
+        for piece in gl.static_range(1 if self.buffer.panel.k_major else count // len(self.buffer.panel.descriptors)):
+            start = self.start + piece * self.buffer.blocks.shape[-1]
+            row, column = (start, k) if self.buffer.panel.k_major else (k, start)
+            target = self.buffer.blocks.index(stage * count + index + piece)
+            if not is_tuple(source):
+                tma_load(source, block_at(source, self.batch, row, column), full, target)
+            elif (stage + gl.program_id(0)) % 2 == 0:  # a `Multicast`, at which the cluster's programs take turns
+                at = block_at(source.descriptor, self.batch, row, column)
+                ptx.multicast_load(source.parameter, at, full, target)
 
     @gluon.jit
     def next(self) -> "TmaTileIterator":

@@ -6,9 +6,30 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ...runtime.frontend import aggregate, inspecting, is_none
+from ...runtime.frontend import aggregate, inspecting, is_none, is_tuple
 from ...runtime.gluon import reinterpret
 from .shared_memory import bytes_of, make_barriers, matrix_layout, stacked
+
+
+class Schedule(NamedTuple):
+    """The tile, the pipeline's depth, the number of consumers, the producer's warps, and the programs that multicast.
+
+    One consumer is a warpgroup, or two cooperative ones that share a tile. Two consumers are a ping-pong: they take
+    alternate tiles, and one's store stage overlaps the other's main loop.
+    """
+
+    tile: tuple[int, int, int]
+    stages: int
+    consumers: int
+    producer_warps: int
+    cluster: int
+
+
+class Multicast(NamedTuple):
+    """Stands in for a descriptor whose blocks go to both programs of a cluster. PTX knows it as `parameter`."""
+
+    descriptor: Any
+    parameter: Any
 
 
 class Link(NamedTuple):
@@ -22,9 +43,9 @@ class Link(NamedTuple):
 class Panel(NamedTuple):
     """The strip of an operand that one wgmma reads, `start` rows (of A) or columns (of B) into the tile.
 
-    Tensors have power-of-two sizes, so a tile 192 wide is two panels. A gated pair of weights is one panel with two
-    descriptors, whose blocks lie side by side and so share a wgmma. Of a `gathered` panel, the descriptor gives
-    only the layout in shared memory.
+    Tensors have power-of-two sizes, so a tile 192 wide is two panels. In inline PTX it is one, of several blocks, and
+    only its `trimmed_width` may be in use. A gated pair of weights is one panel with two descriptors, whose blocks lie
+    side by side and so share a wgmma. Of a `gathered` panel, the descriptor gives only the layout in shared memory.
     """
 
     descriptors: tuple[Any, ...]
@@ -33,11 +54,17 @@ class Panel(NamedTuple):
     width: int
     links: tuple[Link, ...] = ()
     gathered: Any = None
+    trimmed_width: Any = None
 
 
 @gluon.constexpr_function
 def _operand_shape(block: list, width: int, k_major: bool) -> list:
     return [width, block[-1]] if k_major else [block[-2], width]
+
+
+@gluon.constexpr_function
+def _blocks_in(width: int, block: list, k_major: bool) -> int:
+    return width // block[-2 if k_major else -1]
 
 
 @aggregate
@@ -47,6 +74,7 @@ class PanelBuffer:
     panel: Panel
     blocks: gl.shared_memory_descriptor
     operands: gl.shared_memory_descriptor
+    blocks_per_stage: gl.constexpr
 
     @gluon.jit
     def operand(self, stage: gl.tensor, k_last: gl.constexpr) -> gl.shared_memory_descriptor:
@@ -57,12 +85,15 @@ class PanelBuffer:
 
 
 @gluon.jit
-def _make_buffer(panel: Panel, stages: gl.constexpr) -> PanelBuffer:
-    source = panel.descriptors[0]
-    count: gl.constexpr = len(panel.descriptors)
+def make_buffer(panel: Panel, stages: gl.constexpr) -> PanelBuffer:
+    source = panel.descriptors[0].descriptor if is_tuple(panel.descriptors[0]) else panel.descriptors[0]
+    count: gl.constexpr = _blocks_in(panel.width, source.block_shape, panel.k_major)
     blocks = gl.allocate_shared_memory(source.dtype, stacked(stages * count, source.block_shape), source.layout)
-    shape: gl.constexpr = stacked(stages, _operand_shape(source.block_shape, panel.width, panel.k_major))
-    return PanelBuffer(panel, blocks, reinterpret(blocks, source.dtype, shape, matrix_layout(source.layout)))
+    if count & (count - 1) != 0:  # no tensor has that width
+        return PanelBuffer(panel, blocks, blocks, count)
+    else:
+        shape: gl.constexpr = stacked(stages, _operand_shape(source.block_shape, panel.width, panel.k_major))
+        return PanelBuffer(panel, blocks, reinterpret(blocks, source.dtype, shape, matrix_layout(source.layout)), count)
 
 
 @inspecting
@@ -129,6 +160,10 @@ class Pipeline:
         return full
 
     @gluon.jit
+    def producer_tail(self, state: PipelineState) -> None:
+        """No other program reaches into this one, so there is nothing to wait for."""
+
+    @gluon.jit
     def consumer_wait(self, state: PipelineState) -> None:
         mbarrier.wait(self.full.index(state.stage), state.phase)
 
@@ -138,12 +173,11 @@ class Pipeline:
 
 
 @gluon.jit
-def make_pipeline(
-    a: Panel, a_quarters: gl.tensor, b_panels: gl.tuple, stages: gl.constexpr, producer_warps: gl.constexpr
-) -> Pipeline:
-    a_buffer, b_buffers = _make_buffer(a, stages), [_make_buffer(panel, stages) for panel in b_panels]
+def make_pipeline(a: Panel, a_quarters: gl.tensor, b_panels: gl.tuple, schedule: Schedule) -> Pipeline:
+    stages: gl.constexpr = schedule.stages
+    a_buffer, b_buffers = make_buffer(a, stages), [make_buffer(panel, stages) for panel in b_panels]
     gathered: gl.constexpr = _is_gathered(a_buffer) + _is_gathered(b_buffers[0]) * len(b_buffers)
-    full = make_barriers(stages, 1 + gathered * producer_warps * 32)  # TMA's bytes, and each lane's copies
+    full = make_barriers(stages, 1 + gathered * schedule.producer_warps * 32)  # TMA's bytes, and each lane's copies
     return Pipeline(a_buffer, b_buffers, full, make_barriers(stages), stages, a_quarters)
 
 

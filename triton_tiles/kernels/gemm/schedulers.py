@@ -85,6 +85,9 @@ class Partition(NamedTuple):
 
     Uneven split-K is for tiles that would fill only most of the SMs. The first `long_programs` programs take one long
     first part each, and the others share the short second parts. In an even split, `long_programs` is 0.
+
+    The programs of a `cluster` take tiles of one column, so the last row of tiles is repeated if it has no partner.
+    Tiles with a `trimmed_width` have that many columns, and not as many as the kernel was compiled for.
     """
 
     last_corner: tuple[Any, Any]
@@ -92,6 +95,8 @@ class Partition(NamedTuple):
     k_tiles: Any
     long_programs: Any
     splits_k: bool
+    cluster: int = 1
+    trimmed_width: Any = None
 
 
 @aggregate
@@ -103,6 +108,7 @@ class PersistentScheduler:
     start: tl.tensor
     stride: tl.tensor
     own_k_tiles: tl.tensor
+    columns: tl.tensor
     tile: tl.constexpr
 
     @triton.jit
@@ -120,22 +126,28 @@ class PersistentScheduler:
         if tile_row // _GROUP % 2 == 1:  # serpentine, so that a wave across two groups shares its columns
             tile_column = self.order.tile_columns - 1 - tile_column
         row = tl.minimum(tile_row * self.tile[0], self.partition.last_corner[0])
-        column = tl.minimum(tile_column * self.tile[1], self.partition.last_corner[1])
+        width = self.tile[1] if self.partition.trimmed_width is None else self.partition.trimmed_width
+        column = tl.minimum(tile_column * width, self.partition.last_corner[1])
         operand_batch, skipped = batch, 0
         if self.partition.splits_k:
             operand_batch = batch[1:]
             skipped = tl.where(batch[0] == 0, 0, self.partition.first_k_tiles + (batch[0] - 1) * self.partition.k_tiles)
         k_start, k_end = skipped * self.tile[2], (skipped + self.own_k_tiles) * self.tile[2]
-        steps = self.own_k_tiles
-        return WorkTile(batch, operand_batch, tile_row, tile_column, row, column, k_start, k_end, steps, None, None)
+        fields = (batch, operand_batch, tile_row, tile_column, row, column, k_start, k_end, self.own_k_tiles)
+        if self.partition.trimmed_width is None:
+            return WorkTile(*fields, None, None)
+        else:
+            return WorkTile(*fields, None, tl.minimum(column + width, self.columns))
 
 
 @triton.jit
 def make_persistent_scheduler(
     batch: tl.tuple, extent: tl.tuple, partition: Partition, tile: tl.constexpr
 ) -> PersistentScheduler:
-    order = make_tile_scheduler(extent, tile, batch, _GROUP)
+    width = tile[1] if partition.trimmed_width is None else partition.trimmed_width
+    order = make_tile_scheduler(extent, (tile[0] * partition.cluster, width), batch, _GROUP)
+    order = TileScheduler(order.batch, order.tile_rows * partition.cluster, order.tile_columns, _GROUP)
     is_long = tl.program_id(0) < partition.long_programs
     stride = tl.where(is_long, order.count(), tl.num_programs(0) - partition.long_programs)
     k_tiles = tl.where(is_long, partition.first_k_tiles, partition.k_tiles)
-    return PersistentScheduler(order, partition, tl.program_id(0), stride, k_tiles, tile)
+    return PersistentScheduler(order, partition, tl.program_id(0), stride, k_tiles, extent[1], tile)

@@ -1,6 +1,6 @@
 """Persistent, warp-specialised matrix multiply: a producer loads, and consumer warpgroups multiply and store."""
 
-from typing import NamedTuple
+from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -9,25 +9,13 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from ...language import StoreStage
 from ...language.ordering import await_earlier_kernels
 from .parts import Parts
-from .pipeline import OrderBarrier, Panel, Pipeline, make_order_barrier, make_pipeline
+from .pipeline import OrderBarrier, Panel, Pipeline, Schedule, make_order_barrier
 from .prefetch import Prefetcher
 from .schedulers import Partition, PersistentScheduler
 from .store_stage import Staging, Storer, make_storer
+from .stream_k import is_stream_k
 
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = gl.constexpr(40), gl.constexpr(232)
-
-
-class Schedule(NamedTuple):
-    """The tile, the pipeline's depth, the number of consumers, and the producer's warps.
-
-    One consumer is a warpgroup, or two cooperative ones that share a tile. Two consumers are a ping-pong: they take
-    alternate tiles, and one's store stage overlaps the other's main loop.
-    """
-
-    tile: tuple[int, int, int]
-    stages: int
-    consumers: int
-    producer_warps: int
 
 
 @gluon.jit
@@ -43,11 +31,12 @@ def _produce(scheduler: PersistentScheduler, pipeline: Pipeline, parts: Parts, p
                 loaders[operand].load(state.stage, full)
             loaders, state = [loader.next() for loader in loaders], state.next()
             prefetcher.step(work, loaders[0].tiles())
+    pipeline.producer_tail(state)
 
 
 @gluon.jit
 def _consume(
-    scheduler: PersistentScheduler,
+    scheduler: Any,
     pipeline: Pipeline,
     parts: Parts,
     order: OrderBarrier,
@@ -64,11 +53,16 @@ def _consume(
         fetched = tile_storer.fetch(work.batch, work.row, work.column)
 
         order.wait(consumer, tiles_done)
-        sums, last = parts.mma.start(pipeline, state, work.k_tiles)
+        sums, last = parts.mma.start(pipeline, state, work)
         order.arrive(consumer)
         accumulators = parts.mma.finish(pipeline, last, sums)
 
-        tile_storer.store(accumulators, fetched, work.batch, work.row, work.column, tiles_done)
+        if is_stream_k(scheduler) and not scheduler.completes(work):
+            scheduler.publish(accumulators)
+            tile_storer.skip(tiles_done)
+        else:
+            totals = scheduler.fixup(work, accumulators) if is_stream_k(scheduler) else accumulators
+            tile_storer.store(totals, fetched, work.batch, work.row, work.column, tiles_done)
         # Not `last.next()`: if the state outlives the main loop, Triton 3.6's ptxas makes that loop a third longer.
         skipped = scheduler.k_tiles(index + scheduler.stride) if order.consumers == 2 else 0  # the other's tile
         state, tiles_done = state.advance(work.k_tiles + skipped), tiles_done + 1
@@ -78,7 +72,7 @@ def _consume(
 @gluon.jit
 def hopper_gemm(
     a: Panel,
-    a_quarters: gl.tensor,
+    loaded: gl.tensor,
     b_panels: gl.tuple,
     batch: gl.tuple,
     m: gl.tensor,
@@ -89,10 +83,10 @@ def hopper_gemm(
     schedule: Schedule,
     parts: Parts,
 ) -> None:
-    """Set up shared memory, and then give each group of warps its role."""
+    """Set up shared memory, and then give each group of warps its role. `loaded` is for the pipeline."""
     tile: gl.constexpr = schedule.tile
     scheduler = parts.make_scheduler(batch, (m, n), partition, tile)
-    pipeline = make_pipeline(a, a_quarters, b_panels, schedule.stages, schedule.producer_warps)
+    pipeline = parts.make_pipeline(a, loaded, b_panels, schedule)
     prefetcher = Prefetcher(stage.arguments[: staging.prefetched], (m, n), tile)
     order = make_order_barrier(schedule.consumers)
     first = make_storer(stage, staging, tile[0], tile[1])

@@ -30,6 +30,9 @@ class Staging(NamedTuple):
 
     The `StoreStage`'s first `prefetched` arguments are of full size too. They come through the L2 cache into registers,
     `lookahead` chunks before their use. With `ragged_rows`, the results' descriptors are ragged ones.
+
+    The tile of a product with swapped operands is `transposed`: descriptors see it as it lies in memory, and all else
+    as the accumulators hold it. If it has a `trimmed_width`, its last block leaves through `last_results`.
     """
 
     arguments: tuple[Any, ...]
@@ -41,10 +44,15 @@ class Staging(NamedTuple):
     prefetched: int
     lookahead: int
     ragged_rows: bool
+    transposed: bool
+    trimmed_width: Any
+    last_results: tuple[Any, ...]
 
 
 @gluon.constexpr_function
-def _row_wise_layout(columns: int, warps: int) -> gl.BlockedLayout:
+def _coalesced_layout(columns: int, warps: int, transposed: bool) -> gl.BlockedLayout:
+    if transposed:
+        return gl.BlockedLayout([1, 1], [32, 1], [1, warps], [0, 1])
     lanes = min(columns, 32)
     return gl.BlockedLayout([1, 1], [32 // lanes, lanes], [warps, 1], [1, 0])
 
@@ -62,6 +70,13 @@ def _chunks(x: gl.tensor, columns: gl.constexpr) -> gl.tuple:
     else:
         left, right = x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
         return _chunks(left, columns) + _chunks(right, columns)
+
+
+@gluon.jit
+def _halves(x: gl.tensor) -> gl.tuple:
+    """Cut an accumulator by rows, likewise."""
+    upper, lower = x.reshape(2, x.shape[0] // 2, x.shape[1]).permute(1, 2, 0).split()
+    return _chunks(upper, x.shape[1]) + _chunks(lower, x.shape[1])
 
 
 @gluon.jit
@@ -88,12 +103,6 @@ def _allocate_vector(view: View, columns: gl.constexpr) -> gl.shared_memory_desc
         return gl.allocate_shared_memory(dtype, [_vector_size(columns)], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     else:
         return 0
-
-
-@gluon.jit
-def _as_matrix(blocks: gl.shared_memory_descriptor, index: gl.tensor) -> gl.shared_memory_descriptor:
-    shape: gl.constexpr = (blocks.shape[0], blocks.shape[-2], blocks.shape[-1])
-    return reinterpret(blocks, blocks.dtype, shape, matrix_layout(blocks.layout)).index(index)
 
 
 @gluon.jit
@@ -128,12 +137,25 @@ class Storer:
         return Storer(clipped(self.stage, work), self.staging, *buffers, self.arrived, self.rows, self.chunks)
 
     @gluon.jit
+    def as_matrix(self, blocks: gl.shared_memory_descriptor, index: gl.tensor) -> gl.shared_memory_descriptor:
+        """One block of a buffer, with the accumulators' rows and columns."""
+        shape: gl.constexpr = (blocks.shape[0], blocks.shape[-2], blocks.shape[-1])
+        block = reinterpret(blocks, blocks.dtype, shape, matrix_layout(blocks.layout)).index(index)
+        return block.permute((1, 0)) if self.staging.transposed else block
+
+    @gluon.jit
+    def in_memory(self, row: gl.tensor, column: gl.tensor) -> gl.tuple:
+        return (column, row) if self.staging.transposed else (row, column)
+
+    @gluon.jit
     def coordinates(self, matrix: gl.tuple, row: gl.tensor, column: gl.tensor, layout: gl.constexpr) -> gl.tuple:
         """The store stage's coordinates for the chunk that starts at `column`."""
         rows = row + gl.arange(0, self.rows, gl.SliceLayout(1, layout))
         columns = column + gl.arange(0, self.staging.chunk_columns, gl.SliceLayout(0, layout))
-        tile_column = column // (self.chunks * self.staging.chunk_columns)
-        return matrix + (row // self.rows, tile_column, rows[:, None], columns[None, :])
+        width = self.chunks * self.staging.chunk_columns
+        if self.staging.trimmed_width is not None:
+            width = self.staging.trimmed_width
+        return matrix + (row // self.rows, column // width, rows[:, None], columns[None, :])
 
     @gluon.jit
     def fetch(self, matrix: gl.tuple, row: gl.tensor, column: gl.tensor) -> gl.tuple:
@@ -146,7 +168,7 @@ class Storer:
                 source = self.staging.arguments[index]
                 for chunk in gl.static_range(1 if index < self.staging.shared else self.chunks):
                     start = 0 if index < self.staging.shared else column + chunk * self.staging.chunk_columns
-                    at = block_at(source, matrix, row, start)
+                    at = block_at(source, matrix, *self.in_memory(row, start))
                     tma_load(source, at, self.arrived.index(0), self.argument_buffers[index].index(chunk))
         return [self.fetch_small(view, matrix, row, column) for view in self.stage.arguments]
 
@@ -184,6 +206,13 @@ class Storer:
         return [read(view, at, self.stage.extent) for view in self.stage.arguments[: self.staging.prefetched]]
 
     @gluon.jit
+    def skip(self, done: gl.tensor) -> None:
+        """Leave the buffers as `store` would, for a tile that was fetched and that another program stores."""
+        if len(self.argument_buffers) > 0:
+            mbarrier.wait(self.arrived.index(0), done & 1)
+        tma.store_wait(0)
+
+    @gluon.jit
     def store(
         self, panels: gl.tuple, fetched: gl.tuple, matrix: gl.tuple, row: gl.tensor, column: gl.tensor, done: gl.tensor
     ) -> None:
@@ -192,6 +221,8 @@ class Storer:
         layout: gl.constexpr = accumulator_layout(width, gl.num_warps())
         chunks: gl.tuple = ()
         totals: gl.tuple = ()
+        if panels[0].shape[0] > self.rows:  # a swapped pair of weights, one above the other
+            panels = [_halves(panel)[0] for panel in panels] + [_halves(panel)[1] for panel in panels]
         for index in gl.static_range(len(panels)):
             chunks += _chunks(panels[index], width)
         ahead: gl.tuple = ()
@@ -204,20 +235,26 @@ class Storer:
                 ahead += (self.load_prefetched(matrix, row, column + self.staging.lookahead * width),)
             # A gated pair has twice the chunks: the first weight's, and then the second's.
             inputs = chunks[chunk :: self.chunks]
-            inputs += [_as_matrix(buffer, chunk % buffer.shape[0]).load(layout) for buffer in self.argument_buffers]
+            inputs += [self.as_matrix(x, chunk % x.shape[0]).load(layout) for x in self.argument_buffers]
             inputs += ahead[chunk]
             for index in gl.static_range(self.staging.prefetched, len(fetched)):
                 inputs += (self.argument(index, fetched[index], chunk, self.coordinates(matrix, row, column, layout)),)
             values = self.stage.epilogue(*inputs)
-            self.store_staged(values, matrix, row, column, done * self.chunks + chunk)
+            self.store_staged(values, matrix, row, column, done, chunk)
             totals = self.store_unstaged(values, totals, matrix, row, column, chunk)
             column += width
 
     @gluon.jit
     def store_staged(
-        self, values: gl.tuple, matrix: gl.tuple, row: gl.tensor, column: gl.tensor, done: gl.tensor
+        self,
+        values: gl.tuple,
+        matrix: gl.tuple,
+        row: gl.tensor,
+        column: gl.tensor,
+        done: gl.tensor,
+        chunk: gl.constexpr,
     ) -> None:
-        """Store a chunk's results by TMA, block by block. This consumer has stored `done` chunks."""
+        """Store a chunk's results by TMA, block by block."""
         count: gl.constexpr = len(self.result_buffers)
         if count > 0:
             layout: gl.constexpr = accumulator_layout(self.staging.chunk_columns, gl.num_warps())
@@ -225,17 +262,21 @@ class Storer:
             width: gl.constexpr = self.staging.block_columns
             blocks = [_chunks(gl.broadcast(value, shaped)[0], width) for value in values[:count]]
             for block in gl.static_range(len(blocks[0])):
-                slot, at = (done * len(blocks[0]) + block) % self.staging.slots, matrix + (row, column + block * width)
+                slot = ((done * self.chunks + chunk) * len(blocks[0]) + block) % self.staging.slots
+                at = matrix + self.in_memory(row, column + block * width)
                 if self.staging.ragged_rows:
                     at = ragged_block_at(self.staging.results[0], row, self.stage.extent[-2], at[-1])
                 tma.store_wait((self.staging.slots - 1) * count)
                 barrier()
                 for index in gl.static_range(count):
-                    _as_matrix(self.result_buffers[index], slot).store(blocks[index][block])
+                    self.as_matrix(self.result_buffers[index], slot).store(blocks[index][block])
                 fence_async_shared()
                 barrier()
                 for index in gl.static_range(count):
-                    tma_store(self.staging.results[index], at, self.result_buffers[index].index(slot))
+                    if len(self.staging.last_results) > 0 and chunk == self.chunks - 1 and block == len(blocks[0]) - 1:
+                        tma_store(self.staging.last_results[index], at, self.result_buffers[index].index(slot))
+                    else:
+                        tma_store(self.staging.results[index], at, self.result_buffers[index].index(slot))
 
     @gluon.jit
     def store_unstaged(
@@ -249,13 +290,13 @@ class Storer:
     ) -> gl.tuple:
         """A reduction along the rows is carried from chunk to chunk in `totals`, and written after the last."""
         in_place: gl.constexpr = accumulator_layout(self.staging.chunk_columns, gl.num_warps())
-        row_wise: gl.constexpr = _row_wise_layout(self.staging.chunk_columns, gl.num_warps())
+        coalesced: gl.constexpr = _coalesced_layout(self.staging.chunk_columns, gl.num_warps(), self.staging.transposed)
         carried: gl.tuple = ()
         for index in gl.static_range(length(self.stage.results)):
             value = values[len(self.result_buffers) + index]
             if _is_full_size(self.stage.results[index]) and len(value.shape) > 0:
                 # In wgmma's layout a warp's store would touch eight rows.
-                value, at = gl.convert_layout(value, row_wise), self.coordinates(matrix, row, column, row_wise)
+                value, at = gl.convert_layout(value, coalesced), self.coordinates(matrix, row, column, coalesced)
             else:
                 at = self.coordinates(matrix, row, column, in_place)
             value = reduce_tile(self.stage.results[index], at, self.stage.extent, value)

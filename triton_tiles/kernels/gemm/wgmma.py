@@ -8,12 +8,13 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from ...runtime.gluon import barrier, wait_for_own_wgmma
 from .pipeline import Pipeline, PipelineState
+from .schedulers import WorkTile
 
 
 class Mma(NamedTuple):
     """A main loop in two halves, between which a ping-pong consumer lets the other start.
 
-    `start(pipeline, state, k_tiles)` issues every wgmma, and returns the sums and the state of the last stage that it
+    `start(pipeline, state, work)` issues every wgmma, and returns the sums and the state of the last stage that it
     read. `finish(pipeline, state, sums)` returns an accumulator for each panel of B, with every stage released.
     """
 
@@ -56,9 +57,9 @@ def _multiply(pipeline: Pipeline, state: PipelineState, sums: gl.tuple, accumula
 
 
 @gluon.jit
-def _start_plain(pipeline: Pipeline, state: PipelineState, k_tiles: gl.tensor) -> gl.tuple:
+def _start_plain(pipeline: Pipeline, state: PipelineState, work: WorkTile) -> gl.tuple:
     running = _multiply(pipeline, state, _zeros(pipeline), False)
-    for _ in range(1, k_tiles):
+    for _ in range(1, work.k_tiles):
         previous, state = state, state.next()
         running = _multiply(pipeline, state, running, True)
         warpgroup_mma_wait(len(running), running)  # for all but those just started
@@ -74,7 +75,7 @@ def _finish_plain(pipeline: Pipeline, state: PipelineState, running: gl.tuple) -
 
 
 @gluon.jit
-def _start_promoted(pipeline: Pipeline, state: PipelineState, k_tiles: gl.tensor) -> gl.tuple:
+def _start_promoted(pipeline: Pipeline, state: PipelineState, work: WorkTile) -> gl.tuple:
     """The main loop that adds each step's product to an fp32 total.
 
     One warpgroup should add while the other multiplies, so they meet only just after starting a wgmma. Before a
@@ -82,7 +83,7 @@ def _start_promoted(pipeline: Pipeline, state: PipelineState, k_tiles: gl.tensor
     """
     total = wait_for_own_wgmma(_multiply(pipeline, state, _zeros(pipeline), False)[0])
     barrier()
-    for _ in range(1, k_tiles):
+    for _ in range(1, work.k_tiles):
         previous, state = state, state.next()
         running = _multiply(pipeline, state, _zeros(pipeline), False)
         barrier()

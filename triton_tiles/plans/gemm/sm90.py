@@ -1,29 +1,24 @@
 """Launches of the Hopper GEMM kernel: its parts, its descriptors and its grid."""
 
-import itertools
-import math
-from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
-import torch
-
-from ...kernels.gemm import wgmma
+from ...kernels.gemm import ptx_wgmma, wgmma
+from ...kernels.gemm.cluster_pipeline import make_cluster_pipeline
 from ...kernels.gemm.loaders import chained_a_tiles, chained_b_tiles, tma_a_tiles, tma_b_tiles
 from ...kernels.gemm.parts import Parts
-from ...kernels.gemm.pipeline import Link, Panel
-from ...kernels.gemm.schedulers import Partition, make_persistent_scheduler
-from ...kernels.gemm.sm90 import Schedule, hopper_gemm
-from ...runtime.plan import Descriptor, Int
+from ...kernels.gemm.pipeline import Panel, Schedule, make_pipeline
+from ...kernels.gemm.sm90 import hopper_gemm
+from ...runtime import ptx
+from ...runtime.plan import Int
 from ..builder import PlanBuilder
 from ..names import kernel_name
 from ..store import store_stage
-from ..strided import CACHE_LINE_BYTES, Strided, ceil_div
+from ..strided import Strided, ceil_div
+from .panels import is_k_major, make_panels, sides, trimmed_width
 from .problem import Problem, split_k
+from .scheduling import plan_scheduler
 from .sm90_config import HopperConfig
 from .staging import divide_memory, staged, unstaged
-
-_CORNER_STEP = 16  # elements, which keeps the alignment of any type
 
 
 class MainLoop(NamedTuple):
@@ -32,7 +27,7 @@ class MainLoop(NamedTuple):
     parts: Parts
     partition: Any
     a: Panel
-    a_quarters: Int | None
+    loaded: Int | None
     bs: tuple[Panel, ...]
     programs: int
     traits: tuple[str, ...]
@@ -42,7 +37,7 @@ class MainLoop(NamedTuple):
 
 def launch_hopper(builder: PlanBuilder, problem: Problem, config: HopperConfig, why: str) -> None:
     """Add the launches of one configuration. TMA must be able to read the operands."""
-    m, n, _ = problem.mnk
+    m = problem.mnk[0]
     if config.tail:
         start, tail = config.tail
         launch_hopper(builder, problem.rows(0, start), config._replace(tail=None), why)
@@ -51,107 +46,67 @@ def launch_hopper(builder: PlanBuilder, problem: Problem, config: HopperConfig, 
         )
         return
 
-    tile = config.tile(problem)
-    tiles = math.prod(problem.batch) * ceil_div(m, tile[0]) * ceil_div(n, tile[1])
-    partition, splits = _partition(problem, config, _k_ends(problem, tile[2])[-1] // tile[2], tiles)
-    mma = wgmma.PROMOTED if problem.promotes else wgmma.PLAIN
+    if why_not := obstacle(problem, config):
+        raise ValueError(f"the Hopper kernel cannot run this product as {config.name}: {why_not}")
+    make_scheduler, partition, programs, splits = plan_scheduler(builder, problem, config)
     loaders = (chained_a_tiles, chained_b_tiles) if problem.later else (tma_a_tiles, tma_b_tiles)
-    programs = min(tiles * splits, builder.device.multiprocessors)
+    if config.inline_ptx:
+        parts = Parts(make_scheduler, *loaders, ptx_wgmma.ANY_WIDTH, make_cluster_pipeline)
+    else:
+        parts = Parts(make_scheduler, *loaders, wgmma.PROMOTED if problem.promotes else wgmma.PLAIN, make_pipeline)
     # Small tiles wait for their fetches, and the two SMs of a TPC wait less if they fetch the same columns.
-    shares_columns = config.rows == 64 and m > 64 and splits == 1
+    shares_columns = config.rows == 64 and config.extent(problem)[0] > 64 and splits == 1
     cluster = 2 if shares_columns and programs % 2 == 0 and 2 * programs > builder.device.multiprocessors else 1
     main_loop = MainLoop(
-        Parts(make_persistent_scheduler, *loaders, mma),
+        parts,
         partition,
         *make_panels(problem, config),
         programs,
         ("splitk" * (splits > 1), "promoted" * problem.promotes, "chained" * bool(problem.later)),
-        cluster,
+        max(cluster, config.cluster),
     )
     with split_k(builder, problem, splits) as store:
         launch_main_loop(builder, problem._replace(store=store), config, main_loop, why)
 
 
+def obstacle(problem: Problem, config: HopperConfig) -> str | None:
+    """Why a configuration cannot run a problem, if it cannot."""
+    across, store = sides(problem, config)[1], problem.store
+    step = 8 if trimmed_width(problem, config) else 32 if is_k_major(across) else 64
+    is_trimmable = len(across[0]) == 1 or (len(config.panel_widths) == 1 and config.columns >= 2 * step)
+    rules = {
+        "a swapped tile has each group of columns spread over several warps": config.swapped
+        and (store.group > 1 or any(x.grouping for x in store.tensors)),
+        "a swapped pair of weights needs 16 rows of each for every warp": config.swapped
+        and config.tile(problem)[0] < 16 * config.consumer_warps,
+        "inline PTX needs Triton 3.9": config.inline_ptx and not ptx.AVAILABLE,
+        "inline PTX multiplies only 16-bit types": config.inline_ptx and problem.a.dtype.itemsize != 2,
+        f"these operands do not make a wgmma of {config.columns} columns": config.inline_ptx
+        and (config.columns % step or not is_trimmable),
+        "multicast needs inline PTX": config.multicast and not config.inline_ptx,
+        "a tile repeated to fill a cluster would add twice in place": problem.in_place
+        and ceil_div(config.extent(problem)[0], config.tile(problem)[0]) % config.cluster,
+        "stream-K takes one consumer, and no other split of K": config.stream_k
+        and (config.consumers > 1 or config.splits > 1 or config.uneven),
+    }
+    return next(filter(rules.get, rules), None)
+
+
 def launch_main_loop(builder: PlanBuilder, problem: Problem, config: HopperConfig, loop: MainLoop, why: str) -> None:
     """Give a main loop its store stage and its shared memory, and launch the kernel."""
-    tile, stage_bytes = config.tile(problem), (config.rows + config.columns) * config.step_bytes(problem)
-    memory = divide_memory(builder.device.shared_bytes, problem.store, config, stage_bytes)
-    store, staging = staged(problem.store, memory, config, loop.ragged_rows)
-    gathers = any(panel.gathered for panel in (loop.a, *loop.bs))
-    schedule = Schedule(tile, memory.stages, config.consumers, producer_warps=4 if gathers else 1)
+    tile, store = config.tile(problem), problem.store.reshaped(Strided.transposed) if config.swapped else problem.store
+    stage_bytes = (config.rows + config.compiled_columns) * config.step_bytes(problem)
+    memory = divide_memory(builder.device.shared_bytes, store, config, tile, stage_bytes)
+    store, staging = staged(store, memory, config, tile, loop.ragged_rows, loop.bs[0].trimmed_width)
+    # All of a cluster's warps must meet at the start, and a producer of one warp would leave three with no code.
+    producer_warps = 4 if config.multicast or any(panel.gathered for panel in (loop.a, *loop.bs)) else 1
+    schedule = Schedule(tile, memory.stages, config.consumers, producer_warps, config.cluster)
     options = {"num_warps": config.consumer_warps, **builder.overlap, **store.options}
     if config.consumer_warps * config.consumers == 8:
         options["maxnreg"] = 168  # an even share for three warpgroups, until the producer gives most of its up
-    name = kernel_name("sm90_gemm", tile, config.schedule, *loop.traits, program=store.program)
-    with store_stage(builder, store, tile[:2]) as stage:
-        sizes = (tuple(map(Int, store.shape[:-2])), *map(Int, problem.mnk[:2]))
-        operands, store_stages = (loop.a, loop.a_quarters, loop.bs), (unstaged(stage, staging), staging)
+    name = kernel_name("sm90_gemm", tile, *config.traits, *loop.traits, program=store.program)
+    with store_stage(builder, store, config.used_tile(problem)) as stage:
+        sizes = (tuple(map(Int, store.shape[:-2])), *map(Int, config.extent(problem)))
+        operands, store_stages = (loop.a, loop.loaded, loop.bs), (unstaged(stage, staging), staging)
         arguments = (*operands, *sizes, loop.partition, *store_stages, schedule, loop.parts)
         builder.launch(hopper_gemm, loop.programs, arguments, why, name=name, cluster=loop.cluster, **options)
-
-
-def make_panels(problem: Problem, config: HopperConfig) -> tuple[Panel, Int, tuple[Panel, ...]]:
-    """The panel of A, how many quarters of its rows are loaded, and the panels of B."""
-    depth = config.tile(problem)[2]
-    return *_a_panel(problem, config.rows, depth), _b_panels(problem, config, depth)
-
-
-def _k_ends(problem: Problem, depth: int) -> list[int]:
-    """Where each term ends along K. The next one starts with a new step."""
-    return list(itertools.accumulate(ceil_div(k, depth) * depth for k in problem.depths))
-
-
-def _panel(
-    terms: Sequence[Sequence[Any]], k_ends: list[int], start: int, width: int, depth: int, rows_moved: int = 0
-) -> Panel:
-    """A panel of each term's operands, which are (*batch, M or N, K) or absent, and share the `width`."""
-    share, k_major = width // len(terms[0]), all(operand.suits_tma for operand in terms[0])
-
-    def described(x: Strided) -> Descriptor:
-        descriptor = x.descriptor(share, depth) if k_major else x.transposed().descriptor(depth, share)
-        return replace(descriptor, rounds_to_tf32=x.dtype == torch.float32, rows_moved=rows_moved or None)
-
-    first, *later = (tuple(described(x or next(filter(None, term))) for x in term) for term in terms)
-    links = zip(k_ends, later, (tuple(x is None for x in term) for term in terms[1:]), strict=False)
-    return Panel(first, k_major, start, width, tuple(Link(Int(k, 16), blocks, absent) for k, blocks, absent in links))
-
-
-def _a_panel(problem: Problem, rows: int, depth: int) -> tuple[Panel, Int]:
-    """The panel of A, and how many quarters of its rows are loaded."""
-    quarters = min(ceil_div(4 * problem.a.shape[-2], rows), 4) if problem.a.suits_tma else 4
-    terms = [[problem.a], *([term.a] for term in problem.later)]
-    return _panel(terms, _k_ends(problem, depth), 0, rows, depth, rows * (quarters % 4) // 4), Int(quarters)
-
-
-def _b_panels(problem: Problem, config: HopperConfig, depth: int) -> tuple[Panel, ...]:
-    if len(problem.bs) > 1 and len(config.panel_widths) > 1:
-        raise ValueError(f"a pair of weights shares one panel, so it cannot have {config.columns} columns")
-    terms = [[b and b.transposed() for b in bs] for bs in (problem.bs, *(term.bs for term in problem.later))]
-    spans = zip(itertools.accumulate(config.panel_widths, initial=0), config.panel_widths, strict=False)
-    return tuple(_panel(terms, _k_ends(problem, depth), start, width, depth) for start, width in spans)
-
-
-def _last_corner(problem: Problem, config: HopperConfig) -> tuple[int, ...]:
-    """Where the last tile starts along M and along N.
-
-    TMA is slower over a row outside the matrix than over one inside. So the last tile moves back, and writes again
-    what its neighbour writes, unless a reduction would count that twice or an argument may be `out`.
-    """
-    starts = []
-    sides = (problem.a, -2, config.rows), (problem.bs[0].transposed(), -1, config.columns // len(problem.bs))
-    for operand, axis, tile in sides:
-        size, step = operand.shape[-2], _CORNER_STEP if operand.suits_tma else CACHE_LINE_BYTES // 2
-        moves = not problem.in_place and all(result.strides[axis] for result in problem.store.results)
-        start = (size - 1) // tile * tile
-        starts.append(min(start, max(ceil_div(size - tile, step) * step, 0)) if moves else start)
-    return tuple(starts)
-
-
-def _partition(problem: Problem, config: HopperConfig, k_tiles: int, tiles: int) -> tuple[Partition, int]:
-    """The scheduler's arguments, and the number of parts of K. The last part may run past K, where TMA reads zeros."""
-    row, column = (Int(start, _CORNER_STEP) for start in _last_corner(problem, config))
-    if config.uneven and k_tiles > config.uneven:
-        short = k_tiles // (config.uneven + 1)
-        return Partition((row, column), Int(k_tiles - short), Int(short), Int(tiles), splits_k=True), 2
-    part = ceil_div(k_tiles, config.splits)
-    return Partition((row, column), Int(part), Int(part), Int(0), splits_k=part < k_tiles), ceil_div(k_tiles, part)

@@ -1,10 +1,13 @@
 """The choices that make one configuration of the Hopper kernel."""
 
+import math
 from typing import NamedTuple
 
+from ..strided import ceil_div
 from .problem import Problem
 
 MOST_BATCH_AXES = 3  # a descriptor has at most five axes. Splitting K takes one.
+TRIMMED_BLOCK = 32  # columns, of which a kernel in inline PTX can leave out 8, 16 or 24
 
 
 class HopperConfig(NamedTuple):
@@ -14,6 +17,11 @@ class HopperConfig(NamedTuple):
     K is cut into `splits` parts. With `uneven`, it is cut in two, and the first part is that many times as long.
     The rows from `tail[0]` on may be left to a second launch, with the configuration `tail[1]`.
     The operands named in `realigned`, out of "ab", are first copied to rows that start at cache lines.
+
+    With `swapped` operands the tile is transposed: its rows are the result's columns, and its columns the tokens.
+    With `inline_ptx`, one wgmma spans the tile. Its width may then be any multiple of 64, or of 8 in a swapped tile of
+    tokens whose K is contiguous. That pipeline can also `multicast` the operand along the tile's columns.
+    With `stream_k`, the programs share the steps of a last, partial wave equally.
     """
 
     rows: int
@@ -23,22 +31,40 @@ class HopperConfig(NamedTuple):
     uneven: int = 0
     tail: "tuple[int, HopperConfig] | None" = None
     realigned: str = ""
+    swapped: bool = False
+    inline_ptx: bool = False
+    multicast: bool = False
+    stream_k: bool = False
 
     @property
     def name(self) -> str:
         """A name for the tuner and for `explain`, without the numbers that depend on the sizes."""
         traits = {
             "ping-pong": self.consumers == 2,
+            "swapped": self.swapped,
+            "inline PTX": self.inline_ptx,
+            "multicast": self.multicast,
+            "stream-K": self.stream_k,
             "split-K": self.splits > 1,
             "uneven split-K": self.uneven,
             f"{' and '.join(self.realigned)} realigned": self.realigned,
             f"then {self.tail and self.tail[1].name}": self.tail,
         }
-        return ", ".join([f"{self.rows}x{self.columns}", *filter(traits.get, traits)])
+        return ", ".join([f"{self.rows}x{self.compiled_columns}", *filter(traits.get, traits)])
+
+    @property
+    def compiled_columns(self) -> int:
+        """The columns that the kernel has room for. In inline PTX, it learns at run time how many of them it trims."""
+        return ceil_div(self.columns, TRIMMED_BLOCK) * TRIMMED_BLOCK if self.inline_ptx else self.columns
 
     @property
     def panel_widths(self) -> list[int]:
-        return [width for width in (256, 128, 64, 32) if self.columns & width]
+        """The powers of two that the accumulators are cut into."""
+        return [width for width in (256, 128, 64, 32, 16, 8) if self.compiled_columns & width]
+
+    @property
+    def cluster(self) -> int:
+        return 2 if self.multicast else 1
 
     @property
     def consumer_warps(self) -> int:
@@ -49,13 +75,36 @@ class HopperConfig(NamedTuple):
         """CUTLASS's name for how the consumer warpgroups share the work. A lone warpgroup has none."""
         return "pingpong" if self.consumers == 2 else "cooperative" if self.consumer_warps == 8 else ""
 
+    @property
+    def traits(self) -> list[str]:
+        """Words for the kernel's name."""
+        words = {"swapped": self.swapped, "ptx": self.inline_ptx, "multicast": self.multicast, "streamk": self.stream_k}
+        return [self.schedule, *filter(words.get, words)]
+
     def tile(self, problem: Problem) -> tuple[int, int, int]:
-        """Along M, N and K, for each weight."""
-        return self.rows, self.columns // len(problem.bs), self.step_bytes(problem) // problem.a.dtype.itemsize
+        """The rows, columns and depth that the kernel is compiled for, for each weight."""
+        down, across = (len(problem.bs), 1) if self.swapped else (1, len(problem.bs))
+        return self.rows // down, self.compiled_columns // across, self.step_bytes(problem) // problem.a.dtype.itemsize
+
+    def used_tile(self, problem: Problem) -> tuple[int, int]:
+        """The tile's rows and columns once it is trimmed."""
+        rows, columns, _ = self.tile(problem)
+        return rows, columns - (self.compiled_columns - self.columns)
+
+    def extent(self, problem: Problem) -> tuple[int, int]:
+        """The result's size along the tile's rows and along its columns."""
+        m, n, _ = problem.mnk
+        return (n, m) if self.swapped else (m, n)
+
+    def tiles(self, problem: Problem) -> int:
+        """How many tiles the programs compute, with those repeated to fill a cluster."""
+        (m, n), (rows, columns) = self.extent(problem), self.used_tile(problem)
+        return math.prod(problem.batch) * ceil_div(m, rows * self.cluster) * self.cluster * ceil_div(n, columns)
 
     def step_bytes(self, problem: Problem) -> int:
         """How far one step goes along K."""
-        if len(problem.bs) > 1:  # two blocks lie side by side as one only if each is a single swizzle deep
+        # Blocks lie side by side as one only if each is a single swizzle deep.
+        if len(problem.bs) > 1 or self.inline_ptx:
             return 128
         if problem.promotes:  # each step ends in a stall, so go as deep as the results' precision allows
             return 256 if problem.store.program.is_coarse and self.columns <= 128 else 128

@@ -3,12 +3,15 @@
 The store stage's buffers and the pipeline's stages compete for the same memory.
 """
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from ...kernels.gemm.store_stage import Staging
 from ...language import StoreStage
+from ...runtime.plan import Descriptor, Int
 from ..store import Store
 from ..strided import COUNTING, VECTOR_BYTES, Strided
 from .sm90_config import HopperConfig
@@ -34,7 +37,8 @@ def _has_rows(tensor: Strided) -> bool:
     return tensor.strides[-1] == 1 and tensor.strides[-2] != 0 and not tensor.grouping
 
 
-def _is_stageable(tensor: Strided) -> bool:
+def _is_stageable(tensor: Strided, transposed: bool = False) -> bool:
+    tensor = tensor.transposed() if transposed else tensor
     return tensor.suits_tma and _has_rows(tensor)
 
 
@@ -47,20 +51,22 @@ def _one_group(tensor: Strided) -> Strided | None:
     return group if _is_stageable(group) else None
 
 
-def divide_memory(available: int, store: Store, config: HopperConfig, stage_bytes: int) -> MemoryDivision:
+def divide_memory(
+    available: int, store: Store, config: HopperConfig, tile: Sequence[int], stage_bytes: int
+) -> MemoryDivision:
     """Stage as many tensors as leaves the pipeline enough stages, each of `stage_bytes`."""
-    columns = config.columns // store.accumulators
+    rows, columns, _ = tile
     full_size = [index for index, output in enumerate(store.program.outputs) if not output.reduction]
     full_size = [index for index in full_size if not store.results[index].grouping]
     shared = [index for index, argument in enumerate(store.arguments) if _one_group(argument)]
-    arguments = shared + [index for index, argument in enumerate(store.arguments) if _is_stageable(argument)]
+    arguments = shared + [index for index, x in enumerate(store.arguments) if _is_stageable(x, config.swapped)]
     vectors = sum(x.dtype.itemsize for x in store.arguments if x.alignment and x.strides[-1] and not x.strides[-2])
     # A TMA store writes on to the next 16 bytes, so rows must end there.
     results = [
         index
         for index in full_size
-        if _is_stageable(result := store.results[index])
-        and result.shape[-1] * result.dtype.itemsize % VECTOR_BYTES == 0
+        if _is_stageable(result := store.results[index], config.swapped)
+        and result.shape[-2 if config.swapped else -1] * result.dtype.itemsize % VECTOR_BYTES == 0
     ]
 
     def with_buffers(block: int, slots: int) -> MemoryDivision:
@@ -77,11 +83,11 @@ def divide_memory(available: int, store: Store, config: HopperConfig, stage_byte
             for output, result in zip(store.program.outputs, store.results, strict=True)
             if output.reduction and result.strides[-2] == 0
         ]
-        scratch = chunk * max(config.rows * max(converted, default=0), config.consumer_warps * max(reduced, default=0))
-        left = available - _BARRIER_BYTES - config.consumers * (config.rows * per_row + scratch + 256 * vectors)
+        scratch = chunk * max(rows * max(converted, default=0), config.consumer_warps * max(reduced, default=0))
+        left = available - _BARRIER_BYTES - config.consumers * (rows * per_row + scratch + 256 * vectors)
         return MemoryDivision(min(left // stage_bytes, _MOST_STAGES), [*arguments], [*results], chunk, block, slots)
 
-    widest = min(_WIDEST_CHUNK, config.panel_widths[-1] // store.accumulators)
+    widest = min(_WIDEST_CHUNK, columns & -columns)
     narrowest = min(widest, _NARROWEST_CHUNK)
     fewest = _FEWEST_STAGES
     while True:
@@ -103,23 +109,36 @@ def unstaged_rows(store: Store, memory: MemoryDivision) -> list[int]:
     ]
 
 
-def staged(store: Store, memory: MemoryDivision, config: HopperConfig, ragged_rows: bool) -> tuple[Store, Staging]:
+def staged(
+    store: Store,
+    memory: MemoryDivision,
+    config: HopperConfig,
+    tile: Sequence[int],
+    ragged_rows: bool,
+    trimmed_width: Int | None,
+) -> tuple[Store, Staging]:
     """Put first the arguments and results that TMA moves, and describe them to it. Prefetched arguments come next."""
-    rows, prefetched = config.rows, unstaged_rows(store, memory)
+    (rows, columns, _), prefetched = tile, unstaged_rows(store, memory)
     chunk_bytes = rows * memory.chunk_columns * sum(store.arguments[index].dtype.itemsize for index in prefetched)
     lookahead = _LOOKAHEAD_REGISTERS * 4 * 32 * config.consumer_warps // chunk_bytes if prefetched else 0
-    lookahead = min(lookahead, config.columns // store.accumulators // memory.chunk_columns)
+    lookahead = min(lookahead, columns // memory.chunk_columns)
     store = store.reordered(
         list(dict.fromkeys([*memory.arguments, *prefetched, *range(len(store.arguments))])),
         sorted(range(len(store.results)), key=lambda index: index not in memory.results),
     )
+
+    def described(x: Strided, width: int, is_ragged: bool = False) -> Descriptor:
+        describe = Strided.ragged_descriptor if is_ragged else Strided.descriptor
+        return describe(x.transposed(), width, rows) if config.swapped else describe(x, rows, width)
+
     moved = store.arguments[: len(memory.arguments)]
-    arguments = tuple((_one_group(x) or x).descriptor(rows, memory.chunk_columns) for x in moved)
-    describe = Strided.ragged_descriptor if ragged_rows else Strided.descriptor
-    results = tuple(describe(x, rows, memory.block_columns) for x in store.results[: len(memory.results)])
+    arguments = tuple(described(_one_group(x) or x, memory.chunk_columns) for x in moved)
+    results = tuple(described(x, memory.block_columns, ragged_rows) for x in store.results[: len(memory.results)])
+    last_block = memory.block_columns - (config.compiled_columns - config.columns)
+    last_results = tuple(replace(x, rows_moved=last_block) for x in results if trimmed_width)
     shared = sum(x.grouping is not None for x in moved)
-    sizes = memory.chunk_columns, memory.block_columns, memory.slots
-    return store, Staging(arguments, results, *sizes, shared, len(prefetched), lookahead, ragged_rows)
+    sizes = memory.chunk_columns, memory.block_columns, memory.slots, shared, len(prefetched), lookahead
+    return store, Staging(arguments, results, *sizes, ragged_rows, config.swapped, trimmed_width, last_results)
 
 
 def unstaged(stage: StoreStage, staging: Staging) -> StoreStage:

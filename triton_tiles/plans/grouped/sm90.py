@@ -7,12 +7,13 @@ from ...kernels.gemm.gathering import copied_a_tiles, copied_b_tiles
 from ...kernels.gemm.grouped_scheduler import make_grouped_scheduler
 from ...kernels.gemm.loaders import ragged_a_tiles, ragged_b_tiles, tma_a_tiles, tma_b_tiles
 from ...kernels.gemm.parts import Parts
-from ...kernels.gemm.pipeline import Panel
+from ...kernels.gemm.pipeline import Panel, make_pipeline
 from ...runtime.device import Device
 from ..builder import PlanBuilder
 from ..gemm.backends import Support
+from ..gemm.panels import make_panels
 from ..gemm.realignment import copied, is_readable, is_worth_copying
-from ..gemm.sm90 import MainLoop, launch_main_loop, make_panels
+from ..gemm.sm90 import MainLoop, launch_main_loop
 from ..gemm.sm90_config import HopperConfig
 from ..strided import VECTOR_BYTES, Strided
 from .problem import GroupedProblem, K, M, N, launch_table
@@ -78,7 +79,7 @@ class GroupedHopperBackend:
             a_tiles, a_panel = copied_a_tiles, _gathering(a_panel, problem)
         if problem.gathers("b"):
             b_tiles, b_panels = copied_b_tiles, tuple(_gathering(x, problem) for x in b_panels)
-        parts = Parts(make_grouped_scheduler, a_tiles, b_tiles, wgmma.PLAIN)
+        parts = Parts(make_grouped_scheduler, a_tiles, b_tiles, wgmma.PLAIN, make_pipeline)
         # A choice among quarters would cost a producer of four warps three more barriers at each step.
         quarters = None if problem.gather else a_quarters
         loop = MainLoop(parts, table, a_panel, quarters, b_panels, programs, problem.traits, ragged_rows=axis == M)

@@ -1,0 +1,76 @@
+"""A pipeline in inline PTX, whose stages may be filled by either program of a cluster.
+
+Each consumer warp releases a stage on its own, so warpgroups never wait for each other in the main loop.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ...runtime import ptx
+from ...runtime.frontend import aggregate
+from ...runtime.gluon import barrier
+from .pipeline import Panel, PanelBuffer, PipelineState, Schedule, make_buffer
+from .shared_memory import make_barriers
+
+
+@aggregate
+class ClusterPipeline:
+    """As `Pipeline`. A stage is full once `stage_bytes` have come, and empty once the whole cluster has read it."""
+
+    a: PanelBuffer
+    bs: gl.tuple
+    full: gl.shared_memory_descriptor
+    empty: gl.shared_memory_descriptor
+    stages: gl.constexpr
+    stage_bytes: gl.tensor
+    cluster: gl.constexpr
+
+    @gluon.jit
+    def start(self, phase: gl.constexpr) -> PipelineState:
+        if self.cluster > 1:  # the other program's barriers must exist
+            ptx.cluster_barrier()
+        return PipelineState(gl.to_tensor(0), gl.to_tensor(phase), self.stages)
+
+    @gluon.jit
+    def producer_start(self) -> PipelineState:
+        return self.start(1)
+
+    @gluon.jit
+    def consumer_start(self) -> PipelineState:
+        return self.start(0)
+
+    @gluon.jit
+    def await_empty(self, state: PipelineState) -> None:
+        ptx.wait(self.empty.index(state.stage), state.phase)
+        barrier()  # or a warp that loads nothing could fall a whole phase behind
+
+    @gluon.jit
+    def producer_acquire(self, state: PipelineState) -> gl.shared_memory_descriptor:
+        self.await_empty(state)
+        full = self.full.index(state.stage)
+        ptx.expect(full, self.stage_bytes)
+        return full
+
+    @gluon.jit
+    def producer_tail(self, state: PipelineState) -> None:
+        """Keep this program's shared memory alive until the other has arrived at its barriers for the last time."""
+        if self.cluster > 1:
+            for _ in range(self.stages):
+                self.await_empty(state)
+                state = state.next()
+
+    @gluon.jit
+    def consumer_wait(self, state: PipelineState) -> None:
+        ptx.wait(self.full.index(state.stage), state.phase)
+
+    @gluon.jit
+    def consumer_release(self, state: PipelineState) -> None:
+        ptx.arrive_in_cluster(self.empty.index(state.stage), self.cluster)
+
+
+@gluon.jit
+def make_cluster_pipeline(a: Panel, stage_bytes: gl.tensor, b_panels: gl.tuple, schedule: Schedule) -> ClusterPipeline:
+    stages: gl.constexpr = schedule.stages
+    a_buffer, b_buffers = make_buffer(a, stages), [make_buffer(panel, stages) for panel in b_panels]
+    full, empty = make_barriers(stages), make_barriers(stages, gl.num_warps() * schedule.cluster)
+    return ClusterPipeline(a_buffer, b_buffers, full, empty, stages, stage_bytes, schedule.cluster)

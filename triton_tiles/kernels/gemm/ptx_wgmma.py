@@ -1,0 +1,80 @@
+"""The MMA part whose wgmma is as wide as the tile, in any multiple of 8. B is one panel, of a 16-bit type."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ...runtime import ptx
+from .cluster_pipeline import ClusterPipeline
+from .pipeline import PanelBuffer, PipelineState
+from .schedulers import WorkTile
+from .wgmma import Mma, accumulator_layout
+
+TRIM_STEP, MOST_TRIMMED = gl.constexpr(8), gl.constexpr(24)  # columns
+
+
+@gluon.jit
+def _zeros(rows: gl.constexpr, columns: gl.constexpr) -> gl.tuple:
+    """Accumulators of powers of two that have so many columns together, the widest first."""
+    sums: gl.tuple = ()
+    for bit in gl.static_range(8, 2, -1):
+        if columns & (1 << bit) != 0:
+            sums += (gl.zeros((rows, 1 << bit), gl.float32, accumulator_layout(1 << bit, gl.num_warps())),)
+    return sums
+
+
+@gluon.jit
+def _at(buffer: PanelBuffer, first: gl.tensor, state: PipelineState) -> gl.tensor:
+    return first + state.stage * (buffer.panel.width * ptx.SLAB // 64)
+
+
+@gluon.jit
+def _main_loop(pipeline: ClusterPipeline, state: PipelineState, k_tiles: gl.tensor, width: gl.constexpr) -> gl.tuple:
+    a, b = pipeline.a, pipeline.bs[0]
+    first_a, first_b = ptx.matrix_start(a.blocks), ptx.matrix_start(b.blocks)
+    if gl.num_warps() > 4:
+        first_a += ptx.warpgroup() * ptx.SLAB
+    dtype: gl.constexpr = a.blocks.dtype
+    k_major: gl.constexpr = (a.panel.k_major, b.panel.k_major)
+
+    pipeline.consumer_wait(state)
+    sums = _zeros(a.panel.width, b.panel.width)
+    sums = ptx.wgmma(sums, (_at(a, first_a, state), _at(b, first_b, state)), dtype, k_major, width, False)
+    for _ in range(1, k_tiles):
+        previous, state = state, state.next()
+        pipeline.consumer_wait(state)
+        sums = ptx.wgmma(sums, (_at(a, first_a, state), _at(b, first_b, state)), dtype, k_major, width, True)
+        sums = ptx.wgmma_wait(1, sums)
+        pipeline.consumer_release(previous)
+    return sums, state
+
+
+@gluon.jit
+def _trimmed_loop(pipeline: ClusterPipeline, state: PipelineState, k_tiles: gl.tensor, width: gl.constexpr) -> gl.tuple:
+    """The main loop for the panel's trimmed width, which is `width` or more. One kernel so serves several widths."""
+    if width == pipeline.bs[0].panel.width:  # noqa: SIM114 - this one is decided when compiling
+        sums, last = _main_loop(pipeline, state, k_tiles, width)
+        sums = ptx.wgmma_wait(0, sums, width)
+    elif pipeline.bs[0].panel.trimmed_width == width:
+        sums, last = _main_loop(pipeline, state, k_tiles, width)
+        sums = ptx.wgmma_wait(0, sums, width)
+    else:
+        sums, last = _trimmed_loop(pipeline, state, k_tiles, width + TRIM_STEP)
+    return sums, last
+
+
+@gluon.jit
+def _start(pipeline: ClusterPipeline, state: PipelineState, work: WorkTile) -> gl.tuple:
+    if pipeline.bs[0].panel.trimmed_width is None:
+        return _main_loop(pipeline, state, work.k_tiles, pipeline.bs[0].panel.width)
+    else:
+        return _trimmed_loop(pipeline, state, work.k_tiles, pipeline.bs[0].panel.width - MOST_TRIMMED)
+
+
+@gluon.jit
+def _finish(pipeline: ClusterPipeline, state: PipelineState, running: gl.tuple) -> gl.tuple:
+    sums = ptx.wgmma_wait(0, running)
+    pipeline.consumer_release(state)
+    return sums
+
+
+ANY_WIDTH = Mma(_start, _finish)

@@ -1,0 +1,118 @@
+"""The stream-K scheduler: the tiles of a last, partial wave are cut along K into an equal share for each program.
+
+The program that reaches a tile's end adds the others' partial sums, always in the same order, and runs the epilogue. It
+waits only for programs with lower numbers, which were started before it and compute that partial sum first.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ...runtime.frontend import aggregate, inspecting
+from ...runtime.gluon import barrier
+from .schedulers import Partition, PersistentScheduler, WorkTile, make_persistent_scheduler
+
+# A flag is raised by writing this, and lowered by its reader. So no memory holds it between launches, and the flags
+# need no launch to clear them.
+_RAISED = gl.constexpr(0x5D1F_A7C3_9E4B_6281)
+
+
+class StreamK(NamedTuple):
+    """After `waves` of whole tiles, each cluster takes a `share` of the steps that are left, at most one tile's.
+
+    Each program has room for a tile in `partials`, and an int64 in `flags`.
+    """
+
+    whole: Partition
+    waves: Any
+    share: Any
+    partials: Any
+    flags: Any
+    cluster: int  # without a constant after `whole`, Triton 3.6 would forget those inside it
+
+
+@gluon.jit
+def _partial_pointers(partials: gl.tensor, like: gl.tensor) -> gl.tensor:
+    """An order in which each of a warp's accesses is contiguous."""
+    rows = gl.arange(0, like.shape[0], gl.SliceLayout(1, like.type.layout))[:, None]
+    columns = gl.arange(0, like.shape[1], gl.SliceLayout(0, like.type.layout))[None, :]
+    offsets = columns // 8 * (8 * like.shape[0]) + rows * 8 + columns % 8
+    return partials + gl.max_contiguous(gl.multiple_of(offsets, (1, 2)), (1, 2))
+
+
+@gluon.constexpr_function
+def _elements(tensors: tuple) -> int:
+    return sum(int(x.numel) for x in tensors)
+
+
+@aggregate
+class StreamKScheduler:
+    """Numbers a program's own work: its whole tiles, then its steps from `first` to `last`, the later tile first."""
+
+    whole: PersistentScheduler
+    stream: StreamK
+    first: gl.tensor
+    last: gl.tensor
+    start: gl.tensor
+    stride: gl.tensor
+
+    @gluon.jit
+    def end(self) -> gl.tensor:
+        depth = self.stream.whole.k_tiles
+        return self.stream.waves + gl.where(self.first > self.last, 0, self.last // depth - self.first // depth + 1)
+
+    @gluon.jit
+    def work_tile(self, index: gl.tensor) -> WorkTile:
+        depth, waves = self.stream.whole.k_tiles, self.stream.waves
+        cluster: gl.constexpr = self.stream.cluster
+        shared = self.last // depth - (index - waves)
+        number = waves * gl.num_programs(0) + shared * cluster + gl.program_id(0) % cluster
+        work = self.whole.work_tile(gl.where(index < waves, index * gl.num_programs(0) + gl.program_id(0), number))
+        start = gl.where(index < waves, 0, gl.maximum(self.first - shared * depth, 0))
+        end = gl.where(index < waves, depth, gl.minimum(self.last + 1 - shared * depth, depth))
+        place = (work.batch, work.operand_batch, work.tile_row, work.tile_column, work.row, work.column)
+        step: gl.constexpr = self.whole.tile[2]
+        return WorkTile(*place, start * step, end * step, end - start, work.row_end, work.column_end)
+
+    @gluon.jit
+    def completes(self, work: WorkTile) -> gl.tensor:
+        """Whether this program runs the tile's epilogue."""
+        return work.k_end == self.stream.whole.k_tiles * self.whole.tile[2]
+
+    @gluon.jit
+    def publish(self, sums: gl.tuple) -> None:
+        partials = self.stream.partials + gl.program_id(0) * _elements(sums)
+        for index in gl.static_range(len(sums)):
+            gl.store(_partial_pointers(partials + _elements(sums[:index]), sums[index]), sums[index])
+        barrier()
+        gl.atomic_xchg(self.stream.flags + gl.program_id(0), _RAISED, sem="release")
+
+    @gluon.jit
+    def fixup(self, work: WorkTile, sums: gl.tuple) -> gl.tuple:
+        """Add what the programs before this one have summed of the tile."""
+        program = gl.program_id(0)
+        for _ in range(0, work.k_start // self.whole.tile[2], self.stream.share):
+            program -= self.stream.cluster
+            raised = gl.to_tensor(_RAISED)
+            while gl.atomic_cas(self.stream.flags + program, raised, raised * 0, sem="acquire") != raised:
+                pass
+            partials = self.stream.partials + program * _elements(sums)
+            added: gl.tuple = ()
+            for index in gl.static_range(len(sums)):
+                pointers = _partial_pointers(partials + _elements(sums[:index]), sums[index])
+                added += (sums[index] + gl.load(pointers, cache_modifier=".cg"),)
+            sums = added
+        return sums
+
+
+is_stream_k = inspecting(lambda scheduler: isinstance(scheduler, StreamKScheduler))
+
+
+@gluon.jit
+def make_stream_k_scheduler(batch: gl.tuple, extent: gl.tuple, stream: StreamK, tile: gl.constexpr) -> StreamKScheduler:
+    whole = make_persistent_scheduler(batch, extent, stream.whole, tile)
+    steps = (whole.end() - stream.waves * gl.num_programs(0)) // stream.cluster * stream.whole.k_tiles
+    first = gl.program_id(0) // stream.cluster * stream.share
+    last = gl.minimum(first + stream.share, steps) - 1
+    return StreamKScheduler(whole, stream, first, last, gl.to_tensor(0), gl.to_tensor(1))

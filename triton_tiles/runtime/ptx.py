@@ -1,0 +1,177 @@
+"""Hopper instructions that Gluon cannot express, as inline PTX. They need the `inline_asm` of Triton 3.9.
+
+Gluon's wgmma takes whole tensors, whose sizes are powers of two. Its multicast wants every layout in the kernel spread
+over the cluster, and its barriers make all of a partition's warps meet. The compiler orders nothing around these.
+"""
+
+import itertools
+from typing import Any
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+AVAILABLE = hasattr(gl, "inline_asm")
+_inline_asm: Any = getattr(gl, "inline_asm", None)
+
+# Every operand has a swizzle of 128 bytes, which is also how far a stage goes along K. A matrix descriptor counts in
+# units of 16 bytes, and 64 rows of a stage take this many, whichever axis is contiguous.
+SLAB = gl.constexpr(512)
+
+
+@gluon.constexpr_function
+def _scoped(*lines: str) -> str:
+    return "\n".join(["{", *lines, "}"])
+
+
+@gluon.constexpr_function
+def _own(name: str, operand: int) -> str:
+    """Declares an operand's address in this program's shared memory. Triton clears the bits that name the program."""
+    return f"""
+        .reg .b32 {name};
+        mov.u32 {name}, global_smem; and.b32 {name}, {name}, 0xFF000000; or.b32 {name}, {name}, ${operand};"""
+
+
+@gluon.constexpr_function
+def _first_thread(warps: int) -> str:
+    """Sets the predicate `first` in one thread of a partition."""
+    return f"""
+        .reg .pred first, elected; .reg .b32 warp;
+        mov.u32 warp, %tid.x; and.b32 warp, warp, {32 * (warps - 1)};
+        elect.sync _|elected, -1; setp.eq.and.u32 first, warp, 0, elected;"""
+
+
+@gluon.jit
+def cluster_barrier() -> None:
+    """Every warp of the cluster must come here, whatever its partition. It orders only the making of mbarriers."""
+    fence: gl.constexpr = "fence.mbarrier_init.release.cluster;"
+    _inline_asm(_scoped(fence, "barrier.cluster.arrive.relaxed.aligned;", "barrier.cluster.wait.aligned;"))
+
+
+@gluon.jit
+def wait(barrier: gl.shared_memory_descriptor, phase: gl.tensor) -> None:
+    attempt: gl.constexpr = "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [mbar], $1;"
+    _inline_asm(_scoped(_own("mbar", 0), ".reg .pred done;", attempt, "@!done bra.uni retry;"), "r,r", (barrier, phase))
+
+
+@gluon.jit
+def expect(barrier: gl.shared_memory_descriptor, count: gl.tensor) -> None:
+    """Arrive once, and expect a number of bytes that need not be a constant."""
+    arrival: gl.constexpr = "@first mbarrier.arrive.expect_tx.shared::cta.b64 _, [mbar], $1;"
+    _inline_asm(_scoped(_own("mbar", 0), _first_thread(gl.num_warps()), arrival), "r,r", (barrier, count))
+
+
+@gluon.constexpr_function
+def _arrival(cluster: int) -> str:
+    lines = [_own("mbar", 0), ".reg .pred chosen; .reg .b32 lane, remote;", "mov.u32 lane, %laneid;"]
+    lines.append(f"setp.lt.u32 chosen, lane, {cluster};")
+    if cluster == 1:
+        return _scoped(*lines, "@chosen mbarrier.arrive.shared::cta.b64 _, [mbar];")
+    lines.append("mapa.shared::cluster.u32 remote, mbar, lane;")
+    return _scoped(*lines, "@chosen mbarrier.arrive.shared::cluster.b64 _, [remote];")
+
+
+@gluon.jit
+def arrive_in_cluster(barrier: gl.shared_memory_descriptor, cluster: gl.constexpr) -> None:
+    """Each warp arrives at this barrier in each program of the cluster."""
+    _inline_asm(_arrival(cluster), "r", (barrier,))
+
+
+@gluon.constexpr_function
+def _multicast(parameter: str, block: list, bits: int, warps: int) -> str:
+    lines = [_own("block", 0), _own("mbar", 1), _first_thread(warps)]
+    lines.append(".reg .b64 map; .reg .b16 both; .reg .b32 column; mov.b16 both, 3;")
+    lines.append(f"mov.b64 map, {parameter}; cvta.param.u64 map, map;")
+    box, outer = 1024 // bits, ", ".join(f"${number}" for number in range(len(block), 1, -1))
+    for piece in range(block[-1] // box):  # a box is one swizzle wide
+        lines.append(f"add.s32 column, ${len(block) + 1}, {piece * box};")
+        lines.append(
+            f"@first cp.async.bulk.tensor.{len(block)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+            f".multicast::cluster [block+{piece * block[-2] * 128}], [map, {{column, {outer}}}], [mbar], both;"
+        )
+    return _scoped(*lines)
+
+
+@gluon.constexpr_function
+def _constraints(registers: int, scalars: int) -> str:
+    """For floats that change in place, and then integers."""
+    return ",".join([*["=f"] * registers, *map(str, range(registers)), *"r" * scalars])
+
+
+@gluon.jit
+def multicast_load(
+    parameter: gl.constexpr, at: gl.tuple, barrier: gl.shared_memory_descriptor, target: gl.shared_memory_descriptor
+) -> None:
+    """Load a block into both programs of a cluster. Its tensor map is the kernel's `parameter` of this name."""
+    text: gl.constexpr = _multicast(parameter, target.shape, target.dtype.primitive_bitwidth, gl.num_warps())
+    _inline_asm(text, _constraints(0, len(at) + 2), (target, barrier) + at)  # noqa: RUF005 - Triton has no star here
+
+
+@gluon.jit
+def matrix_start(memory: gl.shared_memory_descriptor) -> gl.tensor:
+    """Where some shared memory starts, as a matrix descriptor counts."""
+    return _inline_asm("bfe.u32 $0, $1, 4, 14;", "=r,r", (memory,), gl.int32)
+
+
+@gluon.jit
+def warpgroup() -> gl.tensor:
+    """The warpgroup's number in the program. The shuffle tells ptxas that a warp's lanes agree on it."""
+    text: gl.constexpr = "mov.u32 $0, %tid.x; shr.u32 $0, $0, 7; shfl.sync.idx.b32 $0, $0, 0, 31, -1;"
+    return _inline_asm(text, "=r", (), gl.int32)
+
+
+@gluon.constexpr_function
+def _registers(sums: tuple, warps: int) -> int:
+    return sum(int(x.numel) for x in sums) // (32 * warps)
+
+
+@gluon.constexpr_function
+def _wgmmas(sums: tuple, warps: int, dtype: gl.dtype, k_major: tuple, width: int, accumulate: bool) -> str:
+    bands = int(sums[0].shape[0]) // (16 * warps)  # of rows, each of which the warpgroups cover once
+    counts = [int(x.shape[1]) // 2 for x in sums]  # of registers, in each band
+    starts = [bands * start for start in itertools.accumulate(counts, initial=0)]
+    kind, transposes = "bf16" if dtype.is_bf16() else "f16", ", ".join("0" if x else "1" for x in k_major)
+    lines = [".reg .b32 low; .reg .b64 a, b;", "wgmma.fence.sync.aligned;"]
+    for step, band in itertools.product(range(4), range(bands)):
+        for index, name in enumerate("ab"):
+            skipped = band * warps // 4 * SLAB.value if name == "a" else 0
+            low = skipped + (2 * step if k_major[index] else SLAB.value // 4 * step + (SLAB.value << 16))
+            lines.append(f"add.s32 low, ${2 * starts[-1] + index}, {low};")
+            lines.append(f"mov.b64 {name}, {{low, 0x40000040}};")  # the swizzle, and the stride of eight rows
+        own = [f"${at + band * count + i}" for at, count in zip(starts, counts, strict=False) for i in range(count)]
+        lines.append(
+            f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} {{{', '.join(own[: width // 2])}}}, "
+            f"a, b, {int(accumulate or step > 0)}, 1, 1, {transposes};"
+        )
+    return _scoped(*lines, "wgmma.commit_group.sync.aligned;")
+
+
+@gluon.constexpr_function
+def _types(sums: tuple) -> tuple:
+    return tuple(x.type for x in sums)
+
+
+@gluon.jit
+def wgmma(
+    sums: gl.tuple,
+    starts: gl.tuple,
+    dtype: gl.constexpr,
+    k_major: gl.constexpr,
+    width: gl.constexpr,
+    accumulate: gl.constexpr,
+) -> gl.tuple:
+    """Start multiplying one stage of 16-bit operands into the first `width` columns of accumulators side by side.
+
+    `starts` and `k_major` have an entry for A and one for B. A starts at this warpgroup's first slab.
+    """
+    text: gl.constexpr = _wgmmas(sums, gl.num_warps(), dtype, k_major, width, accumulate)
+    return _inline_asm(text, _constraints(_registers(sums, gl.num_warps()), 2), sums + starts, _types(sums))
+
+
+@gluon.jit
+def wgmma_wait(pending: gl.constexpr, sums: gl.tuple, label: gl.constexpr = "") -> gl.tuple:
+    """Wait for all but the last `pending` calls of `wgmma`.
+
+    LLVM merges the like waits of two branches, and ptxas then serialises their wgmmas. A `label` keeps them apart.
+    """
+    text: gl.constexpr = f"wgmma.wait_group.sync.aligned {pending}; // {label}"
+    return _inline_asm(text, _constraints(_registers(sums, gl.num_warps()), 0), sums, _types(sums))
