@@ -1,7 +1,5 @@
 """Persistent, warp-specialised matrix multiply: a producer loads, and consumer warpgroups multiply and store."""
 
-from typing import Any
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
@@ -13,7 +11,7 @@ from .pipeline import OrderBarrier, Panel, Pipeline, Schedule, make_order_barrie
 from .prefetch import Prefetcher
 from .schedulers import Partition, PersistentScheduler
 from .store_stage import Staging, Storer, make_storer
-from .stream_k import is_stream_k
+from .stream_k import is_stream_k, store_or_publish
 
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = gl.constexpr(40), gl.constexpr(232)
 
@@ -36,7 +34,7 @@ def _produce(scheduler: PersistentScheduler, pipeline: Pipeline, parts: Parts, p
 
 @gluon.jit
 def _consume(
-    scheduler: Any,
+    scheduler: PersistentScheduler,
     pipeline: Pipeline,
     parts: Parts,
     order: OrderBarrier,
@@ -57,12 +55,10 @@ def _consume(
         order.arrive(consumer)
         accumulators = parts.mma.finish(pipeline, last, sums)
 
-        if is_stream_k(scheduler) and not scheduler.completes(work):
-            scheduler.publish(accumulators)
-            tile_storer.skip(tiles_done)
+        if is_stream_k(scheduler):
+            store_or_publish(scheduler, work, tile_storer, accumulators, fetched, tiles_done)
         else:
-            totals = scheduler.fixup(work, accumulators) if is_stream_k(scheduler) else accumulators
-            tile_storer.store(totals, fetched, work.batch, work.row, work.column, tiles_done)
+            tile_storer.store(accumulators, fetched, work.batch, work.row, work.column, tiles_done)
         # Not `last.next()`: if the state outlives the main loop, Triton 3.6's ptxas makes that loop a third longer.
         skipped = scheduler.k_tiles(index + scheduler.stride) if order.consumers == 2 else 0  # the other's tile
         state, tiles_done = state.advance(work.k_tiles + skipped), tiles_done + 1

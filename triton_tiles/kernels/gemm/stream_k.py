@@ -12,6 +12,7 @@ from triton.experimental.gluon import language as gl
 from ...runtime.frontend import aggregate, inspecting
 from ...runtime.gluon import barrier
 from .schedulers import Partition, PersistentScheduler, WorkTile, make_persistent_scheduler
+from .store_stage import Storer
 
 # A flag is raised by writing this, and lowered by its reader. So no memory holds it between launches, and the flags
 # need no launch to clear them.
@@ -76,11 +77,6 @@ class StreamKScheduler:
         return WorkTile(*place, start * step, end * step, end - start, work.row_end, work.column_end)
 
     @gluon.jit
-    def completes(self, work: WorkTile) -> gl.tensor:
-        """Whether this program runs the tile's epilogue."""
-        return work.k_end == self.stream.whole.k_tiles * self.whole.tile[2]
-
-    @gluon.jit
     def publish(self, sums: gl.tuple) -> None:
         partials = self.stream.partials + gl.program_id(0) * _elements(sums)
         for index in gl.static_range(len(sums)):
@@ -107,6 +103,18 @@ class StreamKScheduler:
 
 
 is_stream_k = inspecting(lambda scheduler: isinstance(scheduler, StreamKScheduler))
+
+
+@gluon.jit
+def store_or_publish(
+    scheduler: StreamKScheduler, work: WorkTile, storer: Storer, sums: gl.tuple, fetched: gl.tuple, done: gl.tensor
+) -> None:
+    """In place of `Storer.store`, which only the program that has reached the tile's end calls."""
+    if work.k_end == scheduler.stream.whole.k_tiles * scheduler.whole.tile[2]:
+        storer.store(scheduler.fixup(work, sums), fetched, work.batch, work.row, work.column, done)
+    else:
+        scheduler.publish(sums)
+        storer.skip(done)
 
 
 @gluon.jit
