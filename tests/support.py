@@ -136,7 +136,7 @@ def planning_for(arch):
 
 
 @contextlib.contextmanager
-def configured(config):
+def configured(config, poisons=True):
     """Every product uses this configuration, and finds NaN in its results and workspaces, so a gap shows."""
     from triton_tiles.ops.gemm import op as gemm
     from triton_tiles.plans.gemm.backends import plan_gemm
@@ -144,7 +144,7 @@ def configured(config):
 
     def poisoned(allocate, *args, **kwargs):
         buffer = allocate(*args, **kwargs)
-        return buffer.fill_(math.nan if buffer.is_floating_point() else 113)
+        return buffer.fill_(math.nan if buffer.is_floating_point() else 113) if poisons else buffer
 
     with (
         mock.patch.object(gemm.gemm, "plan", lambda job: plan_gemm(job, config)),

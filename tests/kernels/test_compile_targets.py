@@ -12,6 +12,7 @@ from triton_tiles.epilogues.primitives import PRIMITIVES
 from triton_tiles.epilogues.tracing import Input, trace
 from triton_tiles.plans.gemm.portable import PortableConfig
 from triton_tiles.plans.gemm.sm90_config import HopperConfig
+from triton_tiles.runtime import ptx
 from triton_tiles.runtime.compiler import Variant, resources
 from triton_tiles.runtime.device import TARGETS
 
@@ -87,9 +88,48 @@ def test_the_warpgroups_of_the_fp8_loop_do_not_meet_after_their_wait():
     """One is to add its sums while the other multiplies."""
     with planning_for("sm_90") as plans:
         tt.linear(*empty(2, 2048, 2048, dtype=torch.float8_e4m3fn))
-    ptx = compile_all(plans, "sm_90")["hopper_gemm"].asm["ptx"]
-    after_the_wait = ptx.rpartition("wgmma.wait_group")[2]
+    code = compile_all(plans, "sm_90")["hopper_gemm"].asm["ptx"]
+    after_the_wait = code.rpartition("wgmma.wait_group")[2]
     assert re.search(r"bar(?:rier)?\.sync|add\.(?:rn\.)?f32", after_the_wait)[0].startswith("add")
+
+
+def waits_after_each_wgmma(kernel):
+    """ptxas falls back on that, with only a remark, when it cannot tell that the registers are left alone."""
+    return kernel.asm["sass"].count("DEPBAR.LE gsb0, 0x0") >= kernel.asm["sass"].count("GMMA")
+
+
+@pytest.mark.skipif(not ptx.AVAILABLE, reason="needs Triton 3.9")
+def test_one_kernel_in_inline_ptx_has_four_widths_and_no_barrier_in_their_loops():
+    config = HopperConfig(256, 104, swapped=True, inline_ptx=True, multicast=True, stream_k=True)
+    with planning_for("sm_90") as plans:
+        for each in (config, config._replace(columns=120)):
+            with configured(each):
+                tt.linear(empty(2000, 512), empty(4096, 512))
+    assert len({Variant.of(plan.launches[0]) for plan in plans}) == 1
+    kernel = compile_all(plans, "sm_90")["hopper_gemm"]
+    sass = kernel.asm["sass"]
+    assert set(re.findall(r"HGMMA\.64x(\d+)", sass)) == {"104", "112", "120", "128"}
+    assert "UTMALDG.2D.MULTICAST" in sass
+    until_each_release = re.findall(r"DEPBAR\.LE gsb0, 0x1(.*?)SYNCS\.ARRIVE", sass, re.DOTALL)
+    assert ["BAR.SYNC" in x for x in until_each_release] == [False] * 4
+    assert not waits_after_each_wgmma(kernel)
+    assert resources(kernel).spilled_bytes == 0
+
+
+@pytest.mark.parametrize(
+    ("format", "block", "instruction"), [("int4", (1, 128), r"HGMMA\S+ R\d+, R\d+,"), ("fp8", (128, 128), "QGMMA")]
+)
+def test_quantised_operands_reach_the_tensor_cores_with_no_copy(format, block, instruction):
+    """int4 comes from registers, and block fp8 on both sides as it is."""
+    x, weight = empty(16, 1024).zero_(), tt.quantize(empty(256, 1024).zero_(), format, block)
+    x = tt.quantize(x, "fp8", (1, 128)) if format == "fp8" else x
+    with planning_for("sm_90") as plans:
+        tt.linear(x, weight)
+    assert kernels_of(plans) == ["hopper_gemm", "pointwise"]  # split-K
+    kernel = Variant.of(plans[0].launches[0]).compile("sm_90")
+    assert re.search(instruction, kernel.asm["sass"])
+    assert not waits_after_each_wgmma(kernel)
+    assert resources(kernel).spilled_bytes == 0
 
 
 def test_hopper_with_every_reduction():

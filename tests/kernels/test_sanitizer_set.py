@@ -14,6 +14,8 @@ import triton
 
 import triton_tiles as tt
 from tests.kernels.gemm import test_chained as chained
+from tests.kernels.gemm import test_quantized_sm90 as quantized
+from tests.kernels.gemm import test_sm90_parts as parts
 from tests.ops.depthwise import helpers as depthwise
 from tests.ops.grouped import reference as grouped
 from tests.ops.grouped.test_experts import layer_of
@@ -23,6 +25,7 @@ from triton_tiles import lanes
 from triton_tiles.inspection import TileCopy
 from triton_tiles.plans.gemm.portable import PortableConfig
 from triton_tiles.plans.gemm.sm90_config import HopperConfig
+from triton_tiles.runtime import ptx
 
 HALF, BRAIN = torch.float16, torch.bfloat16
 assert_equal = partial(torch.testing.assert_close, rtol=0, atol=0, equal_nan=True, check_device=False)
@@ -191,6 +194,12 @@ CASES = [
     hopper(
         "a tail, realigned", HopperConfig(128, 256, tail=(128, HopperConfig(64, 64)), realigned="ab"), 131, 264, 136
     ),
+    case("swapped", "hopper_gemm", fused_product, HopperConfig(128, 64, swapped=True), 264, 136),
+    case("stream-K", "hopper_gemm", fused_product, HopperConfig(128, 128, stream_k=True), 264, 328),
+    *[case("trimmed, multicast", "hopper_gemm", fused_product, parts.TRIMMED[1], 264, 328)] * ptx.AVAILABLE,
+    case("mixed input", "hopper_gemm", quantized.mixed_input, "int4", (1, 32), BRAIN, BRAIN, True),
+    case("mixed input, grouped", "hopper_gemm", quantized.experts),
+    case("block-scaled", "hopper_gemm", quantized.block_scaled),
     hopper("clusters of two", HopperConfig(64, 64), 250, 1224, 136),
     hopper("few rows", HopperConfig(64, 64), 3, 264, 136),
     hopper("a batch with K outermost", HopperConfig(128, 128), 136, 264, 75, layouts="tn", batch=(3,)),

@@ -78,6 +78,7 @@ def store_result(result: Result, coordinates: tl.tuple, extent: tl.tuple, value:
 @triton.jit
 def store_tile(stage: StoreStage, coordinates: tl.tuple, accumulators: tl.tuple) -> None:
     """Run the store stage on one tile. Each coordinate is a scalar or a block of indices that broadcasts to it."""
+    tl.static_assert(len(coordinates) == length(stage.extent), "give a coordinate for each entry of stage.extent")
     values = run_epilogue(stage, coordinates, accumulators)
     for index in tl.static_range(length(stage.results)):
         store_result(stage.results[index], coordinates, stage.extent, values[index])

@@ -1,146 +1,142 @@
-"""Plans products with quantised weights, plain and grouped, and dequantisation on its own."""
+"""Plans products with quantised operands, plain and grouped, and dequantisation on its own."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any
 
 import torch
 
 from ..epilogues.composition import identity
-from ..kernels.gemm.dequantizing import QuantizedMatrix, dequantize, dequantized_b_tiles
-from ..language import View, formats
-from ..runtime.compiler import triton_dtype
+from ..kernels.gemm.dequantizing import dequantize
+from ..runtime.device import Device
 from ..runtime.plan import Int, Plan
 from .builder import PlanBuilder
 from .gemm import backends as plain
-from .gemm.problem import Loader, Problem, make_problem
+from .gemm.problem import Problem, make_problem
+from .gemm.quantized import FORMATS, Quantization, Storage, Stored
+from .gemm.sm90_quantized import SCALED_BLOCK, obstacle_to_quantized
 from .grouped import backends as grouped
+from .grouped.problem import GroupedProblem
 from .job import Job
 from .names import kernel_name
 from .store import store_into, store_stage
-from .strided import CACHE_LINE_BYTES, Strided, ceil_div, dense_strides, extent
+from .strided import Strided, ceil_div, dense_strides
 
-FORMATS = {"fp8": formats.FP8.value, "int4": formats.INT4.value, "mxfp4": formats.MXFP4.value}
-# From here on, each weight is used often enough to pay for a dequantised copy that the Hopper kernel can read.
+# With this many rows for each weight, a dequantised copy for the Hopper kernel is better than the portable kernel.
 ROWS_FOR_A_COPY = 128
+_MOST_ROWS_IN_REGISTERS = 512  # past which the copy is better than the Hopper kernel's own dequantising, too
 
 
-class Storage(NamedTuple):
-    """How a quantised tensor of so many `columns` lies in its data, its scales and perhaps its zero points."""
-
-    format: int
-    block_rows: int
-    block_columns: int
-    columns: int
-    has_zero_points: int
-
-    @property
-    def tensors(self) -> int:
-        return 2 + self.has_zero_points
+def activation_storage(columns: int) -> Storage:
+    """Of the one kind of quantised activation that a product takes as it is."""
+    return Storage(FORMATS["fp8"], 1, SCALED_BLOCK, columns, 0)
 
 
-class _Stored(NamedTuple):
-    storage: Storage
-    tensors: Sequence[Strided]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return *self.tensors[0].shape[:-1], self.storage.columns
-
-    @property
-    def name(self) -> str:
-        return next(name for name, number in FORMATS.items() if number == self.storage.format)
-
-    def dequantized(self, dtype: torch.dtype, slot: int = -2) -> Strided:
-        """The copy that a workspace in `slot` would hold. With no slot it stands in while the product is planned."""
-        step = CACHE_LINE_BYTES // dtype.itemsize
-        return Strided(
-            slot, dtype, self.shape, dense_strides((*self.shape[:-1], ceil_div(self.shape[-1], step) * step))
-        )
-
-    def matrix(self, batch_axes: int, dtype: torch.dtype, runs_down: bool = False) -> QuantizedMatrix:
-        """As a kernel takes it, whose coordinates have this many batch axes."""
-        (data, *others), (rows, columns) = self.tensors, self.shape[-2:]
-        strides = (*(stride * data.dtype.itemsize for stride in data.strides[:-1]), data.strides[-1])
-        data = data._replace(
-            dtype=torch.uint8, shape=(*data.shape[:-1], data.shape[-1] * data.dtype.itemsize), strides=strides
-        )
-        views = [
-            x.broadcast_to((*[1] * (batch_axes + 2 - len(x.shape)), *x.shape)).view((-2, -1)) for x in (data, *others)
-        ]
-        block_rows = self.storage.block_rows
-        return QuantizedMatrix(
-            views[0],
-            views[1],
-            views[2] if self.storage.has_zero_points else View(0, ()),
-            (Int(rows), Int(columns)),
-            extent(data.shape[-1], [(data, -1)]),
-            (Int(block_rows) if block_rows > 1 else 1, self.storage.block_columns),
-            self.storage.format,
-            triton_dtype(dtype),
-            runs_down,
-        )
-
-
-def _launch_dequantize(builder: PlanBuilder, stored: _Stored, result: Strided, why: str) -> None:
+def _launch_dequantize(builder: PlanBuilder, stored: Stored, result: Strided, why: str) -> None:
     *batch, m, n = stored.shape
     tile = (64, 256) if builder.device.interpreted else (16, 256)
-    with store_stage(
-        builder, store_into([result], identity(result.dtype, result.dtype), stored.shape, ()), tile
-    ) as stage:
+    store = store_into([result], identity(result.dtype, result.dtype), stored.shape, ())
+    with store_stage(builder, store, tile) as stage:
         arguments = (stored.matrix(len(batch), result.dtype), tuple(map(Int, batch)), stage, tile)
-        programs, name = (
-            math.prod(batch) * ceil_div(m, tile[0]) * ceil_div(n, tile[1]),
-            kernel_name("dequantize", tile, stored.name),
-        )
+        programs = math.prod(batch) * ceil_div(m, tile[0]) * ceil_div(n, tile[1])
+        name = kernel_name("dequantize", tile, stored.name)
         builder.launch(dequantize, programs, arguments, why, name=name, num_warps=4, **builder.overlap)
 
 
 def plan_dequantize(job: Job) -> Plan:
     """The job's settings are a `Storage`, and its program only names the result's type."""
-    builder, stored = PlanBuilder(job.device, job.slots), _Stored(Storage(*job.settings), job.operands)
+    builder, stored = PlanBuilder(job.device, job.slots), Stored(Storage(*job.settings), job.operands)
     result = builder.result(stored.shape, job.program.inputs[0])
     if 0 not in stored.shape:
         _launch_dequantize(builder, stored, result, f"{stored.name}, times its scales")
     return builder.finish()
 
 
-def plan_quantized(job: Job) -> Plan:
-    """The operands are `a`, each weight's tensors, and for a grouped product its offsets and any biases.
+def plan_quantized(job: Job, config: Any = None) -> Plan:
+    """The operands are `a`, each weight's tensors, and then a grouped product's offsets and any biases.
 
-    The settings say whether K runs down the weights' rows, and then give their `Storage`.
+    An `a` in fp8 is quantised too, and its scales come last. The settings say whether K runs down the weights' rows,
+    and then give their `Storage`.
     """
-    (runs_down, *fields), count = job.settings, len(job.program.inputs) - len(job.arguments)
-    storage, (a, *rest) = Storage(*fields), job.operands
-    weights = [_Stored(storage, rest[index * storage.tensors :][: storage.tensors]) for index in range(count)]
-    stand_ins = [x.dequantized(a.dtype) if runs_down else x.dequantized(a.dtype).transposed() for x in weights]
-    dense = job._replace(operands=(a, *stand_ins, *rest[count * storage.tensors :]), settings=())
     builder = PlanBuilder(job.device, job.slots)
-    if len(dense.operands) == 1 + count:
-        if problem := make_problem(builder, dense):
-            plain.launch_gemm(builder, _reading(builder, problem, weights, problem.mnk[0], runs_down))
-    elif groups := grouped.job_problem(builder, dense):
-        product = _reading(builder, groups.product, weights, groups.mean_mnk[0], runs_down)
-        grouped.launch_grouped(builder, groups._replace(product=product))
+    problem = _make_problem(builder, job)
+    if isinstance(problem, GroupedProblem):
+        grouped.launch_grouped(builder, problem, config)
+    elif problem:
+        plain.launch_gemm(builder, problem, config)
     return builder.finish()
 
 
-def _reading(builder: PlanBuilder, problem: Problem, weights: Sequence[_Stored], rows: int, runs_down: int) -> Problem:
-    """The problem with the weights in place of its stand-ins: through a loader, or in dequantised copies."""
-    dtype = problem.a.dtype
-    if builder.device.arch == "sm_90" and dtype.itemsize == 2 and rows >= ROWS_FOR_A_COPY and problem.mnk[2]:
-        slots = _dequantized_copies(builder, weights, dtype)
-        return problem._replace(bs=tuple(b._replace(slot=slot) for b, slot in zip(problem.bs, slots, strict=True)))
-
-    def matrices(batch_axes: int) -> tuple[QuantizedMatrix, ...]:
-        return tuple(weight.matrix(batch_axes, dtype, bool(runs_down)) for weight in weights)
-
-    return problem._replace(b_loader=Loader(dequantized_b_tiles, matrices, weights[0].name))
+def quantized_candidates(job: Job) -> dict[str, Any]:
+    """The configurations of a plain product that the tuner may time, by name."""
+    problem = _make_problem(PlanBuilder(job.device, job.slots), job)
+    return plain.candidates_by_name(job.device, problem) if isinstance(problem, Problem) else {}
 
 
-def _dequantized_copies(builder: PlanBuilder, weights: Sequence[_Stored], dtype: torch.dtype) -> Iterator[int]:
-    for weight in weights:
-        strides = weight.dequantized(dtype).strides
-        copy = builder.workspace(weight.shape, dtype, strides)
-        _launch_dequantize(builder, weight, copy, "a dequantised copy, since each weight meets many rows")
-        yield copy.slot
+def _make_problem(builder: PlanBuilder, job: Job) -> Problem | GroupedProblem | None:
+    """Allocate the results, and launch any dequantised copies that the product is better off with."""
+    (runs_down, *fields), count = job.settings, len(job.program.inputs) - len(job.arguments)
+    storage, (a, *rest) = Storage(*fields), job.operands
+    weights = tuple(Stored(storage, rest[index * storage.tensors :][: storage.tensors]) for index in range(count))
+    quantized, rest = Quantization(weights, bool(runs_down)), rest[count * storage.tensors :]
+    activation = Stored(activation_storage(a.shape[-1]), (a, rest.pop())) if a.dtype.itemsize == 1 else None
+    if activation and (scaled := _block_scaled_job(job, quantized._replace(activation=activation))):
+        return _block_scaled_problem(builder, scaled, quantized._replace(activation=activation))
+
+    a = activation.dequantized(torch.bfloat16) if activation else a
+    stand_ins = [x.dequantized(a.dtype) if runs_down else x.dequantized(a.dtype).transposed() for x in weights]
+    dense = job._replace(operands=(a, *stand_ins, *rest), settings=())
+    if rest:
+        groups = grouped.job_problem(builder, dense)
+        return groups and groups._replace(product=_reading(builder, groups.product, quantized, groups.mean_mnk[0]))
+    if not (problem := make_problem(builder, dense)):
+        return None
+    if activation:
+        problem = problem._replace(a=problem.a._replace(slot=_copied(builder, activation, a.dtype)))
+    return _reading(builder, problem, quantized, problem.mnk[0])
+
+
+def _block_scaled_job(job: Job, quantized: Quantization) -> Job | None:
+    """The product of both sides' fp8 data, if the Hopper kernel can scale it."""
+    assert quantized.activation is not None
+    a, scales = quantized.activation.tensors
+    if quantized.weights[0].name != "fp8" or any(x.strides != dense_strides(x.shape) for x in (a, scales)):
+        return None
+    bs = (x.tensors[0]._replace(dtype=a.dtype).transposed() for x in quantized.weights)
+    scaled = job._replace(operands=(a, *bs), settings=())
+    problem = (
+        None if quantized.runs_down else _block_scaled_problem(PlanBuilder(job.device, job.slots), scaled, quantized)
+    )
+    return scaled if problem and plain.HopperBackend().supports(job.device, problem).supported else None
+
+
+def _block_scaled_problem(builder: PlanBuilder, job: Job, quantized: Quantization) -> Problem | None:
+    if not (problem := make_problem(builder, job)):
+        return None
+    assert quantized.activation is not None
+    storage, (_, scales) = quantized.activation
+    shape = (*problem.a.shape[:-1], scales.shape[-1])  # being dense, they merge their axes as the data does
+    activation = Stored(storage, (problem.a, scales._replace(shape=shape, strides=dense_strides(shape))))
+    return problem._replace(quantized=quantized._replace(activation=activation))
+
+
+def _reading(builder: PlanBuilder, problem: Problem, quantized: Quantization, rows: int) -> Problem:
+    """The problem with the weights in place of its stand-ins: as they are stored, or in dequantised copies."""
+    as_stored = problem._replace(quantized=quantized)
+    if not _is_worth_a_copy(builder.device, as_stored, rows):
+        return as_stored
+    slots = [_copied(builder, weight, problem.a.dtype) for weight in quantized.weights]
+    return problem._replace(bs=tuple(b._replace(slot=slot) for b, slot in zip(problem.bs, slots, strict=True)))
+
+
+def _is_worth_a_copy(device: Device, problem: Problem, rows: int) -> bool:
+    if device.arch != "sm_90" or problem.a.dtype.itemsize != 2 or not problem.mnk[2]:
+        return False
+    return rows >= ROWS_FOR_A_COPY if obstacle_to_quantized(problem) else rows > _MOST_ROWS_IN_REGISTERS
+
+
+def _copied(builder: PlanBuilder, stored: Stored, dtype: torch.dtype) -> int:
+    """Launch a dequantised copy, and return its slot."""
+    copy = builder.workspace(stored.shape, dtype, stored.dequantized(dtype).strides)
+    if 0 not in stored.shape:
+        _launch_dequantize(builder, stored, copy, f"a dequantised copy of a {stored.name} operand")
+    return copy.slot

@@ -44,6 +44,10 @@ class Store(NamedTuple):
         return self.arguments + self.results
 
     @property
+    def has_groups(self) -> bool:
+        return self.group > 1 or any(x.grouping for x in self.tensors)
+
+    @property
     def options(self) -> dict[str, Any]:
         # Two kernels might fuse different multiplies and adds, and then round differently.
         return {"enable_fp_fusion": not self.program.is_bit_sensitive}

@@ -113,6 +113,12 @@ def matrix_start(memory: gl.shared_memory_descriptor) -> gl.tensor:
 
 
 @gluon.jit
+def opaque(value: gl.tensor) -> gl.tensor:
+    """The same int32, of which LLVM knows nothing. It does not unroll a loop that counts with it."""
+    return _inline_asm("mov.b32 $0, $1;", "=r,r", (value,), gl.int32)
+
+
+@gluon.jit
 def warpgroup() -> gl.tensor:
     """The warpgroup's number in the program. The shuffle tells ptxas that a warp's lanes agree on it."""
     text: gl.constexpr = "mov.u32 $0, %tid.x; shr.u32 $0, $0, 7; shfl.sync.idx.b32 $0, $0, 0, 31, -1;"
@@ -125,7 +131,7 @@ def _registers(sums: tuple, warps: int) -> int:
 
 
 @gluon.constexpr_function
-def _wgmmas(sums: tuple, warps: int, dtype: gl.dtype, k_major: tuple, width: int, accumulate: bool) -> str:
+def _wgmmas(sums: tuple, warps: int, dtype: gl.dtype, k_major: tuple, width: int) -> str:
     bands = int(sums[0].shape[0]) // (16 * warps)  # of rows, each of which the warpgroups cover once
     counts = [int(x.shape[1]) // 2 for x in sums]  # of registers, in each band
     starts = [bands * start for start in itertools.accumulate(counts, initial=0)]
@@ -140,7 +146,7 @@ def _wgmmas(sums: tuple, warps: int, dtype: gl.dtype, k_major: tuple, width: int
         own = [f"${at + band * count + i}" for at, count in zip(starts, counts, strict=False) for i in range(count)]
         lines.append(
             f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} {{{', '.join(own[: width // 2])}}}, "
-            f"a, b, {int(accumulate or step > 0)}, 1, 1, {transposes};"
+            f"a, b, 1, 1, 1, {transposes};"
         )
     return _scoped(*lines, "wgmma.commit_group.sync.aligned;")
 
@@ -157,13 +163,12 @@ def wgmma(
     dtype: gl.constexpr,
     k_major: gl.constexpr,
     width: gl.constexpr,
-    accumulate: gl.constexpr,
 ) -> gl.tuple:
-    """Start multiplying one stage of 16-bit operands into the first `width` columns of accumulators side by side.
+    """Start adding one stage's product, of 16-bit operands, to the first `width` columns of `sums` side by side.
 
     `starts` and `k_major` have an entry for A and one for B. A starts at this warpgroup's first slab.
     """
-    text: gl.constexpr = _wgmmas(sums, gl.num_warps(), dtype, k_major, width, accumulate)
+    text: gl.constexpr = _wgmmas(sums, gl.num_warps(), dtype, k_major, width)
     return _inline_asm(text, _constraints(_registers(sums, gl.num_warps()), 2), sums + starts, _types(sums))
 
 

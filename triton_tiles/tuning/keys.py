@@ -12,7 +12,7 @@ from ..epilogues.serialization import serialize
 from ..plans.job import Job
 from ..plans.strided import VECTOR_BYTES, Strided
 
-_LAYERS_THAT_MAKE_KERNELS = ("language", "epilogues", "kernels", "plans")
+_LAYERS_THAT_MAKE_KERNELS = ("runtime", "language", "epilogues", "kernels", "plans")
 
 
 def bucket(size: int) -> int:

@@ -1,6 +1,7 @@
 """A user's own kernel with an epilogue, against the same function in torch."""
 
 import gc
+import traceback
 import weakref
 
 import numpy as np
@@ -154,3 +155,21 @@ def test_wrong_input(changed, error, words):
 def test_a_wrong_rule_is_named(rule, error, words):
     with pytest.raises(error, match=words):
         run(quarters(2, 3, grad=True), quarters(6), backward=rule).sum().backward()
+
+
+def test_too_few_coordinates_are_refused():
+    @triton.jit
+    def without_the_tiles_own(x, stage, tile: tl.constexpr):
+        rows, columns = tl.arange(0, tile[0])[:, None], tl.arange(0, tile[1])[None, :]
+        tiles.store_tile(stage, (rows, columns), (tl.zeros(tile, tl.float32),))
+
+    with pytest.raises((triton.TritonError, AssertionError)) as raised:
+        tt.launch(
+            without_the_tiles_own,
+            (quarters(1),),
+            (8, 16),
+            (8, 16),
+            epilogue=tt.epilogue(torch.add),
+            args=(quarters(16),),
+        )
+    assert "a coordinate for each entry" in "".join(traceback.format_exception(raised.value))

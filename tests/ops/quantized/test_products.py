@@ -70,6 +70,29 @@ def test_activations_straight_from_an_epilogue():
     assert_matches(lambda *_: tt.linear(hidden, second), F.linear, hidden.dequantize(), second.dequantize())
 
 
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.parametrize(("block", "step"), [((128, 128), 1), ((16, 128), 1), ((128, 128), 2)], ids=str)
+def test_an_activation_is_dequantised_only_where_the_fp8_tensor_cores_cannot_take_it(arch, block, step):
+    data, w = torch.empty(2, 8, 256, dtype=torch.uint8), tt.quantize(torch.zeros(128, 256), "fp8", block)
+    x = tt.Quantized(data[:, ::step], torch.empty(2, 8, 2)[:, ::step], "fp8", (1, 128))
+    with planning_for(arch) as plans:
+        assert tt.linear(x, w).dtype == BRAIN
+    assert ("dequantize" in kernels_of(plans)) != ((arch, block, step) == ("sm_90", (128, 128), 1))
+
+
+def test_a_batch_of_quantised_activations_under_compile():
+    x, w, bias = tt.quantize(randn(2, 3, 200, dtype=BRAIN), "fp8", (1, 128)), weight("fp8", 24, 200), randn(3, 24)
+    ours = torch.compile(
+        lambda bias: tt.linear(x, w, bias, epilogue=tt.epilogues.silu), backend="aot_eager", fullgraph=True
+    )
+    assert_matches(
+        ours,
+        lambda bias: F.silu(F.linear(x.dequantize().to(bias), w.dequantize().to(bias)) + bias),
+        bias.to(BRAIN).requires_grad_(),
+        roundings=2,
+    )
+
+
 def test_zero_points_and_split_k():
     stored, x = weight("int4", 8, 4200), randn(2, 4200, dtype=BRAIN)
     zero_points = torch.randint_like(stored.scales, -8, 8, dtype=torch.int8)
@@ -106,7 +129,7 @@ def test_other_ways_to_call(way):
 
 @pytest.mark.triton_version
 @pytest.mark.parametrize(
-    ("arch", "rows", "kernels"), [("sm_80", 16, ["portable_gemm"]), ("sm_90", 512, ["dequantize", "hopper_gemm"])]
+    ("arch", "rows", "kernels"), [("sm_80", 16, ["portable_gemm"]), ("sm_90", 1024, ["dequantize", "hopper_gemm"])]
 )
 def test_it_compiles_and_loads_whole_vectors(arch, rows, kernels):
     w = tt.Quantized(torch.empty(512, 64, dtype=torch.int32), torch.empty(512, 4, dtype=BRAIN), "int4", (1, 128))

@@ -46,6 +46,7 @@ class Panel(NamedTuple):
     Tensors have power-of-two sizes, so a tile 192 wide is two panels. In inline PTX it is one, of several blocks, and
     only its `trimmed_width` may be in use. A gated pair of weights is one panel with two descriptors, whose blocks lie
     side by side and so share a wgmma. Of a `gathered` panel, the descriptor gives only the layout in shared memory.
+    A quantised panel has `BlockScales` for each descriptor.
     """
 
     descriptors: tuple[Any, ...]
@@ -54,6 +55,7 @@ class Panel(NamedTuple):
     width: int
     links: tuple[Link, ...] = ()
     gathered: Any = None
+    scales: tuple[Any, ...] = ()
     trimmed_width: Any = None
 
 

@@ -36,15 +36,18 @@ def _main_loop(pipeline: ClusterPipeline, state: PipelineState, k_tiles: gl.tens
     dtype: gl.constexpr = a.blocks.dtype
     k_major: gl.constexpr = (a.panel.k_major, b.panel.k_major)
 
-    pipeline.consumer_wait(state)
-    sums = _zeros(a.panel.width, b.panel.width)
-    sums = ptx.wgmma(sums, (_at(a, first_a, state), _at(b, first_b, state)), dtype, k_major, width, False)
-    for _ in range(1, k_tiles):
-        previous, state = state, state.next()
+    # One loop, neither peeled nor unrolled: where several widths each have two, ptxas often serialises their wgmmas.
+    sums, step = _zeros(a.panel.width, b.panel.width), 0
+    while step < k_tiles:
+        previous = state
+        if step > 0:
+            state = state.next()
         pipeline.consumer_wait(state)
-        sums = ptx.wgmma(sums, (_at(a, first_a, state), _at(b, first_b, state)), dtype, k_major, width, True)
+        sums = ptx.wgmma(sums, (_at(a, first_a, state), _at(b, first_b, state)), dtype, k_major, width)
         sums = ptx.wgmma_wait(1, sums)
-        pipeline.consumer_release(previous)
+        if step > 0:
+            pipeline.consumer_release(previous)
+        step = ptx.opaque(step + 1)
     return sums, state
 
 

@@ -265,7 +265,8 @@ class Storer:
                 slot = ((done * self.chunks + chunk) * len(blocks[0]) + block) % self.staging.slots
                 at = matrix + self.in_memory(row, column + block * width)
                 if self.staging.ragged_rows:
-                    at = ragged_block_at(self.staging.results[0], row, self.stage.extent[-2], at[-1])
+                    end = self.stage.extent[-1 if self.staging.transposed else -2]
+                    at = ragged_block_at(self.staging.results[0], at[-2], end, at[-1])
                 tma.store_wait((self.staging.slots - 1) * count)
                 barrier()
                 for index in gl.static_range(count):

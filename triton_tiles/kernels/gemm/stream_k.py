@@ -14,10 +14,6 @@ from ...runtime.gluon import barrier
 from .schedulers import Partition, PersistentScheduler, WorkTile, make_persistent_scheduler
 from .store_stage import Storer
 
-# A flag is raised by writing this, and lowered by its reader. So no memory holds it between launches, and the flags
-# need no launch to clear them.
-_RAISED = gl.constexpr(0x5D1F_A7C3_9E4B_6281)
-
 
 class StreamK(NamedTuple):
     """After `waves` of whole tiles, each cluster takes a `share` of the steps that are left, at most one tile's.
@@ -31,6 +27,15 @@ class StreamK(NamedTuple):
     partials: Any
     flags: Any
     cluster: int  # without a constant after `whole`, Triton 3.6 would forget those inside it
+
+
+@gluon.jit
+def _raised(flag: gl.tensor) -> gl.tensor:
+    """What a raised flag holds: 64 arbitrary bits, mixed with its address so that no stray copy of them counts.
+
+    Its reader lowers it. So no flag is raised between launches, and new ones need no launch to clear them.
+    """
+    return flag.to(gl.int64) ^ 0x5D1F_A7C3_9E4B_6281
 
 
 @gluon.jit
@@ -82,7 +87,8 @@ class StreamKScheduler:
         for index in gl.static_range(len(sums)):
             gl.store(_partial_pointers(partials + _elements(sums[:index]), sums[index]), sums[index])
         barrier()
-        gl.atomic_xchg(self.stream.flags + gl.program_id(0), _RAISED, sem="release")
+        flag = self.stream.flags + gl.program_id(0)
+        gl.atomic_xchg(flag, _raised(flag), sem="release")
 
     @gluon.jit
     def fixup(self, work: WorkTile, sums: gl.tuple) -> gl.tuple:
@@ -90,8 +96,8 @@ class StreamKScheduler:
         program = gl.program_id(0)
         for _ in range(0, work.k_start // self.whole.tile[2], self.stream.share):
             program -= self.stream.cluster
-            raised = gl.to_tensor(_RAISED)
-            while gl.atomic_cas(self.stream.flags + program, raised, raised * 0, sem="acquire") != raised:
+            flag = self.stream.flags + program
+            while gl.atomic_cas(flag, _raised(flag), ~_raised(flag), sem="acquire") != _raised(flag):
                 pass
             partials = self.stream.partials + program * _elements(sums)
             added: gl.tuple = ()

@@ -29,7 +29,7 @@ def accumulator_layout(columns: int, warps: int, operand: gl.dtype = gl.float16)
 
 
 @gluon.jit
-def _zeros(pipeline: Pipeline) -> gl.tuple:
+def zeros(pipeline: Pipeline) -> gl.tuple:
     """An accumulator for each panel of B."""
     operand: gl.constexpr = pipeline.a.blocks.dtype
     sums: gl.tuple = ()
@@ -45,7 +45,7 @@ def _zeros(pipeline: Pipeline) -> gl.tuple:
 
 
 @gluon.jit
-def _multiply(pipeline: Pipeline, state: PipelineState, sums: gl.tuple, accumulate: gl.constexpr) -> gl.tuple:
+def multiply(pipeline: Pipeline, state: PipelineState, sums: gl.tuple, accumulate: gl.constexpr) -> gl.tuple:
     """Wait for a stage, start one wgmma per panel of B, and return while they run."""
     pipeline.consumer_wait(state)
     a = pipeline.a.operand(state.stage, k_last=True)
@@ -58,10 +58,10 @@ def _multiply(pipeline: Pipeline, state: PipelineState, sums: gl.tuple, accumula
 
 @gluon.jit
 def _start_plain(pipeline: Pipeline, state: PipelineState, work: WorkTile) -> gl.tuple:
-    running = _multiply(pipeline, state, _zeros(pipeline), False)
+    running = multiply(pipeline, state, zeros(pipeline), False)
     for _ in range(1, work.k_tiles):
         previous, state = state, state.next()
-        running = _multiply(pipeline, state, running, True)
+        running = multiply(pipeline, state, running, True)
         warpgroup_mma_wait(len(running), running)  # for all but those just started
         pipeline.consumer_release(previous)
     return running, state
@@ -81,11 +81,11 @@ def _start_promoted(pipeline: Pipeline, state: PipelineState, work: WorkTile) ->
     One warpgroup should add while the other multiplies, so they meet only just after starting a wgmma. Before a
     release, the barrier says that both have read the stage. The others keep the compiler from adding worse ones.
     """
-    total = wait_for_own_wgmma(_multiply(pipeline, state, _zeros(pipeline), False)[0])
+    total = wait_for_own_wgmma(multiply(pipeline, state, zeros(pipeline), False)[0])
     barrier()
     for _ in range(1, work.k_tiles):
         previous, state = state, state.next()
-        running = _multiply(pipeline, state, _zeros(pipeline), False)
+        running = multiply(pipeline, state, zeros(pipeline), False)
         barrier()
         pipeline.consumer_release(previous)
         barrier()
@@ -96,11 +96,11 @@ def _start_promoted(pipeline: Pipeline, state: PipelineState, work: WorkTile) ->
 
 
 @gluon.jit
-def _finish_promoted(pipeline: Pipeline, state: PipelineState, sums: gl.tuple) -> gl.tuple:
+def already_finished(pipeline: Pipeline, state: PipelineState, sums: gl.tuple) -> gl.tuple:
     return sums
 
 
 # The sums stay in the tensor cores' accumulator, and one step's wgmmas run while the next step's are issued.
 PLAIN = Mma(_start_plain, _finish_plain)
 # For fp8, whose wgmma adds with too few bits: each step starts from zero, and is added to the total in fp32.
-PROMOTED = Mma(_start_promoted, _finish_promoted)
+PROMOTED = Mma(_start_promoted, already_finished)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ...epilogues.program import Program
-from ...plans.quantized import Storage
+from ...plans.gemm.quantized import Storage
 
 INPUT = 0  # the place of the branch's input
 

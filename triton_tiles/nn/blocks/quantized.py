@@ -9,7 +9,7 @@ from torch import Tensor
 from ...epilogues.program import Program
 from ...ops.common.op import Call
 from ...ops.quantized.storage import launch_dequantize
-from ...plans.quantized import Storage
+from ...plans.gemm.quantized import Storage
 
 
 class QuantizedWeight(NamedTuple):

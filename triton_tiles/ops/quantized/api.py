@@ -9,7 +9,8 @@ from torch import Tensor
 from ...epilogues import composition
 from ...epilogues.decorator import Epilogue
 from ...epilogues.staged import parse_epilogue
-from ...plans.quantized import Storage
+from ...plans.gemm.quantized import Storage
+from ...plans.quantized import activation_storage
 from ..common import checks
 from ..common.arguments import (
     OPERAND_TYPES,
@@ -17,6 +18,7 @@ from ..common.arguments import (
     Results,
     accumulator_type,
     autocast,
+    autocast_type,
     check_matching_dtype,
     lower_epilogue,
     one_for_each,
@@ -25,7 +27,7 @@ from ..common.arguments import (
 from ..common.call_builder import Viewed, ViewedCall, build_call
 from ..common.entry_point import EntryPoint
 from ..grouped.op import check_bias, grouped_shape
-from .op import quantized_gemm, stand_in
+from .op import dense_input, is_block_fp8, quantized_gemm, stand_in
 from .tensor import Quantized
 
 
@@ -54,11 +56,21 @@ def quantized_product(
         raise ValueError(
             f"a pair must be quantised alike, in one shape, format and block, but these are {first} and {last}"
         )
-    a = dequantized(a)
-    checks.check_tensor("x" if is_weight else "a", a, OPERAND_TYPES)
     settings = (int(first._is_transposed == is_weight), *first._storage)
     stored = [tensor for x in bs for tensor in x._tensors]
+    if offs is None and first.format == "fp8" and _stays_quantized(a):
+        inputs = (a.data.view(torch.float8_e4m3fn), [*stored, a.scales], offs, bias)
+        return _PRODUCT.run(inputs, settings, epilogue, args, out_dtype)
+    a = dequantized(a)
+    checks.check_tensor("x" if is_weight else "a", a, OPERAND_TYPES)
     return _PRODUCT.run((autocast(a), stored, offs, bias), settings, epilogue, args, out_dtype)
+
+
+def _stays_quantized(a: Any) -> bool:
+    """Whether an input is of the kind that the fp8 tensor cores can take, and no autocast asks for another type."""
+    if not isinstance(a, Quantized) or a._is_transposed or a.dtype != torch.bfloat16:
+        return False
+    return tuple(a._storage) == tuple(activation_storage(a._columns)) and autocast_type(a.data) in (None, a.dtype)
 
 
 def _form(x: Quantized) -> tuple[Any, ...]:
@@ -75,6 +87,7 @@ def _check(
     args: Sequence[Argument],
     out_dtype: torch.dtype | None,
 ) -> tuple[Any, ...]:
+    data, a = a, dense_input(a)
     b, count = stand_in(a, stored, settings), len(stored) // Storage(*settings[1:]).tensors
     for tensor in stored:
         checks.check_device("the quantised weight", tensor, a.device)
@@ -99,7 +112,7 @@ def _check(
     if out_dtype is not None:
         checks.check_dtype("out_dtype", out_dtype)
     program, tensors = lower_epilogue(epilogue, args, shape, a.device, accumulator_type(a.dtype), count)
-    return a, stored, offs, biases, list(settings), program, tensors, out_dtype
+    return data, stored, offs, biases, list(settings), program, tensors, out_dtype
 
 
 def _call(
@@ -112,12 +125,13 @@ def _call(
     args: Sequence[Tensor],
     out_dtype: torch.dtype | None,
 ) -> ViewedCall:
-    program = composition.identity(accumulator_type(a.dtype)) if epilogue is None else parse_epilogue(epilogue)
+    dtype = torch.bfloat16 if is_block_fp8(a) else a.dtype
+    program = composition.identity(accumulator_type(dtype)) if epilogue is None else parse_epilogue(epilogue)
     left, biases = Viewed.of(a).unsqueezed(-2) if a.ndim == 1 else Viewed.of(a), [Viewed.of(x) for x in bias]
     operands = [left, *map(Viewed.of, stored), *([] if offs is None else [Viewed.of(offs), *biases])]
     before, new_axes = [("add", biases)] if offs is None else [], [-2] * (a.ndim == 1)
     return build_call(
-        quantized_gemm, operands, settings, program, args, out_dtype or a.dtype, before=before, new_axes=new_axes
+        quantized_gemm, operands, settings, program, args, out_dtype or dtype, before=before, new_axes=new_axes
     )
 
 

@@ -1,15 +1,18 @@
 """The op whose accumulators are products with quantised weights, plain or grouped. The weights have no gradient."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...epilogues.composition import identity, preceded_by
+from ...plans.gemm.quantized import Storage
 from ...plans.job import Job
-from ...plans.quantized import Storage, plan_quantized
+from ...plans.quantized import activation_storage, plan_quantized, quantized_candidates
 from ...runtime.plan import Plan
+from ...tuning.keys import bucket
 from ..common import checks
 from ..common.arguments import OPERAND_TYPES, accumulator_type
 from ..common.op import Call, FusedOp, Needs
@@ -19,10 +22,20 @@ from ..grouped.op import column_sums, grouped_gemm
 from .storage import check_stored
 
 
+def is_block_fp8(a: Tensor) -> bool:
+    """Whether this input is quantised too. Its scales are then the last operand, and it stands for bfloat16."""
+    return a.dtype == torch.float8_e4m3fn
+
+
 def _split(call: Call) -> tuple[list[Sequence[Tensor]], Sequence[Tensor]]:
     """Each weight's tensors, and those that follow: a grouped product's offsets and biases."""
-    size, rest = Storage(*call.settings[1:]).tensors, call.operands[1:]
+    size, rest = Storage(*call.settings[1:]).tensors, call.operands[1 : -1 if is_block_fp8(call.operands[0]) else None]
     return [rest[index * size :][:size] for index in range(call.accumulators)], rest[call.accumulators * size :]
+
+
+def dense_input(a: Tensor) -> Tensor:
+    """A tensor like the dequantised input, for checks that look at no data."""
+    return a.new_empty((), dtype=torch.bfloat16).expand(a.shape) if is_block_fp8(a) else a
 
 
 def stand_in(a: Tensor, stored: Sequence[Tensor], settings: Sequence[int]) -> Tensor:
@@ -34,7 +47,7 @@ def stand_in(a: Tensor, stored: Sequence[Tensor], settings: Sequence[int]) -> Te
 
 def _as_dense(call: Call) -> tuple[FusedOp, Call]:
     """The op and the call that dequantised weights would make."""
-    (weights, rest), a = _split(call), call.operands[0]
+    (weights, rest), a = _split(call), dense_input(call.operands[0])
     bs = [stand_in(a, stored, call.settings) for stored in weights]
     return grouped_gemm if rest else gemm, call._replace(operands=[a, *bs, *rest], settings=())
 
@@ -46,7 +59,10 @@ class QuantizedGemm(FusedOp):
         if len(call.settings) != 1 + len(Storage._fields) or call.accumulators < 1 or not call.operands:
             raise ValueError(f"the settings {call.settings} are not those of a product with quantised weights")
         (weights, rest), a = _split(call), call.operands[0]
-        checks.check_tensor("a", a, OPERAND_TYPES)
+        if is_block_fp8(a) and not rest and a.ndim:
+            check_stored(activation_storage(a.shape[-1]), [a, call.operands[-1]])
+        else:
+            checks.check_tensor("a", a, OPERAND_TYPES)
         shapes = [check_stored(Storage(*call.settings[1:]), stored) for stored in weights]
         if len(shapes[0]) != (3 if rest else 2) or (rest and a.ndim != 2):
             raise ValueError("a quantised weight must be a matrix, or with offsets, one matrix for each group of rows")
@@ -58,14 +74,18 @@ class QuantizedGemm(FusedOp):
         return call.program.in_groups((*a.shape[:-1], Storage(*storage).columns if runs_down else data.shape[-2]))
 
     def plan(self, job: Job, config: Any = None) -> Plan:
-        return plan_quantized(job)
+        return plan_quantized(job, config)
+
+    def candidates(self, job: Job) -> Mapping[str, Any]:
+        return quantized_candidates(job)
 
     def tuning_sizes(self, job: Job) -> Sequence[int]:
-        return ()
+        a, data, *_ = job.operands
+        return [bucket(math.prod(a.shape[:-1])), *data.shape]
 
     def batched(self, call: Call, size: int, batched: Sequence[bool]) -> Call:
-        if any(batched[1:]) or _split(call)[1]:
-            raise NotImplementedError("vmap cannot map over a quantised weight, nor over grouped_mm with offs")
+        if any(batched[1:]) or _split(call)[1] or is_block_fp8(call.operands[0]):
+            raise NotImplementedError("vmap cannot map over a quantised operand, nor over grouped_mm with offs")
         a, *others = call.operands
         return call._replace(operands=[a if batched[0] else a.expand(size, *a.shape), *others])
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ...epilogues.composition import identity
+from ...plans.gemm.quantized import FORMATS, Storage
 from ...plans.job import Job
-from ...plans.quantized import FORMATS, Storage, plan_dequantize
+from ...plans.quantized import plan_dequantize
 from ...plans.strided import ceil_div
 from ...runtime.plan import Plan
 from ..common import checks

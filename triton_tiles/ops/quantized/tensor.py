@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...plans.quantized import FORMATS, Storage
+from ...plans.gemm.quantized import FORMATS, Storage
 from ...plans.strided import ceil_div
 from ..common import checks
 from ..common.arguments import OPERAND_TYPES

@@ -16,6 +16,7 @@ from .problem import Problem, make_problem, widest_group
 from .realignment import is_readable, is_worth_copying, realigned
 from .sm90 import launch_hopper
 from .sm90_config import MOST_BATCH_AXES, HopperConfig
+from .sm90_quantized import obstacle_to_quantized, quantized_configs
 
 _Problem_contra = TypeVar("_Problem_contra", contravariant=True)
 
@@ -51,10 +52,10 @@ class HopperBackend:
         (m, n, k), dtype = problem.mnk, problem.a.dtype
         if any(problem.layouts):
             return Support(False, "an operand is interleaved")
-        if problem.b_loader:
-            return Support(False, f"the weight is {problem.b_loader.name}")
         if device.arch != "sm_90":
             return Support(False, f"the target is {device.arch}")
+        if problem.quantized and (why := obstacle_to_quantized(problem)):
+            return Support(False, why)
         if dtype == torch.float64 or (dtype == torch.float32 and not problem.tf32):
             return Support(False, f"wgmma does not multiply {dtype} at full precision")
         if k == 0 or max(m, n, k) >= 2**31 - 1024 or len(problem.batch) > MOST_BATCH_AXES:
@@ -70,6 +71,8 @@ class HopperBackend:
         return Support(True, "TMA can read every operand")
 
     def candidates(self, device: Device, problem: Problem) -> list[HopperConfig]:
+        if problem.quantized:
+            return quantized_configs(device, problem)
         # The estimates are for the operands as the kernel will find them. These copies go into no plan.
         return ranked_hopper_configs(device, realigned(PlanBuilder(device, 0), problem))
 
@@ -128,10 +131,14 @@ def launch_gemm(builder: PlanBuilder, problem: Problem, config: HopperConfig | P
 def gemm_candidates(job: Job) -> dict[str, HopperConfig | PortableConfig]:
     """The configurations that the tuner may time, by name."""
     problem = make_problem(PlanBuilder(job.device, job.slots), job)
-    if not problem or not problem.multiplies:
+    return candidates_by_name(job.device, problem) if problem else {}
+
+
+def candidates_by_name(device: Device, problem: Problem) -> dict[str, HopperConfig | PortableConfig]:
+    if not problem.multiplies:
         return {}
-    backend, _ = choose_backend(BACKENDS, job.device, problem)
-    return {config.name: config for config in backend.candidates(job.device, problem)}
+    backend, _ = choose_backend(BACKENDS, device, problem)
+    return {config.name: config for config in backend.candidates(device, problem)}
 
 
 def choose_backend(

@@ -7,6 +7,7 @@ import torch
 
 from ...epilogues.primitives import FP8_TYPES
 from ...kernels.gemm import mma
+from ...kernels.gemm.dequantizing import dequantized_b_tiles
 from ...kernels.gemm.loaders import masked_a_tiles, masked_b_tiles
 from ...kernels.gemm.parts import Parts
 from ...kernels.gemm.portable import portable_gemm
@@ -134,9 +135,10 @@ def launch_main_loop(builder: PlanBuilder, problem: Problem, config: PortableCon
     (m, n, k), store, layouts, tile = problem.mnk, problem.store, problem.layouts, config.tile
     # Along an interleaved axis neighbours are adjacent, whatever the stride between groups.
     near_a, near_bs = _within_group(problem.a, layouts[0]), [_within_group(b, layouts[1]) for b in problem.bs]
-    if loader := problem.b_loader:
-        parts, bs = loop.parts._replace(make_b_tiles=loader.make_tiles), loader.operands(len(store.shape) - 2)
-        loop = loop._replace(parts=parts, bs=bs, traits=(*loop.traits, loader.name))
+    if quantized := problem.quantized:
+        bs = tuple(x.matrix(len(store.shape) - 2, problem.a.dtype, quantized.runs_down) for x in quantized.weights)
+        parts = loop.parts._replace(make_b_tiles=dequantized_b_tiles)
+        loop = loop._replace(parts=parts, bs=bs, traits=(*loop.traits, quantized.name))
     with store_stage(builder, store, tile[:2]) as stage:
         arguments = (
             loop.a,

@@ -1,9 +1,9 @@
 """A matrix product as every backend sees it, and split-K, which any of them can use."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -15,6 +15,7 @@ from ..job import Job
 from ..pointwise import launch_pointwise
 from ..store import Store, make_store, plan_empty
 from ..strided import VECTOR_BYTES, Strided, ceil_div, dense_strides, merge_axes
+from .quantized import Quantization
 from .spec import GemmSpec, PackedLayout
 
 
@@ -23,14 +24,6 @@ class Term(NamedTuple):
 
     a: Strided
     bs: tuple[Strided | None, ...]
-
-
-class Loader(NamedTuple):
-    """A loader of the portable kernel, its `operands` for so many batch axes, and a word for the kernel's name."""
-
-    make_tiles: Any
-    operands: Callable[[int], tuple[Any, ...]]
-    name: str
 
 
 class Problem(NamedTuple):
@@ -46,7 +39,7 @@ class Problem(NamedTuple):
     layouts: tuple[PackedLayout | None, PackedLayout | None] = (None, None)
     second_kernel: Store | None = None  # the epilogue, where no tile holds its groups and `store` writes bare sums
     later: tuple[Term, ...] = ()  # only for the Hopper kernel
-    b_loader: Loader | None = None  # `bs` then give only the weights' shapes
+    quantized: Quantization | None = None
 
     def rows(self, start: int, count: int) -> "Problem":
         store = self.store.reshaped(lambda tensor: tensor.narrowed(-2, start, count))

@@ -75,12 +75,16 @@ def _last_corner(problem: Problem, config: HopperConfig) -> tuple[int, ...]:
     """Where the last tile starts along the tile's rows and along its columns.
 
     TMA is slower over a row outside the matrix than over one inside. So the last tile moves back, and writes again
-    what its neighbour writes, unless a reduction would count that twice or an argument may be `out`.
+    what its neighbour writes, unless a reduction would count that twice or an argument may be `out`. In stream-K
+    the two would cut K in different places, and so race to store sums that are rounded differently.
     """
     starts, axes = [], (-1, -2) if config.swapped else (-2, -1)
     for ((operand, *_), *_), axis, tile in zip(sides(problem, config), axes, config.used_tile(problem), strict=True):
         size, step = operand.shape[-2], _CORNER_STEP if operand.suits_tma else CACHE_LINE_BYTES // 2
-        moves = not problem.in_place and all(result.strides[axis] for result in problem.store.results)
+        moves = not (problem.in_place or config.stream_k) and all(
+            result.strides[axis] for result in problem.store.results
+        )
         start = (size - 1) // tile * tile
+        moves &= not (problem.quantized and axis == -1)  # it would straddle two blocks of scales
         starts.append(min(start, max(ceil_div(size - tile, step) * step, 0)) if moves else start)
     return tuple(starts)

@@ -3,8 +3,10 @@
 from typing import Any, NamedTuple
 
 from ...kernels.gemm import ptx_wgmma, wgmma
+from ...kernels.gemm.block_scaled import BLOCK_SCALED
 from ...kernels.gemm.cluster_pipeline import make_cluster_pipeline
 from ...kernels.gemm.loaders import chained_a_tiles, chained_b_tiles, tma_a_tiles, tma_b_tiles
+from ...kernels.gemm.mixed_input import MIXED_INPUT, packed_a_tiles
 from ...kernels.gemm.parts import Parts
 from ...kernels.gemm.pipeline import Panel, Schedule, make_pipeline
 from ...kernels.gemm.sm90 import hopper_gemm
@@ -71,18 +73,20 @@ def launch_hopper(builder: PlanBuilder, problem: Problem, config: HopperConfig, 
 
 def obstacle(problem: Problem, config: HopperConfig) -> str | None:
     """Why a configuration cannot run a problem, if it cannot."""
-    across, store = sides(problem, config)[1], problem.store
+    across = sides(problem, config)[1]
     step = 8 if trimmed_width(problem, config) else 32 if is_k_major(across) else 64
     is_trimmable = len(across[0]) == 1 or (len(config.panel_widths) == 1 and config.columns >= 2 * step)
     rules = {
         "a swapped tile has each group of columns spread over several warps": config.swapped
-        and (store.group > 1 or any(x.grouping for x in store.tensors)),
+        and problem.store.has_groups,
         "a swapped pair of weights needs 16 rows of each for every warp": config.swapped
         and config.tile(problem)[0] < 16 * config.consumer_warps,
         "inline PTX needs Triton 3.9": config.inline_ptx and not ptx.AVAILABLE,
         "inline PTX multiplies only 16-bit types": config.inline_ptx and problem.a.dtype.itemsize != 2,
         f"these operands do not make a wgmma of {config.columns} columns": config.inline_ptx
         and (config.columns % step or not is_trimmable),
+        "a quantised product takes one panel, no inline PTX, and is swapped if it dequantises": problem.quantized
+        and (len(config.panel_widths) > 1 or config.inline_ptx or config.swapped != problem.quantized.is_mixed),
         "multicast needs inline PTX": config.multicast and not config.inline_ptx,
         "a tile repeated to fill a cluster would add twice in place": problem.in_place
         and ceil_div(config.extent(problem)[0], config.tile(problem)[0]) % config.cluster,
@@ -92,11 +96,25 @@ def obstacle(problem: Problem, config: HopperConfig) -> str | None:
     return next(filter(rules.get, rules), None)
 
 
+def _with_quantized_parts(loop: MainLoop, problem: Problem) -> MainLoop:
+    """The main loop with its operands' scales, and with the weights' stored bytes in place of any stand-ins."""
+    assert problem.quantized is not None
+    (weights, _, activation), axes = problem.quantized, len(problem.batch)
+    scales, traits = tuple(x.block_scales(axes) for x in weights), (*loop.traits, problem.quantized.name)
+    if activation:
+        a, b = loop.a._replace(scales=(activation.block_scales(axes),)), loop.bs[0]._replace(scales=scales)
+        return loop._replace(parts=loop.parts._replace(mma=BLOCK_SCALED), a=a, bs=(b,), traits=traits)
+    rows, depth = loop.a.descriptors[0].block[-2:]
+    descriptors = tuple(x.batched(axes)[0].descriptor(rows, depth * x.bits // 8) for x in weights)
+    parts = loop.parts._replace(make_a_tiles=packed_a_tiles, mma=MIXED_INPUT)
+    return loop._replace(parts=parts, a=loop.a._replace(descriptors=descriptors, scales=scales), traits=traits)
+
+
 def launch_main_loop(builder: PlanBuilder, problem: Problem, config: HopperConfig, loop: MainLoop, why: str) -> None:
     """Give a main loop its store stage and its shared memory, and launch the kernel."""
     tile, store = config.tile(problem), problem.store.reshaped(Strided.transposed) if config.swapped else problem.store
-    stage_bytes = (config.rows + config.compiled_columns) * config.step_bytes(problem)
-    memory = divide_memory(builder.device.shared_bytes, store, config, tile, stage_bytes)
+    loop = _with_quantized_parts(loop, problem) if problem.quantized else loop
+    memory = divide_memory(builder.device.shared_bytes, store, config, tile, config.stage_bytes(problem))
     store, staging = staged(store, memory, config, tile, loop.ragged_rows, loop.bs[0].trimmed_width)
     # All of a cluster's warps must meet at the start, and a producer of one warp would leave three with no code.
     producer_warps = 4 if config.multicast or any(panel.gathered for panel in (loop.a, *loop.bs)) else 1

@@ -101,10 +101,18 @@ class HopperConfig(NamedTuple):
         (m, n), (rows, columns) = self.extent(problem), self.used_tile(problem)
         return math.prod(problem.batch) * ceil_div(m, rows * self.cluster) * self.cluster * ceil_div(n, columns)
 
+    def stage_bytes(self, problem: Problem) -> int:
+        step, quantized = self.step_bytes(problem), problem.quantized
+        row_bytes = step * quantized.weights[0].bits // 16 if quantized and quantized.is_mixed else step
+        return self.rows * row_bytes + self.compiled_columns * step
+
     def step_bytes(self, problem: Problem) -> int:
-        """How far one step goes along K."""
+        """How far one step goes along K, in bytes of `a`."""
+        if problem.quantized and problem.quantized.is_mixed:  # a lane holds a step of its rows' weights in registers
+            weight_bytes = 128 if self.rows <= 16 * self.consumer_warps and self.columns <= 64 else 64
+            return weight_bytes * 16 // problem.quantized.weights[0].bits
         # Blocks lie side by side as one only if each is a single swizzle deep.
-        if len(problem.bs) > 1 or self.inline_ptx:
+        if len(problem.bs) > 1 or self.inline_ptx or problem.quantized:
             return 128
         if problem.promotes:  # each step ends in a stall, so go as deep as the results' precision allows
             return 256 if problem.store.program.is_coarse and self.columns <= 128 else 128

@@ -109,9 +109,12 @@ class GroupedProblem(NamedTuple):
 
 
 def launch_table(
-    builder: PlanBuilder, problem: GroupedProblem, tile: tuple[int, int, int], wave: int = 1
+    builder: PlanBuilder, problem: GroupedProblem, tile: tuple[int, int, int], wave: int = 1, swapped: bool = False
 ) -> tuple[WorkTable, Store]:
-    """List the work tiles, of which `wave` run at a time. Returns the table, and the store with the biases in it."""
+    """List the work tiles, of which `wave` run at a time. Returns the table, and the store with the biases in it.
+
+    A kernel whose operands are `swapped` gets the table of the transposed product. Its ragged axis must be M.
+    """
     (a, bs, *_), groups, (m, n, k) = problem.product, problem.groups, problem.product.mnk
     entries = builder.workspace((1 + problem.most_tiles(tile), ENTRY_SIZE.value), torch.int32)
     if max(m, n, k) >= _LONGEST_AXIS or entries.needs_64_bits:
@@ -120,6 +123,8 @@ def launch_table(
         )
     depth = extent(k, [(a, -1), *((b, -2) for b in bs)])
     table = WorkTable(entries.pointer(), Int(groups.number), (Int(m), Int(n), depth), groups.axis)
+    if swapped:
+        table, tile = table._replace(mnk=(Int(n), Int(m), depth), ragged_axis=N), (tile[N], tile[M], tile[K])
     arguments = (groups.offsets.view((0,)), table, Int(wave), tile[:2], power_of_two(groups.number + 1, 128, 2**31))
     why = f"the work tiles of {groups.number} groups, from their offsets"
     builder.launch(list_work_tiles, groups.number + groups.has_rest, arguments, why, num_warps=4, **builder.overlap)

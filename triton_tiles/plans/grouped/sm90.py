@@ -15,6 +15,7 @@ from ..gemm.panels import make_panels
 from ..gemm.realignment import copied, is_readable, is_worth_copying
 from ..gemm.sm90 import MainLoop, launch_main_loop
 from ..gemm.sm90_config import HopperConfig
+from ..gemm.sm90_quantized import obstacle_to_quantized, quantized_tiles
 from ..strided import VECTOR_BYTES, Strided
 from .problem import GroupedProblem, K, M, N, launch_table
 
@@ -31,10 +32,10 @@ class GroupedHopperBackend:
 
     def supports(self, device: Device, problem: GroupedProblem) -> Support:
         sizes, dtype = problem.product.mnk, problem.product.a.dtype
-        if loader := problem.product.b_loader:
-            return Support(False, f"the weights are {loader.name}")
         if device.arch != "sm_90":
             return Support(False, f"the target is {device.arch}")
+        if problem.product.quantized and (why := obstacle_to_quantized(problem.product)):
+            return Support(False, why)
         if dtype.itemsize != 2:
             return Support(False, f"the Hopper kernel takes groups in 16-bit types, and these are {dtype}")
         if sizes[K] < 2:
@@ -50,6 +51,8 @@ class GroupedHopperBackend:
 
     def candidates(self, device: Device, problem: GroupedProblem) -> list[HopperConfig]:
         store, sizes = problem.product.store, problem.mean_mnk
+        if problem.product.quantized:  # a group that outgrows the tile has its weight dequantised again
+            return quantized_tiles(problem.product, 2 * sizes[M])
         if sizes[M] <= _FEW_ROWS:
             best = _MEDIUM
         elif problem.has_heavy_epilogue:  # only this tile has room to stage its arguments
@@ -65,8 +68,10 @@ class GroupedHopperBackend:
         (a,), bs = (_readable(builder, problem, side) for side in "ab")
         product = problem.product._replace(a=a, bs=tuple(b.transposed() for b in bs))
         problem, axis, tile = problem._replace(product=product), problem.groups.axis, config.tile(product)
+        if config.swapped:
+            tile = tile[N], tile[M], tile[K]
         programs = min(problem.most_tiles(tile), builder.device.multiprocessors)
-        table, store = launch_table(builder, problem, tile, programs)
+        table, store = launch_table(builder, problem, tile, programs, config.swapped)
         # TMA cuts a block off only along an axis that is not the contiguous one, so it stores only whole columns.
         if axis == N:
             store = store.reshaped(lambda x: x._replace(alignment=min(x.alignment, x.dtype.itemsize)))

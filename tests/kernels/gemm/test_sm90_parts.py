@@ -1,0 +1,104 @@
+"""Swapped tiles, wgmma in inline PTX, multicast and stream-K, alone and together, on outputs that start as NaN."""
+
+import pytest
+import torch
+
+import triton_tiles as tt
+from tests.kernels.gemm import test_chained as chained
+from tests.kernels.gemm.test_sm90 import operand, run, statistics
+from tests.support import HAS_GPU, assert_accurate, configured, laid_out, quarters, randn
+from triton_tiles.plans.gemm.sm90_config import HopperConfig
+from triton_tiles.runtime import ptx
+
+pytestmark = pytest.mark.hopper
+
+MULTICAST = {"inline_ptx": True, "multicast": True}
+# Ragged along every axis. On a GPU it has several tiles for each multiprocessor, and a last wave that is partial.
+M, N, K = (2184, 2312, 648) if HAS_GPU else (296, 392, 328)
+
+
+def needing(config, *others):
+    skip = pytest.mark.skipif(config.inline_ptx and not ptx.AVAILABLE, reason="needs Triton 3.9")
+    return pytest.param(config, *others, id=", ".join([config.name, *map(str, others)]), marks=skip)
+
+
+ANY_LAYOUT = [
+    HopperConfig(128, 128, swapped=True),
+    HopperConfig(128, 256, stream_k=True),
+    HopperConfig(128, 192, inline_ptx=True),
+    HopperConfig(128, 256, **MULTICAST),
+    HopperConfig(128, 128, consumers=2, **MULTICAST),
+]
+TRIMMED = [
+    HopperConfig(128, 104, swapped=True, splits=2, inline_ptx=True),
+    HopperConfig(256, 152, swapped=True, stream_k=True, **MULTICAST),
+]
+EACH_CONFIG = pytest.mark.parametrize("config", [*map(needing, ANY_LAYOUT + TRIMMED)])
+
+
+@pytest.mark.parametrize(
+    ("config", "layouts"),
+    [needing(x, layouts) for x in ANY_LAYOUT for layouts in ("nt", "tn")] + [needing(x, "nn") for x in TRIMMED],
+)
+def test_ragged(config, layouts):
+    for m, n, k in [(M, N, K), (8, 8, 8)]:
+        a, b = operand(layouts[0], m, k), operand(layouts[1], k, n)
+        assert torch.equal(run(config._replace(splits=1), a, b), (a.double() @ b.double()).bfloat16()), (m, n, k)
+
+
+@pytest.mark.parametrize("config", [needing(HopperConfig(128, 96, swapped=True, **MULTICAST))])
+def test_every_width_of_one_kernel(config):
+    a, b = operand("n", M + 3, K), operand("t", K, N)
+    for columns in (72, 80, 88, 96):
+        assert torch.equal(run(config._replace(columns=columns), a, b), (a.double() @ b.double()).bfloat16()), columns
+
+
+@EACH_CONFIG
+def test_arguments_and_reductions(config):
+    a, b, args = operand("n", M + 3, K), operand("t", K, N), (quarters(N), operand("n", M + 3, N))
+    y, sums, peaks = statistics(a.double() @ b.double(), *args)
+    found = run(config, a, b, epilogue=statistics, args=args)
+    torch.testing.assert_close(found, (y.bfloat16(), sums.float(), peaks.float()), rtol=0, atol=0)
+
+
+@EACH_CONFIG
+def test_broadcast_batches_with_an_odd_width(config):
+    a, b = quarters(2, 1, 201, 136, dtype=torch.float16), laid_out("t", quarters(2, 136, 267, dtype=torch.float16))
+    assert torch.equal(run(config, a, b), (a.double() @ b.double()).half())
+
+
+@EACH_CONFIG
+def test_in_place(config):
+    a, b, c = operand("n", 504, K), operand("t", K, 504), operand("n", 504, 504)
+    expected = (c.double() + a.double() @ b.double()).bfloat16()
+    with configured(config):
+        assert torch.equal(tt.addmm(c, a, b, out=c), expected)
+
+
+@pytest.mark.parametrize("layout", "nt")
+@pytest.mark.parametrize("config", [*map(needing, [HopperConfig(256, 64, swapped=True), TRIMMED[1], ANY_LAYOUT[3]])])
+def test_gated_pair(config, layout):
+    epilogue = tt.epilogue(lambda gate, up: gate.relu() - 2 * up)
+    a, gate, up = operand("n", M, K), operand(layout, K, N), operand(layout, K, N)
+    expected = epilogue(a.double() @ gate.double(), a.double() @ up.double())
+    assert torch.equal(run(config, a, (gate, up), epilogue=epilogue), expected.bfloat16())
+
+
+@pytest.mark.parametrize("config", [*map(needing, [ANY_LAYOUT[3], TRIMMED[1]])])
+def test_chained(config):
+    chained.a_pair_with_terms_of_its_own(config)
+
+
+@pytest.mark.parametrize("m", [1, 13])
+def test_few_tokens(m):
+    a, b = operand("n", m, K), operand("t", K, N)
+    assert torch.equal(run(HopperConfig(64, 16, swapped=True), a, b), (a.double() @ b.double()).bfloat16())
+
+
+def test_stream_k_repeats_to_the_bit_on_workspaces_that_it_used_before():
+    a, b = randn(200, 2048, dtype=torch.bfloat16), randn(2048, 264, dtype=torch.bfloat16)
+    first = run(ANY_LAYOUT[1], a, b)
+    assert_accurate(first, a.double() @ b.double(), a @ b)
+    with configured(ANY_LAYOUT[1], poisons=False):
+        for sign in (1, -1, 1, -1):
+            assert torch.equal(tt.matmul(sign * a, b), sign * first)

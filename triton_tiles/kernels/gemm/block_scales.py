@@ -1,0 +1,37 @@
+"""The scales of a quantised panel. Consumers load them straight into registers, a step before their use.
+
+TMA would need rows of 16 bytes, and a step has only a scale or a few for each row.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ...language import View
+from ...language.view import pointers_at
+from ...runtime.frontend import is_tensor
+
+
+class BlockScales(NamedTuple):
+    """One of the `scales` for each `block` of an operand in some `format`, whose K runs along its rows.
+
+    `blocks` counts them, down and across. There are no `zero_points` if their view holds the number 0.
+    """
+
+    scales: View
+    zero_points: View
+    blocks: tuple[Any, Any]
+    block: tuple[Any, int]
+    format: int
+
+
+@gluon.jit
+def load_blocks(of: BlockScales, view: View, batch: gl.tuple, rows: gl.tensor, block_columns: gl.tensor) -> gl.tensor:
+    """As they are stored, since converting them would wait for the load. Outside the operand they are zero."""
+    if is_tensor(view.pointer):
+        block_rows = rows // of.block[0]
+        inside = (block_rows < of.blocks[0]) & (block_columns < of.blocks[1])
+        return gl.load(pointers_at(view, batch + (block_rows, block_columns)), inside, 0)
+    else:
+        return gl.to_tensor(0)

@@ -1,0 +1,186 @@
+"""The loader and the MMA part for quantised weights times 16-bit tokens. The operands are swapped.
+
+The weights reach shared memory as they are stored, and are dequantised into the registers that wgmma takes A from. Of
+each eight elements along K it gives two to each lane of a quad. So all four load that word, and each picks its pair.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
+
+from ...language import math
+from ...language.formats import FP8, INT4, MXFP4, decode, decode_scales
+from ...runtime.frontend import length
+from ...runtime.gluon import barrier, reinterpret, wait_for_own_wgmma
+from .block_scales import BlockScales, load_blocks
+from .loaders import TmaTileIterator
+from .pipeline import PanelBuffer, Pipeline, PipelineState
+from .schedulers import WorkTile
+from .wgmma import Mma, accumulator_layout, already_finished
+
+_WORD = gl.constexpr(8)  # elements
+_PIECE = gl.constexpr(64)  # elements along K. One piece is dequantised while the one before is multiplied.
+
+
+@gluon.jit
+def packed_a_tiles(a: PanelBuffer, work: WorkTile) -> TmaTileIterator:
+    """Its descriptors count bytes."""
+    k = work.k_start if a.panel.scales[0].format == FP8 else work.k_start // 2
+    return TmaTileIterator(a, work.operand_batch, work.row, k, work.k_tiles)
+
+
+@gluon.constexpr_function
+def _layout(shape: tuple, warps: int) -> gl.DistributedLinearLayout:
+    """The rows lie as in an accumulator, and a lane holds the whole of its rows. A third axis lies across a quad."""
+    sizes = [int(size) for size in shape]
+
+    def bases(axis: int, start: int, end: int) -> list:
+        steps = [1 << bit for bit in range(9) if start <= 1 << bit < end]
+        return [[step * (each == axis) for each in range(len(sizes))] for step in steps]
+
+    registers = bases(1, 1, sizes[1]) + bases(0, 8, 16) + bases(0, 16 * warps, sizes[0])
+    return gl.DistributedLinearLayout(registers, bases(2, 1, 4) + bases(0, 1, 8), bases(0, 16, 16 * warps), [], sizes)
+
+
+@gluon.constexpr_function
+def _run(block: int, depth: int) -> int:
+    """How many elements along K surely share a scale."""
+    return min(block & -block, depth)
+
+
+@gluon.jit
+def _load_scales(of: BlockScales, work: WorkTile, k: gl.tensor, rows: gl.constexpr, depth: gl.constexpr) -> gl.tuple:
+    """The scales and the zero points of one step."""
+    run: gl.constexpr = _run(of.block[1], depth)
+    layout: gl.constexpr = _layout((rows, depth // run), gl.num_warps())
+    each_row = work.row + gl.arange(0, rows, gl.SliceLayout(1, layout))[:, None]
+    runs = k // depth * (depth // run) + gl.arange(0, depth // run, gl.SliceLayout(0, layout))[None, :]
+    columns = runs if run == of.block[1] else runs // (of.block[1] // run)
+    scales = load_blocks(of, of.scales, work.operand_batch, each_row, columns)
+    return scales, load_blocks(of, of.zero_points, work.operand_batch, each_row, columns)
+
+
+@gluon.jit
+def _pieces(x: gl.tensor, count: gl.constexpr) -> gl.tuple:
+    """Cut (rows, n) into `count` pieces with an element for each word, by repeating where there are too few."""
+    if len(x.shape) == 0:
+        return (x,) * count
+    elif x.shape[1] < count * _PIECE // _WORD:
+        return _pieces(gl.join(x, x).reshape(x.shape[0], 2 * x.shape[1]), count)
+    elif count > 1:
+        left, right = x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
+        return _pieces(left, count // 2) + _pieces(right, count // 2)
+    else:
+        layout: gl.constexpr = gl.SliceLayout(2, _layout((x.shape[0], x.shape[1], 4), gl.num_warps()))
+        return (gl.convert_layout(x, layout, assert_trivial=True)[:, :, None],)
+
+
+@gluon.jit
+def _twice(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """A number of a 16-bit type in both halves of a register. A byte is an exponent, as for `decode_scales`."""
+    if x.dtype == gl.uint8:
+        bits = gl.maximum(x.to(gl.int32) * 0x00800080, 0x00400040)
+        return gl.inline_asm_elementwise(
+            "fma.rn.bf16x2 $0, $1, $2, $1;", "=r,r,r", (bits, 0), gl.int32, True, 1
+        )  # Inf to NaN
+    else:
+        return math.convert(x, dtype).to(gl.uint16, bitcast=True).to(gl.int32) * 0x10001
+
+
+@gluon.constexpr_function
+def _pair_of(dtype: gl.dtype) -> tuple:
+    """Triton 3.6 cannot take a tuple of types that a kernel has made."""
+    return dtype, dtype
+
+
+@gluon.constexpr_function
+def _on_nibbles(format: int, dtype: gl.dtype) -> str:
+    """PTX that dequantises the byte that `$3` selects from the word `$2`, with the scale `$4`."""
+    kind = "bf16x2" if dtype.is_bf16() else "f16x2"
+    if format == INT4:  # under the exponent `$5`, a nibble is a float that exceeds its value by `$6`
+        decoding = f"lop3.b32 pair, pair, 0x000F000F, $5, 0xEA; sub.rn.{kind} pair, pair, $6;"
+    else:  # the sign and the other three bits move to bf16's places, and a product by `$5` mends the exponent
+        decoding = """
+            and.b32 pair, pair, 0x000F000F; mul.lo.u32 pair, pair, 0x1040; and.b32 pair, pair, 0x81C081C0;
+            mul.rn.bf16x2 pair, pair, $5;"""
+    return f"""{{
+        .reg .b32 pair;
+        prmt.b32 pair, $2, 0, $3; mul.lo.u32 pair, pair, 0x1001; // a nibble in the low bits of each half
+        {decoding}
+        mul.rn.{kind} pair, pair, $4; mov.b32 {{$0, $1}}, pair;
+    }}"""
+
+
+@gluon.jit
+def _dequantized_pairs(
+    words: gl.tensor, scales: gl.tensor, zero_points: gl.tensor, format: gl.constexpr, dtype: gl.constexpr
+) -> gl.tuple:
+    """Each lane's two elements of each word. Where it rounds alike, the arithmetic is in 16 bits, on both at once."""
+    layout: gl.constexpr = words.type.layout
+    lane = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, layout)))[None, :][:, None, :]
+    in_16_bits: gl.constexpr = (format == INT4 and scales.dtype == dtype) or (
+        format == MXFP4 and scales.dtype == gl.uint8 and dtype == gl.bfloat16 and len(zero_points.shape) == 0
+    )
+    if in_16_bits:
+        whole: gl.constexpr = 2.0**dtype.fp_mantissa_width  # from here on, the lowest bit counts ones
+        constant = _twice(gl.to_tensor(whole if format == INT4 else 2.0**126), dtype)
+        offset = _twice(zero_points.to(gl.float32) + whole + 8, dtype)
+        operands = (words, lane + 0x4440, _twice(scales, dtype), constant, offset)
+        return gl.inline_asm_elementwise(
+            _on_nibbles(format, dtype), "=h,=h,r,r,r,r,r", operands, _pair_of(dtype), True, 1
+        )
+    else:
+        if format == FP8:
+            text: gl.constexpr = "{ .reg .b32 pair; cvt.rn.f16x2.e4m3x2 pair, $2; mov.b32 {$0, $1}, pair; }"
+            codes = (words >> 16 * lane).to(gl.int16)
+            pair = gl.inline_asm_elementwise(text, "=h,=h,h", (codes,), _pair_of(gl.float16), True, 1)
+        else:
+            pair = (decode(words >> 8 * lane & 15, format), decode(words >> 8 * lane + 4 & 15, format))
+        return [math.convert((x.to(gl.float32) - zero_points) * decode_scales(scales), dtype) for x in pair]
+
+
+@gluon.jit
+def _multiply(
+    pipeline: Pipeline, state: PipelineState, weight: gl.constexpr, scales: gl.tuple, sums: gl.tensor
+) -> gl.tensor:
+    """Start the wgmmas of one weight in one stage."""
+    a, b = pipeline.a.blocks, pipeline.bs[0].operand(state.stage, k_last=False)
+    format: gl.constexpr = pipeline.a.panel.scales[weight].format
+    word: gl.constexpr = gl.int64 if format == FP8 else gl.int32
+    shape: gl.constexpr = (a.shape[0], a.shape[-2], b.shape[0] // _WORD)
+    stored = reinterpret(a, word, shape, gl.NVMMASharedLayout(a.layout.swizzle_byte_width, word.primitive_bitwidth))
+    block = stored.index(state.stage * pipeline.a.blocks_per_stage + weight)
+    count: gl.constexpr = b.shape[0] // _PIECE
+    words = _pieces(block.load(_layout((shape[1], shape[2]), gl.num_warps())), count)
+    factors, zero_points = _pieces(scales[0], count), _pieces(scales[1], count)
+    layout: gl.constexpr = gl.DotOperandLayout(0, sums.type.layout, 2)
+    for piece in gl.static_range(count):
+        pairs = _dequantized_pairs(words[piece], factors[piece], zero_points[piece], format, b.dtype)
+        values = gl.convert_layout(gl.join(*pairs).reshape(shape[1], _PIECE), layout, assert_trivial=True)
+        sums = warpgroup_mma(values, b.slice(piece * _PIECE, _PIECE), sums, is_async=True)
+    return sums
+
+
+@gluon.jit
+def _start(pipeline: Pipeline, state: PipelineState, work: WorkTile) -> gl.tuple:
+    a, tokens = pipeline.a, pipeline.bs[0]
+    rows: gl.constexpr = a.blocks.shape[-2]
+    depth: gl.constexpr = tokens.blocks.shape[-1]
+    layout: gl.constexpr = accumulator_layout(tokens.panel.width, gl.num_warps())
+    sums = [gl.zeros((rows, tokens.panel.width), gl.float32, layout) for _ in a.panel.scales]
+    upcoming = [_load_scales(each, work, work.k_start, rows, depth) for each in a.panel.scales]
+    for step in range(work.k_tiles):
+        scales = upcoming
+        upcoming = [_load_scales(each, work, work.k_start + (step + 1) * depth, rows, depth) for each in a.panel.scales]
+        pipeline.consumer_wait(state)
+        running: gl.tuple = ()
+        for weight in gl.static_range(length(a.panel.scales)):
+            running += (_multiply(pipeline, state, weight, scales[weight], sums[weight]),)
+        sums = [wait_for_own_wgmma(product) for product in running]
+        barrier()  # every warp has read the stage
+        pipeline.consumer_release(state)
+        state = state.next()
+    return sums, state
+
+
+MIXED_INPUT = Mma(_start, already_finished)
