@@ -14,11 +14,12 @@ from bench.tuning import SUFFIX
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 BEGIN, END = "<!-- results: made by python -m bench.docs -->", "<!-- end of results -->"
+_NO_SUITES = ("lanes", "cost-model")  # checks of the lane models, and the timings that the cost model is fitted to
 
 
 def result_files(directory: Path) -> list[Path]:
-    """The complete results of suites. lanes.json holds checks, and a shape of the user's own is no suite."""
-    files = [path for path in directory.glob("*.json") if path.suffixes == [".json"] and path.stem != "lanes"]
+    """The complete results of suites. A shape of the user's own is no suite."""
+    files = [path for path in directory.glob("*.json") if path.suffixes == [".json"] and path.stem not in _NO_SUITES]
     return sorted([path for path in files if not SHAPE.match(path.stem)], key=lambda path: path.stem)
 
 

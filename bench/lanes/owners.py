@@ -16,6 +16,7 @@ from triton_tiles.plans.gemm.portable import PortableConfig
 from triton_tiles.plans.gemm.sm90_config import HopperConfig
 from triton_tiles.plans.job import Job
 from triton_tiles.plans.strided import Strided
+from triton_tiles.runtime import ptx
 from triton_tiles.runtime.compiler import Variant
 from triton_tiles.runtime.device import Device, describe_device
 from triton_tiles.runtime.listings import placements
@@ -67,7 +68,12 @@ HOPPER = {
     # With more tiles than multiprocessors, the second consumer has work too.
     "Hopper, 128×128, ping-pong": Gemm((1528, 1784, 136), torch.bfloat16, "rc", HopperConfig(128, 128, consumers=2)),
     "Hopper, 64×128": Gemm((184, 248, 136), torch.float16, "rr", HopperConfig(64, 128)),
+    "Hopper, 128×64, swapped": Gemm((184, 376, 136), torch.bfloat16, "rc", HopperConfig(128, 64, swapped=True)),
 }
+if ptx.AVAILABLE:
+    HOPPER["Hopper, 256×88, swapped, multicast"] = Gemm(
+        (261, 504, 136), torch.bfloat16, "rr", HopperConfig(256, 88, swapped=True, inline_ptx=True, multicast=True)
+    )
 CASES = PORTABLE | HOPPER
 
 
@@ -121,6 +127,8 @@ def check_accumulators(name: str) -> Figures:
     probes.run(probe, buffers)
     product, threads = np.divmod(buffers[-1].cpu().numpy().astype(np.int64), probes.THREAD_LIMIT)
     model = model_for(original, "accumulator")
+    if getattr(CASES[name].config, "swapped", False):
+        threads = threads.T
     # A warp-specialised kernel may have several consumers, each of which the model describes.
     consumers, threads = (0, threads) if CASES[name].portable else np.divmod(threads, model.threads)
     parts = {

@@ -8,9 +8,11 @@ import triton.language as tl
 from rich.console import Console
 
 import triton_tiles as tt
-from tests.support import kernels_of, recording
+from tests.support import configured, kernels_of, recording
 from triton_tiles import lanes
 from triton_tiles.inspection import probes
+from triton_tiles.plans.gemm.sm90_config import HopperConfig
+from triton_tiles.runtime import ptx
 from triton_tiles.runtime.device import TARGETS
 from triton_tiles.runtime.plan import Launch, Pointer
 
@@ -104,6 +106,22 @@ def test_an_expert_layer_shows_its_gathered_rows_and_ragged_blocks():
     assert up.transfers[-1] == "staging: 4096×256 bfloat16 in blocks of 128×32, cut off at each group's end"
     assert [tiling.extent for tiling in of_down.tiling] == [512, 256, 4096]
     assert any(layout.shape == (128, 64) and layout.cutlass for layout in up.layouts)
+
+
+def test_a_swapped_tile_is_shown_along_the_products_own_axes():
+    weight = tt.Quantized(meta(1000, 128).int(), meta(1000, 8), "int4", (1, 128))
+    report = tt.explain(tt.linear, meta(20, 1024), weight).launches[0]
+    assert report.tiling == (("m", 20, 32), ("n", 1000, 128), ("k", 1024, 256))
+    assert [x.model.tile for x in report.layouts if x.role == "accumulator"] == [(128, 32)]
+
+
+@pytest.mark.triton_version
+@pytest.mark.skipif(not ptx.AVAILABLE, reason="needs Triton 3.9")
+def test_a_tile_in_inline_ptx_shows_its_trimmed_width_and_its_accumulators():
+    with configured(HopperConfig(128, 88, swapped=True, inline_ptx=True, multicast=True)):
+        report = tt.explain(tt.linear, meta(300, 512), meta(1000, 512)).launches[0]
+    assert report.tiling == (("m", 300, 88), ("n", 1000, 128), ("k", 512, 64))
+    assert [x.model.tile for x in report.layouts if x.role == "accumulator"] == [(128, 64), (128, 32)]
 
 
 def test_repeated_launches_are_listed_all_and_shown_once():

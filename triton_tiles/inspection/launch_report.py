@@ -86,14 +86,18 @@ def _take_tiling(settings: dict[str, Any], arguments: dict[str, Any]) -> tuple[T
     """If there is a `tile` of `m`, `n` and perhaps `k`, move them out of the settings."""
     name = next((name for name in settings if name.rpartition(".")[2] == "tile"), "")
     extents = {axis: settings[axis] for axis in "mnk" if axis in settings}
-    for panel in arguments.values():
-        if isinstance(panel, Panel):  # with TMA, only a descriptor knows K
-            extents.setdefault("k", _matrices(panel.descriptors[0])[-1 if panel.k_major else -2])
+    if isinstance(a := arguments.get("a"), Panel):  # with TMA, only a descriptor knows K. A quantised one counts bytes.
+        panel = arguments["b_panels"][0] if a.scales else a
+        extents["k"] = _matrices(panel.descriptors[0])[-1 if panel.k_major else -2]
     if not isinstance(tile := settings.get(name), tuple) or len(tile) != len(extents):
         return ()
     for taken in (name, "result extent", *extents):
         settings.pop(taken, None)
-    return tuple(Tiling(axis, size, step) for (axis, size), step in zip(extents.items(), tile, strict=True))
+    sizes = list(zip(extents.values(), tile, strict=True))
+    if isinstance(a, Panel) and arguments["staging"].transposed:  # the kernel's m and n are the product's n and m
+        width = arguments["staging"].trimmed_width
+        sizes[:2] = (sizes[1][0], width.value if width else tile[1]), sizes[0]
+    return tuple(Tiling(axis, *each) for axis, each in zip(extents, sizes, strict=True))
 
 
 def _lane_tiling(settings: dict[str, Any]) -> tuple[Tiling, ...]:

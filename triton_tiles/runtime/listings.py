@@ -11,6 +11,7 @@ _ROLES = {
     "ttg.async_copy_global_to_local": "load",
     "tt.dot": "accumulator",
     "ttng.warp_group_dot": "accumulator",
+    "ttg.inline_asm": "accumulator",  # only wgmmas in inline PTX have tensors
     "tt.store": "store",
     "amdg.buffer_store": "store",
     "tt.elementwise_inline_asm": "assembly",
@@ -47,8 +48,7 @@ def placements(compiled: Any) -> list[Placement]:
     aliases = dict(_ALIAS.findall(ttgir))
     found = []
     for operation, rest in _OPERATION.findall(ttgir):
-        if tensors := _TENSOR.findall(rest):
-            sizes, dtype, encoding = tensors[-1]
+        for sizes, dtype, encoding in _TENSOR.findall(rest)[0 if operation == "ttg.inline_asm" else -1 :]:
             shape = tuple(map(int, sizes.split("x")[:-1]))
             found.append(Placement(_ROLES[operation], shape, dtype, aliases.get(encoding, encoding)))
     return list(dict.fromkeys(found))

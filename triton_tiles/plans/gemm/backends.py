@@ -10,7 +10,7 @@ from ...runtime.plan import Plan
 from ..builder import PlanBuilder
 from ..groups import launch_groups
 from ..job import Job
-from .cost_model import ranked_hopper_configs
+from .candidates import ranked_hopper_configs
 from .portable import PortableConfig, choose_portable, launch_portable, neighbours
 from .problem import Problem, make_problem, widest_group
 from .realignment import is_readable, is_worth_copying, realigned
