@@ -47,6 +47,23 @@ def test_gradients_pass_through_quantised_experts():
     assert_train_alike(ours, theirs)
 
 
+def test_our_own_experts():
+    theirs, x, weights = tt.nn.Experts(3, 32, 32, device=DEVICE), randn(5, 32, grad=True), randn(5, 2, grad=True)
+    ours, index = tt.nn.convert(copy.deepcopy(theirs), quantize="mxfp4"), torch.randint(-1, 3, (5, 2)).to(DEVICE)
+    theirs.load_state_dict({name: getattr(ours, name).dequantize() for name in ("gate_up_proj", "down_proj")})
+    results = [module(x, index, weights) for module in (pickle.loads(pickle.dumps(ours)), theirs)]
+    assert_agree(*([y, *torch.autograd.grad(y.sum(), (x, weights))] for y in results))
+    with pytest.raises(TypeError, match="top_k_index"):
+        ours(x, index.float(), weights)
+
+
+def test_a_buffer_of_the_wrong_shape_is_refused():
+    layer = tt.nn.convert(nn.Linear(64, 8, device=DEVICE), quantize="mxfp4")
+    layer.weight_scale = layer.weight_scale[:4]
+    with pytest.raises(ValueError, match=r"scales has shape \(4, 2\)"):
+        layer(randn(3, 64))
+
+
 def test_with_many_tokens_lora_is_chained_to_a_dequantised_copy():
     model = with_lora(tt.nn.convert(tiny("llama", torch.bfloat16).cpu(), quantize="int4"), r=8)
     with planning_for("sm_90") as plans:

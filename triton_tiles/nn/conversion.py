@@ -41,7 +41,7 @@ def convert(
     returns no logits. Transformers keeps the choice of experts in the config, which another model may share.
 
     `quantize` is a format of `tt.quantize`, or a format and a block. It replaces the weights of linear layers and of
-    transformers' experts, but for heads and tied ones, by frozen quantised buffers.
+    experts, but for heads and tied ones, by frozen quantised buffers.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")

@@ -12,6 +12,7 @@ from ..ops.common import checks, torch_private
 from ..ops.common.arguments import accumulator_type, lower_epilogue
 from ..ops.grouped.api import grouped_mm
 from ..ops.grouped.experts import MOST_EXPERTS, ExpertLayer, run_experts
+from ..ops.quantized.tensor import Quantized
 
 
 class Experts(nn.Module):
@@ -64,8 +65,9 @@ class Experts(nn.Module):
         )
         up, down, activation = self.gate_up_proj.mT, self.down_proj.mT, traced_activation(swiglu, 2, x)
         layer = ExpertLayer(rows, weights, up, down, None, None, index, activation, False)
-        if is_transformed():
-            layer.check(casts=True)
+        if isinstance(up, Quantized) or is_transformed():
+            dense = [x.new_empty(()).expand(w.shape) if isinstance(w, Quantized) else w for w in (up, down)]
+            layer._replace(up=dense[0], down=dense[1]).check(casts=True)
             return unfused_experts(layer, lambda gate_up: swiglu(*gate_up.chunk(2, -1))).view(x.shape)
         return run_experts(layer).view(x.shape)
 

@@ -10,9 +10,10 @@ from .._transformers import NAME
 from ..ops.quantized.storage import BLOCK_STEP, check_format
 from ..ops.quantized.tensor import check_block
 from .children import has_own_forward
-from .foreign_experts import is_experts, projection_names
+from .experts import Experts
+from .foreign_experts import is_experts
 from .layers import Conv1D, Linear
-from .quantized_experts import QuantizedExperts
+from .quantized_experts import QuantizedExperts, QuantizedProjections, weight_names
 from .quantized_layer import QuantizedLayer, QuantizedModule
 from .report import Outcome, is_bypassed
 from .subclasses import subclass_of
@@ -54,8 +55,8 @@ def quantize_layers(model: Any, outcomes: Sequence[Outcome], format: str, block:
 
 def _weights(name: str, module: nn.Module) -> list[Tensor | None]:
     """Those that would be quantised. An adapter's are not, nor experts' that PEFT adds an adapter to."""
-    if is_experts(module):
-        return [] if name.endswith(".base_layer") else [module._parameters.get(x) for x in projection_names(module)]
+    if is_experts(module) or type(module) is Experts:
+        return [] if name.endswith(".base_layer") else [module._parameters.get(x) for x in weight_names(module)]
     is_adapter = any(part.startswith("lora_") for part in name.split("."))
     return [module._parameters.get("weight")] if isinstance(module, Linear | Conv1D) and not is_adapter else []
 
@@ -71,7 +72,9 @@ def prepare_for_loading(model: Any, format: str, block: Sequence[int], names: Se
 
 def _quantize(module: Any, format: str, block: Sequence[int]) -> None:
     """The class changes last, so that a layer which runs out of memory is left as it was."""
-    mixin = QuantizedExperts if is_experts(module) else QuantizedLayer
+    mixin: Any = (
+        QuantizedExperts if is_experts(module) else QuantizedProjections if type(module) is Experts else QuantizedLayer
+    )
     weights = mixin._quantized_weights(module, format, block)
     original = nn.Linear if isinstance(module, nn.Linear) else getattr(module, "_original", type(module))
     module.__class__ = subclass_of(mixin, original)

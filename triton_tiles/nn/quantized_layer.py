@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ops.gemm.api import linear
+from ..ops.quantized.api import stored_linear
 from ..ops.quantized.rounding import quantize
 from ..ops.quantized.tensor import Quantized
 from .subclasses import Mixin
@@ -19,6 +20,7 @@ class Held(NamedTuple):
     block: tuple[int, ...]
     shape: tuple[int, ...]
     was_transposed: bool
+    storage: tuple[int, ...]
 
 
 class QuantizedModule(Mixin):
@@ -35,7 +37,7 @@ class QuantizedModule(Mixin):
         self.register_buffer(f"{name}_packed", weight.data.view(torch.uint8) if weight.format == "fp8" else weight.data)
         self.register_buffer(f"{name}_scale", weight.scales.contiguous())
         vars(self).setdefault("_held", {})[name] = Held(
-            weight.format, weight.block, tuple(weight.shape), was_transposed
+            weight.format, weight.block, tuple(weight.shape), was_transposed, tuple(weight._storage)
         )
 
     def _stored(self: Any, name: str) -> Quantized:
@@ -67,4 +69,7 @@ class QuantizedLayer(QuantizedModule):
         return {"weight": (quantize(weight.t() if is_transposed else weight, format, block), is_transposed)}
 
     def forward(self: Any, input: Tensor) -> Tensor:
-        return linear(input, self._stored("weight"), self.bias)
+        if isinstance(input, Quantized):
+            return linear(input, self._stored("weight"), self.bias)
+        stored = [self._buffers["weight_packed"], self._buffers["weight_scale"]]
+        return stored_linear(input, stored, self._held["weight"].storage, self.bias)

@@ -28,6 +28,7 @@ from ..common.call_builder import Viewed, ViewedCall, build_call
 from ..common.entry_point import EntryPoint
 from ..grouped.op import check_bias, grouped_shape
 from .op import dense_input, is_block_fp8, quantized_gemm, stand_in
+from .storage import check_stored
 from .tensor import Quantized
 
 
@@ -66,6 +67,12 @@ def quantized_product(
     return _PRODUCT.run((autocast(a), stored, offs, bias), settings, epilogue, args, out_dtype)
 
 
+def stored_linear(x: Tensor, stored: list[Tensor], storage: Sequence[int], bias: Tensor | None) -> Results:
+    """`linear` on a weight's own tensors. Making a `Quantized` of them takes longer than a small product does."""
+    checks.check_tensor("x", x, OPERAND_TYPES)
+    return _PRODUCT.run((autocast(x), stored, None, bias), (0, *storage), None, (), None)
+
+
 def _stays_quantized(a: Any) -> bool:
     """Whether an input is of the kind that the fp8 tensor cores can take, and no autocast asks for another type."""
     if not isinstance(a, Quantized) or a._is_transposed or a.dtype != torch.bfloat16:
@@ -88,7 +95,9 @@ def _check(
     out_dtype: torch.dtype | None,
 ) -> tuple[Any, ...]:
     data, a = a, dense_input(a)
-    b, count = stand_in(a, stored, settings), len(stored) // Storage(*settings[1:]).tensors
+    storage = Storage(*settings[1:])
+    check_stored(storage, stored[: storage.tensors])
+    b, count = stand_in(a, stored, settings), len(stored) // storage.tensors
     for tensor in stored:
         checks.check_device("the quantised weight", tensor, a.device)
     if (
