@@ -1,6 +1,7 @@
 """Plans products with quantised operands, plain and grouped, and dequantisation on its own."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from .gemm.quantized import FORMATS, Quantization, Storage, Stored
 from .gemm.sm90_quantized import SCALED_BLOCK, obstacle_to_quantized
 from .grouped import backends as grouped
 from .grouped.problem import GroupedProblem
+from .grouped.sm90 import GroupedHopperBackend
 from .job import Job
 from .names import kernel_name
 from .store import store_into, store_stage
@@ -54,8 +56,8 @@ def plan_dequantize(job: Job) -> Plan:
 def plan_quantized(job: Job, config: Any = None) -> Plan:
     """The operands are `a`, each weight's tensors, and then a grouped product's offsets and any biases.
 
-    An `a` in fp8 is quantised too, and its scales come last. The settings say whether K runs down the weights' rows,
-    and then give their `Storage`.
+    An `a` in fp8 is quantised too, and its scales follow the weights'. The settings say whether K runs down the
+    weights' rows, and then give their `Storage`.
     """
     builder = PlanBuilder(job.device, job.slots)
     problem = _make_problem(builder, job)
@@ -78,45 +80,52 @@ def _make_problem(builder: PlanBuilder, job: Job) -> Problem | GroupedProblem | 
     storage, (a, *rest) = Storage(*fields), job.operands
     weights = tuple(Stored(storage, rest[index * storage.tensors :][: storage.tensors]) for index in range(count))
     quantized, rest = Quantization(weights, bool(runs_down)), rest[count * storage.tensors :]
-    activation = Stored(activation_storage(a.shape[-1]), (a, rest.pop())) if a.dtype.itemsize == 1 else None
-    if activation and (scaled := _block_scaled_job(job, quantized._replace(activation=activation))):
-        return _block_scaled_problem(builder, scaled, quantized._replace(activation=activation))
-
-    a = activation.dequantized(torch.bfloat16) if activation else a
-    stand_ins = [x.dequantized(a.dtype) if runs_down else x.dequantized(a.dtype).transposed() for x in weights]
-    dense = job._replace(operands=(a, *stand_ins, *rest), settings=())
-    if rest:
-        groups = grouped.job_problem(builder, dense)
-        return groups and groups._replace(product=_reading(builder, groups.product, quantized, groups.mean_mnk[0]))
-    if not (problem := make_problem(builder, dense)):
-        return None
+    activation = Stored(activation_storage(a.shape[-1]), (a, rest.pop(0))) if a.dtype.itemsize == 1 else None
     if activation:
-        problem = problem._replace(a=problem.a._replace(slot=_copied(builder, activation, a.dtype)))
-    return _reading(builder, problem, quantized, problem.mnk[0])
+        both = quantized._replace(activation=activation)
+        if _block_scaled(PlanBuilder(job.device, job.slots), job, both, rest):
+            return _block_scaled(builder, job, both, rest)
+        a = activation.dequantized(torch.bfloat16)
+
+    def reading(product: Problem, rows: int) -> Problem:
+        if activation:
+            product = product._replace(a=product.a._replace(slot=_copied(builder, activation, a.dtype)))
+        return _reading(builder, product, quantized, rows)
+
+    stand_ins = [x.dequantized(a.dtype) if runs_down else x.dequantized(a.dtype).transposed() for x in weights]
+    return _described(builder, job._replace(operands=(a, *stand_ins, *rest), settings=()), bool(rest), reading)
 
 
-def _block_scaled_job(job: Job, quantized: Quantization) -> Job | None:
-    """The product of both sides' fp8 data, if the Hopper kernel can scale it."""
+def _described(
+    builder: PlanBuilder, job: Job, is_grouped: bool, change: Callable[[Problem, int], Problem]
+) -> Problem | GroupedProblem | None:
+    """The job's problem, after a `change` to its product that also gets the rows for each weight."""
+    if is_grouped:
+        groups = grouped.job_problem(builder, job)
+        return groups and groups._replace(product=change(groups.product, groups.mean_mnk[0]))
+    problem = make_problem(builder, job)
+    return problem and change(problem, problem.mnk[0])
+
+
+def _block_scaled(
+    builder: PlanBuilder, job: Job, quantized: Quantization, rest: Sequence[Strided]
+) -> Problem | GroupedProblem | None:
+    """The product of both sides' fp8 data. None unless the Hopper kernel can scale it."""
     assert quantized.activation is not None
-    a, scales = quantized.activation.tensors
-    if quantized.weights[0].name != "fp8" or any(x.strides != dense_strides(x.shape) for x in (a, scales)):
+    storage, (a, scales) = quantized.activation
+    are_dense = all(x.strides == dense_strides(x.shape) for x in (a, scales))
+    if quantized.weights[0].name != "fp8" or quantized.runs_down or not are_dense:
         return None
+
+    def with_scales(product: Problem, rows: int) -> Problem:
+        shape = (*product.a.shape[:-1], scales.shape[-1])  # being dense, they merge their axes as the data does
+        activation = Stored(storage, (product.a, scales._replace(shape=shape, strides=dense_strides(shape))))
+        return product._replace(quantized=quantized._replace(activation=activation))
+
     bs = (x.tensors[0]._replace(dtype=a.dtype).transposed() for x in quantized.weights)
-    scaled = job._replace(operands=(a, *bs), settings=())
-    problem = (
-        None if quantized.runs_down else _block_scaled_problem(PlanBuilder(job.device, job.slots), scaled, quantized)
-    )
-    return scaled if problem and plain.HopperBackend().supports(job.device, problem).supported else None
-
-
-def _block_scaled_problem(builder: PlanBuilder, job: Job, quantized: Quantization) -> Problem | None:
-    if not (problem := make_problem(builder, job)):
-        return None
-    assert quantized.activation is not None
-    storage, (_, scales) = quantized.activation
-    shape = (*problem.a.shape[:-1], scales.shape[-1])  # being dense, they merge their axes as the data does
-    activation = Stored(storage, (problem.a, scales._replace(shape=shape, strides=dense_strides(shape))))
-    return problem._replace(quantized=quantized._replace(activation=activation))
+    problem = _described(builder, job._replace(operands=(a, *bs, *rest), settings=()), bool(rest), with_scales)
+    hopper: Any = GroupedHopperBackend() if rest else plain.HopperBackend()
+    return problem if problem and hopper.supports(job.device, problem).supported else None
 
 
 def _reading(builder: PlanBuilder, problem: Problem, quantized: Quantization, rows: int) -> Problem:
@@ -131,7 +140,8 @@ def _reading(builder: PlanBuilder, problem: Problem, quantized: Quantization, ro
 def _is_worth_a_copy(device: Device, problem: Problem, rows: int) -> bool:
     if device.arch != "sm_90" or problem.a.dtype.itemsize != 2 or not problem.mnk[2]:
         return False
-    return rows >= ROWS_FOR_A_COPY if obstacle_to_quantized(problem) else rows > _MOST_ROWS_IN_REGISTERS
+    is_one_launch = not (obstacle_to_quantized(problem) or problem.store.has_groups)
+    return rows > _MOST_ROWS_IN_REGISTERS if is_one_launch else rows >= ROWS_FOR_A_COPY
 
 
 def _copied(builder: PlanBuilder, stored: Stored, dtype: torch.dtype) -> int:

@@ -132,6 +132,32 @@ def test_experts(form):
     experts(*form)
 
 
+def test_block_scaled_experts():
+    x, w = quantized("fp8", (1, 128), (200, 272), SINGLE), quantized("fp8", (128, 128), (3, 136, 272), SINGLE)
+    offs, bias = reference.offsets(3, 3, 150), quarters(3, 136, dtype=BRAIN)
+    with running("blockscaled"):
+        found = tt.grouped_mm(x, w.mT, offs=offs, bias=bias)
+    assert torch.equal(found, reference.grouped_mm(exact(x), exact(w).mT, offs, exact(bias)).bfloat16())
+
+
+@tt.epilogue
+def below_each_heads_peak(acc, gain):
+    heads = acc.unflatten(-1, (-1, 64))
+    return ((heads - heads.amax(-1, keepdim=True)) * gain).flatten(-2)
+
+
+@pytest.mark.parametrize("offs", [None, (4, 9)], ids=["plain", "grouped"])
+@pytest.mark.parametrize("format", ["int4", "fp8"])
+def test_an_epilogue_over_groups_of_columns(format, offs):
+    w, gain = quantized(format, (128, 128), (*[2] * bool(offs), 192, 256), BRAIN), quarters(64)
+    x = quantized("fp8", (1, 128), (9, 256), SINGLE) if format == "fp8" else quarters(9, 256, dtype=BRAIN)
+    options = {"epilogue": below_each_heads_peak, "args": (gain,)}
+    with running("blockscaled" if format == "fp8" else format):
+        found = tt.grouped_mm(x, w.mT, offs=reference.offsets(*offs), **options) if offs else tt.linear(x, w, **options)
+    sums = reference.grouped_mm(exact(x), exact(w).mT, reference.offsets(*offs)) if offs else exact(x) @ exact(w).t()
+    assert torch.equal(found, below_each_heads_peak(sums, gain).bfloat16())
+
+
 def block_scaled(m=200, config=None):
     x, w = quantized("fp8", (1, 128), (m, 656), SINGLE), quantized("fp8", (128, 128), (264, 656), SINGLE)
     with running("blockscaled", config):

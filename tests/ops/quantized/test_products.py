@@ -64,6 +64,16 @@ def test_grouped_with_gradients(format):
     )
 
 
+def test_grouped_with_a_quantised_activation():
+    x, w = tt.quantize(randn(9, 160, dtype=BRAIN), "fp8", (1, 128)), weight("fp8", 2, 24, 160)
+    offs = reference.offsets(4, 8)
+    assert_matches(
+        lambda bias: tt.grouped_mm(x, w.mT, offs=offs, bias=bias),
+        lambda bias: reference.grouped_mm(x.dequantize().to(bias), w.mT.dequantize().to(bias), offs, bias),
+        randn(2, 24, dtype=BRAIN, grad=True),
+    )
+
+
 def test_activations_straight_from_an_epilogue():
     x, first, second = randn(5, 16, dtype=BRAIN), randn(256, 16, dtype=BRAIN), weight("fp8", 24, 256)
     hidden = tt.Quantized(*tt.linear(x, first, epilogue=tt.epilogues.block_fp8), "fp8", (1, 128))

@@ -59,7 +59,7 @@ def quantized_product(
         )
     settings = (int(first._is_transposed == is_weight), *first._storage)
     stored = [tensor for x in bs for tensor in x._tensors]
-    if offs is None and first.format == "fp8" and _stays_quantized(a):
+    if first.format == "fp8" and _stays_quantized(a):
         inputs = (a.data.view(torch.float8_e4m3fn), [*stored, a.scales], offs, bias)
         return _PRODUCT.run(inputs, settings, epilogue, args, out_dtype)
     a = dequantized(a)

@@ -23,14 +23,15 @@ from .storage import check_stored
 
 
 def is_block_fp8(a: Tensor) -> bool:
-    """Whether this input is quantised too. Its scales are then the last operand, and it stands for bfloat16."""
+    """Whether this input is quantised too. Its scales then follow the weights', and it stands for bfloat16."""
     return a.dtype == torch.float8_e4m3fn
 
 
 def _split(call: Call) -> tuple[list[Sequence[Tensor]], Sequence[Tensor]]:
     """Each weight's tensors, and those that follow: a grouped product's offsets and biases."""
-    size, rest = Storage(*call.settings[1:]).tensors, call.operands[1 : -1 if is_block_fp8(call.operands[0]) else None]
-    return [rest[index * size :][:size] for index in range(call.accumulators)], rest[call.accumulators * size :]
+    size, rest = Storage(*call.settings[1:]).tensors, call.operands[1:]
+    weights = [rest[index * size :][:size] for index in range(call.accumulators)]
+    return weights, rest[call.accumulators * size + is_block_fp8(call.operands[0]) :]
 
 
 def dense_input(a: Tensor) -> Tensor:
@@ -59,8 +60,8 @@ class QuantizedGemm(FusedOp):
         if len(call.settings) != 1 + len(Storage._fields) or call.accumulators < 1 or not call.operands:
             raise ValueError(f"the settings {call.settings} are not those of a product with quantised weights")
         (weights, rest), a = _split(call), call.operands[0]
-        if is_block_fp8(a) and not rest and a.ndim:
-            check_stored(activation_storage(a.shape[-1]), [a, call.operands[-1]])
+        if is_block_fp8(a) and a.ndim:
+            check_stored(activation_storage(a.shape[-1]), [a, call.operands[-1 - len(rest)]])
         else:
             checks.check_tensor("a", a, OPERAND_TYPES)
         shapes = [check_stored(Storage(*call.settings[1:]), stored) for stored in weights]

@@ -95,7 +95,7 @@ def _with_a_tail(device: Device, problem: Problem, config: HopperConfig) -> Iter
 def unfitted_configs(device: Device, problem: Problem) -> list[HopperConfig]:
     """Those with swapped operands, inline PTX or stream-K. No plan chooses them, as their costs are only guesses."""
     plain = [config._replace(inline_ptx=True) for config in _whole_k(problem) if config.rows > 64]
-    tiles = [*plain, *_swapped_tiles(device, problem)]
+    tiles = plain if problem.store.has_groups else [*plain, *_swapped_tiles(device, problem)]
     tiles += [config._replace(multicast=True) for config in tiles if config.tiles(problem) > device.multiprocessors / 2]
     configs = [config._replace(stream_k=True) for config in (*tiles, *_whole_k(problem))]
     configs = [

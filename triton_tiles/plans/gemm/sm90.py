@@ -13,6 +13,7 @@ from ...kernels.gemm.sm90 import hopper_gemm
 from ...runtime import ptx
 from ...runtime.plan import Int
 from ..builder import PlanBuilder
+from ..groups import launch_groups, through_workspace
 from ..names import kernel_name
 from ..store import store_stage
 from ..strided import Strided, ceil_div
@@ -68,7 +69,10 @@ def launch_hopper(builder: PlanBuilder, problem: Problem, config: HopperConfig, 
         max(cluster, config.cluster),
     )
     with split_k(builder, problem, splits) as store:
+        store, second = through_workspace(builder, store) if config.swapped and store.has_groups else (store, None)
         launch_main_loop(builder, problem._replace(store=store), config, main_loop, why)
+    if second:
+        launch_groups(builder, second, "the epilogue, in a second kernel: a swapped tile has its groups across warps")
 
 
 def obstacle(problem: Problem, config: HopperConfig) -> str | None:
@@ -77,8 +81,6 @@ def obstacle(problem: Problem, config: HopperConfig) -> str | None:
     step = 8 if trimmed_width(problem, config) else 32 if is_k_major(across) else 64
     is_trimmable = len(across[0]) == 1 or (len(config.panel_widths) == 1 and config.columns >= 2 * step)
     rules = {
-        "a swapped tile has each group of columns spread over several warps": config.swapped
-        and problem.store.has_groups,
         "a swapped pair of weights needs 16 rows of each for every warp": config.swapped
         and config.tile(problem)[0] < 16 * config.consumer_warps,
         "inline PTX needs Triton 3.9": config.inline_ptx and not ptx.AVAILABLE,

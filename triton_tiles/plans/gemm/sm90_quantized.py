@@ -20,9 +20,7 @@ def obstacle_to_quantized(problem: Problem) -> str | None:
     if activation:
         fits = storage.block_rows % SCALED_BLOCK == storage.block_columns % SCALED_BLOCK == 0
         return None if fits and not storage.has_zero_points else "a tile would have several scales of the weight"
-    if problem.a.dtype.itemsize != 2:
-        return f"it dequantises only to 16 bits, and the input is {problem.a.dtype}"
-    return "the epilogue works on groups of columns" if problem.store.has_groups else None
+    return None if problem.a.dtype.itemsize == 2 else f"it dequantises only to 16 bits, not to {problem.a.dtype}"
 
 
 def quantized_tiles(problem: Problem, tokens: int) -> list[HopperConfig]:

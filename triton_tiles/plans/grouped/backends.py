@@ -82,7 +82,10 @@ def _as_batch(x: Strided) -> Strided:
 def _second_kernel_reason(problem: GroupedProblem) -> str | None:
     """Why the product's own store stage cannot run the epilogue, if it cannot."""
     store, axis = problem.product.store, problem.groups.axis
-    widest = 1 if axis == N else widest_group(store.accumulators, promotes=False)
+    quantized = problem.product.quantized
+    if quantized and quantized.is_mixed and store.has_groups:
+        return "a swapped tile has its groups across warps"
+    widest = 1 if axis == N else widest_group(store.accumulators, promotes=quantized is not None)
     if store.group != store.filled or store.group > widest:
         return f"no tile holds its groups of {store.filled} columns"
     outputs = zip(store.program.outputs, store.results, strict=True)

@@ -36,7 +36,7 @@ class GroupedHopperBackend:
             return Support(False, f"the target is {device.arch}")
         if problem.product.quantized and (why := obstacle_to_quantized(problem.product)):
             return Support(False, why)
-        if dtype.itemsize != 2:
+        if dtype.itemsize != 2 and not problem.product.quantized:
             return Support(False, f"the Hopper kernel takes groups in 16-bit types, and these are {dtype}")
         if sizes[K] < 2:
             return Support(False, "the shape is outside TMA's range")
