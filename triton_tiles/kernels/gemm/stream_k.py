@@ -16,7 +16,7 @@ from .store_stage import Storer
 
 
 class StreamK(NamedTuple):
-    """After `waves` of whole tiles, each cluster takes a `share` of the steps that are left, at most one tile's.
+    """Besides `waves` of whole tiles, each cluster takes a `share` of the steps that are left, at most one tile's.
 
     Each program has room for a tile in `partials`, and an int64 in `flags`.
     """
@@ -54,7 +54,10 @@ def _elements(tensors: tuple) -> int:
 
 @aggregate
 class StreamKScheduler:
-    """Numbers a program's own work: its whole tiles, then its steps from `first` to `last`, the later tile first."""
+    """Numbers a program's own work: its steps from `first` to `last`, the later tile first, and then its whole tiles.
+
+    In that order the producer loads on while a consumer waits for partial sums.
+    """
 
     whole: PersistentScheduler
     stream: StreamK
@@ -64,19 +67,23 @@ class StreamKScheduler:
     stride: gl.tensor
 
     @gluon.jit
-    def end(self) -> gl.tensor:
+    def shared_tiles(self) -> gl.tensor:
         depth = self.stream.whole.k_tiles
-        return self.stream.waves + gl.where(self.first > self.last, 0, self.last // depth - self.first // depth + 1)
+        return gl.where(self.first > self.last, 0, self.last // depth - self.first // depth + 1)
+
+    @gluon.jit
+    def end(self) -> gl.tensor:
+        return self.shared_tiles() + self.stream.waves
 
     @gluon.jit
     def work_tile(self, index: gl.tensor) -> WorkTile:
-        depth, waves = self.stream.whole.k_tiles, self.stream.waves
+        depth, wave = self.stream.whole.k_tiles, index - self.shared_tiles()
         cluster: gl.constexpr = self.stream.cluster
-        shared = self.last // depth - (index - waves)
-        number = waves * gl.num_programs(0) + shared * cluster + gl.program_id(0) % cluster
-        work = self.whole.work_tile(gl.where(index < waves, index * gl.num_programs(0) + gl.program_id(0), number))
-        start = gl.where(index < waves, 0, gl.maximum(self.first - shared * depth, 0))
-        end = gl.where(index < waves, depth, gl.minimum(self.last + 1 - shared * depth, depth))
+        shared = self.last // depth - index
+        number = self.stream.waves * gl.num_programs(0) + shared * cluster + gl.program_id(0) % cluster
+        work = self.whole.work_tile(gl.where(wave < 0, number, wave * gl.num_programs(0) + gl.program_id(0)))
+        start = gl.where(wave < 0, gl.maximum(self.first - shared * depth, 0), 0)
+        end = gl.where(wave < 0, gl.minimum(self.last + 1 - shared * depth, depth), depth)
         place = (work.batch, work.operand_batch, work.tile_row, work.tile_column, work.row, work.column)
         step: gl.constexpr = self.whole.tile[2]
         return WorkTile(*place, start * step, end * step, end - start, work.row_end, work.column_end)
