@@ -102,3 +102,13 @@ def test_stream_k_repeats_to_the_bit_on_workspaces_that_it_used_before():
     with configured(ANY_LAYOUT[1], poisons=False):
         for sign in (1, -1, 1, -1):
             assert torch.equal(tt.matmul(sign * a, b), sign * first)
+
+
+def test_a_graph_replays_stream_k():
+    a, b, graph = operand("n", 200, 2048), operand("n", 2048, 264), torch.cuda.CUDAGraph()
+    with configured(ANY_LAYOUT[1], poisons=False), torch.cuda.graph(graph):
+        result = tt.matmul(a, b)
+    for _ in range(3):
+        a.copy_(quarters(*a.shape))
+        graph.replay()
+        assert torch.equal(result, (a.double() @ b.double()).bfloat16())

@@ -1,7 +1,8 @@
 """The stream-K scheduler: the tiles of a last, partial wave are cut along K into an equal share for each program.
 
 The program that reaches a tile's end adds the others' partial sums, always in the same order, and runs the epilogue. It
-waits only for programs with lower numbers, which were started before it and compute that partial sum first.
+waits only for programs with lower numbers, which compute that partial sum first. As CUTLASS does, this assumes that the
+card starts programs in order.
 """
 
 from typing import Any, NamedTuple

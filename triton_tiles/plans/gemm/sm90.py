@@ -86,7 +86,7 @@ def obstacle(problem: Problem, config: HopperConfig) -> str | None:
         "inline PTX needs Triton 3.9": config.inline_ptx and not ptx.AVAILABLE,
         "inline PTX multiplies only 16-bit types": config.inline_ptx and problem.a.dtype.itemsize != 2,
         f"these operands do not make a wgmma of {config.columns} columns": config.inline_ptx
-        and (config.columns % step or not is_trimmable),
+        and (config.columns % step or config.columns > 256 or not is_trimmable),
         "a quantised product takes one panel, no inline PTX, and is swapped if it dequantises": problem.quantized
         and (len(config.panel_widths) > 1 or config.inline_ptx or config.swapped != problem.quantized.is_mixed),
         "multicast needs inline PTX": config.multicast and not config.inline_ptx,
