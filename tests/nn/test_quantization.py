@@ -12,13 +12,15 @@ from tests.nn.families import assert_agree, assert_train_alike, fused_steps, los
 from tests.nn.test_families import FUSED
 from tests.support import DEVICE, kernels_of, planning_for, randn, recording
 
+ON_EXPERTS = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 
-def quantized_twins(family, choice, **options):
-    theirs = tiny(family, **options)
+
+def quantized_twins(family, choice, lora=None):
+    theirs = with_lora(tiny(family), **lora) if lora else tiny(family)
     ours = tt.nn.convert(copy.deepcopy(theirs), quantize=choice)
     for mine, its in zip(ours.modules(), theirs.modules(), strict=True):
-        for name in ("weight", "gate_up_proj", "down_proj"):
-            if isinstance(weight := getattr(mine, name, None), tt.Quantized):
+        for name in dict(its.named_parameters(recurse=False)):
+            if isinstance(weight := getattr(mine, name), tt.Quantized):
                 setattr(its, name, nn.Parameter(weight.dequantize().contiguous(), requires_grad=False))
     return ours, theirs
 
@@ -47,12 +49,33 @@ def test_gradients_pass_through_quantised_experts():
     assert_train_alike(ours, theirs)
 
 
+@pytest.mark.parametrize(("family", "format"), [("qwen3_moe", "int4"), ("gpt_oss", "mxfp4")])
+def test_lora_trains_on_quantised_experts(family, format):
+    """The two families store their weights in opposite orders."""
+    ours, theirs = quantized_twins(family, format, ON_EXPERTS)
+    assert isinstance(ours.model.model.layers[0].mlp.experts.get_base_layer().down_proj, tt.Quantized)
+    assert_train_alike(copy.deepcopy(ours), theirs)
+    with torch.no_grad(), ours.disable_adapter(), theirs.disable_adapter():
+        assert_agree(*([model(tokens()).logits] for model in (ours, theirs)))
+
+
+@pytest.mark.parametrize("safe_merge", [False, True])
+@pytest.mark.parametrize(("family", "lora"), [("llama", {}), ("qwen3_moe", ON_EXPERTS)])
+def test_an_adapter_is_not_merged_into_packed_bits(family, lora, safe_merge):
+    model = tt.nn.convert(with_lora(tiny(family), **lora), quantize="fp8")
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(AttributeError, match="merge adapters into the 16-bit model"):
+        model.merge_and_unload(safe_merge=safe_merge)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
 def test_our_own_experts():
     theirs, x, weights = tt.nn.Experts(3, 32, 32, device=DEVICE), randn(5, 32, grad=True), randn(5, 2, grad=True)
     ours, index = tt.nn.convert(copy.deepcopy(theirs), quantize="mxfp4"), torch.randint(-1, 3, (5, 2)).to(DEVICE)
     theirs.load_state_dict({name: getattr(ours, name).dequantize() for name in ("gate_up_proj", "down_proj")})
     results = [module(x, index, weights) for module in (pickle.loads(pickle.dumps(ours)), theirs)]
     assert_agree(*([y, *torch.autograd.grad(y.sum(), (x, weights))] for y in results))
+    assert torch.equal(torch.compile(ours, backend="aot_eager", fullgraph=True)(x, index, weights), results[0])
     with pytest.raises(TypeError, match="top_k_index"):
         ours(x, index.float(), weights)
 

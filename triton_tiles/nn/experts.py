@@ -1,7 +1,6 @@
 """`Experts`: the gated MLPs of a mixture-of-experts layer."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +9,8 @@ from ..epilogues import swiglu
 from ..epilogues.decorator import Epilogue
 from ..ops.common import checks, torch_private
 from ..ops.common.arguments import accumulator_type, lower_epilogue
-from ..ops.grouped.api import grouped_mm
 from ..ops.grouped.experts import MOST_EXPERTS, ExpertLayer, run_experts
-from ..ops.quantized.tensor import Quantized
+from .unfused_experts import unfused_experts
 
 
 class Experts(nn.Module):
@@ -64,15 +62,20 @@ class Experts(nn.Module):
             y.reshape(math.prod(x.shape[:-1]), y.shape[-1]) for y in (x, top_k_index, top_k_weights)
         )
         up, down, activation = self.gate_up_proj.mT, self.down_proj.mT, traced_activation(swiglu, 2, x)
-        layer = ExpertLayer(rows, weights, up, down, None, None, index, activation, False)
-        if isinstance(up, Quantized) or is_transformed():
-            dense = [x.new_empty(()).expand(w.shape) if isinstance(w, Quantized) else w for w in (up, down)]
-            layer._replace(up=dense[0], down=dense[1]).check(casts=True)
-            return unfused_experts(layer, lambda gate_up: swiglu(*gate_up.chunk(2, -1))).view(x.shape)
-        return run_experts(layer).view(x.shape)
+        return self._run(ExpertLayer(rows, weights, up, down, None, None, index, activation, False)).view(x.shape)
+
+    def _run(self, layer: ExpertLayer) -> Tensor:
+        if not is_transformed():
+            return run_experts(layer)
+        layer.check(casts=True)
+        return unfused_experts(layer, swiglu_of_halves)
 
     def extra_repr(self) -> str:
         return f"num_experts={self.num_experts}, in_features={self.in_features}, hidden_features={self.hidden_features}"
+
+
+def swiglu_of_halves(gate_up: Tensor) -> Tensor:
+    return swiglu(*gate_up.chunk(2, -1))
 
 
 def traced_activation(activation: Epilogue, inputs: int, x: Tensor) -> str:
@@ -85,20 +88,3 @@ def traced_activation(activation: Epilogue, inputs: int, x: Tensor) -> str:
 def is_transformed() -> bool:
     """Whether a transform of torch.func is running, which the layer's own op does not take part in."""
     return not torch.compiler.is_compiling() and torch_private.transforms_are_active()
-
-
-def unfused_experts(
-    layer: ExpertLayer, activation: Callable[[Tensor], Tensor], norm: Callable[[Tensor, Tensor], Tensor] | None = None
-) -> Tensor:
-    """The layer as two grouped products and torch's own operations. `norm` takes the rows and their experts."""
-    (tokens, top_k), count = layer.top_k_index.shape, layer.up.shape[0]
-    index = layer.top_k_index.flatten()
-    is_local = (index >= 0) & (index < count)
-    experts, order = torch.where(is_local, index, count).sort(stable=True)
-    offs = torch.searchsorted(experts, torch.arange(count, device=index.device), right=True, out_int32=True)
-    rows = activation(grouped_mm(layer.x[order // top_k], layer.up, offs=offs, bias=layer.up_bias))
-    rows = grouped_mm(rows, layer.down, offs=offs, bias=layer.down_bias)
-    rows = norm(rows, experts.clamp(max=count - 1)) if norm else rows
-    weights = torch.where(is_local, layer.top_k_weights.flatten(), 0)
-    weighted = torch.empty_like(rows).index_copy(0, order, rows) * weights[:, None]
-    return weighted.view(tokens, top_k, rows.shape[-1]).sum(1).to(rows.dtype)

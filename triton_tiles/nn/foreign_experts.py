@@ -5,7 +5,7 @@ A module's own `_apply_gate` is traced into the products. Where it cannot be, it
 
 import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,9 +18,10 @@ from ..epilogues.program import EpilogueError
 from ..ops.common.arguments import OPERAND_TYPES
 from ..ops.common.distributed import any_distributed
 from ..ops.grouped.experts import MOST_EXPERTS, ExpertLayer, run_experts
-from .experts import is_transformed, traced_activation, unfused_experts
+from .experts import is_transformed, traced_activation
 from .foreign import known_gate
 from .quantized_layer import QuantizedModule
+from .unfused_experts import Adapter, unfused_experts
 
 _REPLACED = (None, "eager", "auto", "grouped_mm", "batched_mm", NAME)  # any other implementation was asked for
 
@@ -72,9 +73,9 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     return run_unfused(module, layer).to(hidden_states.dtype)
 
 
-def run_unfused(module: Any, layer: ExpertLayer) -> Tensor:
+def run_unfused(module: Any, layer: ExpertLayer, adapters: Sequence[Sequence[Adapter]] = ((), ())) -> Tensor:
     norm = module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None
-    return unfused_experts(layer, module._apply_gate if module.has_gate else module.act_fn, norm)
+    return unfused_experts(layer, module._apply_gate if module.has_gate else module.act_fn, norm, adapters)
 
 
 def _stored_activation(module: Any, x: Tensor, interleaved: bool) -> str | None:

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from .._transformers import NAME
 from ..ops.quantized.storage import BLOCK_STEP, check_format
-from ..ops.quantized.tensor import check_block
+from ..ops.quantized.tensor import Quantized, check_block
 from .children import has_own_forward
 from .experts import Experts
 from .foreign_experts import is_experts
 from .layers import Conv1D, Linear
-from .quantized_experts import QuantizedExperts, QuantizedProjections, weight_names
+from .quantized_experts import AdapterWrapper, QuantizedExperts, QuantizedProjections, weight_names
 from .quantized_layer import QuantizedLayer, QuantizedModule
 from .report import Outcome, is_bypassed
 from .subclasses import subclass_of
@@ -40,11 +40,13 @@ def quantize_layers(model: Any, outcomes: Sequence[Outcome], format: str, block:
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     heads = {id(x.get_output_embeddings()) for x in model.modules() if hasattr(x, "get_output_embeddings")}
     for name, module, _, reason, _ in outcomes:
-        weights = _weights(name, module)
+        weights, wrappers = _weights(name, module), _wrappers(model, name)
         are_own = all(type(x) is nn.Parameter and uses[id(x)] == 1 and not x.is_meta for x in weights)
         is_left = reason or id(module) in heads or has_own_forward(module) or is_bypassed(model, name)
-        if weights and are_own and not is_left:
+        if weights and are_own and not is_left and all(map(AdapterWrapper.fits, wrappers)):
             _quantize(module, format, block)
+            for wrapper in (x for x in wrappers if isinstance(x.get_param(), Quantized)):  # and not a bias
+                wrapper.__class__ = subclass_of(AdapterWrapper, type(wrapper))
     if owner := _pretrained_model(model):
         names = [name.replace(".base_layer", "") for name, x in owner.named_modules() if isinstance(x, QuantizedModule)]
         if names:
@@ -54,11 +56,19 @@ def quantize_layers(model: Any, outcomes: Sequence[Outcome], format: str, block:
 
 
 def _weights(name: str, module: nn.Module) -> list[Tensor | None]:
-    """Those that would be quantised. An adapter's are not, nor experts' that PEFT adds an adapter to."""
+    """Those that would be quantised. An adapter's are not."""
     if is_experts(module) or type(module) is Experts:
-        return [] if name.endswith(".base_layer") else [module._parameters.get(x) for x in weight_names(module)]
+        return [module._parameters.get(x) for x in weight_names(module)]
     is_adapter = any(part.startswith("lora_") for part in name.split("."))
     return [module._parameters.get("weight")] if isinstance(module, Linear | Conv1D) and not is_adapter else []
+
+
+def _wrappers(model: nn.Module, name: str) -> list[Any]:
+    """PEFT puts one round a module for each of its parameters that `target_parameters` names."""
+    found = []
+    while name.endswith(".base_layer"):
+        found.append(model.get_submodule(name := name.removesuffix(".base_layer")))
+    return [wrapper for wrapper in found if hasattr(wrapper, "parameter_name")]
 
 
 def prepare_for_loading(model: Any, format: str, block: Sequence[int], names: Sequence[str]) -> None:

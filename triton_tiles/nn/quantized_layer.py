@@ -23,6 +23,20 @@ class Held(NamedTuple):
     storage: tuple[int, ...]
 
 
+class QuantizedParameter(Quantized):
+    """What a module gives in place of a parameter."""
+
+    _is_hf_initialized = True  # or transformers would draw values for it as it loads the model
+
+    @property
+    def data(self) -> Tensor:
+        """Libraries write floats there, as PEFT does to merge an adapter, and that would spoil the packed bits."""
+        raise AttributeError(
+            "a quantised weight has no data to change in place: merge adapters into the 16-bit model. "
+            "dequantize() gives its values, and the module's buffers hold it as it is stored"
+        )
+
+
 class QuantizedModule(Mixin):
     """A parameter `w` becomes the buffers `w_packed` and `w_scale`, and the attribute `w` gives a `Quantized`.
 
@@ -42,16 +56,14 @@ class QuantizedModule(Mixin):
 
     def _stored(self: Any, name: str) -> Quantized:
         held, data, scales = self._held[name], self._buffers[f"{name}_packed"], self._buffers[f"{name}_scale"]
-        return Quantized(
+        return QuantizedParameter(
             data, scales, held.format, held.block, shape=held.shape, dtype=self._buffers["_of_model_type"].dtype
         )
 
     def __getattr__(self, name: str) -> Any:
         if name not in vars(self).get("_held", ()):
             return super().__getattr__(name)  # type: ignore[misc]
-        weight: Any = self._stored(name).mT if self._held[name].was_transposed else self._stored(name)
-        weight._is_hf_initialized = True  # or transformers would draw values for it as it loads the model
-        return weight
+        return self._stored(name).mT if self._held[name].was_transposed else self._stored(name)
 
     def extra_repr(self) -> str:
         own = super().extra_repr()  # type: ignore[misc]

@@ -60,7 +60,7 @@ def quantized_product(
     settings = (int(first._is_transposed == is_weight), *first._storage)
     stored = [tensor for x in bs for tensor in x._tensors]
     if first.format == "fp8" and _stays_quantized(a):
-        inputs = (a.data.view(torch.float8_e4m3fn), [*stored, a.scales], offs, bias)
+        inputs = (a._data.view(torch.float8_e4m3fn), [*stored, a.scales], offs, bias)
         return _PRODUCT.run(inputs, settings, epilogue, args, out_dtype)
     a = dequantized(a)
     checks.check_tensor("x" if is_weight else "a", a, OPERAND_TYPES)
@@ -77,7 +77,7 @@ def _stays_quantized(a: Any) -> bool:
     """Whether an input is of the kind that the fp8 tensor cores can take, and no autocast asks for another type."""
     if not isinstance(a, Quantized) or a._is_transposed or a.dtype != torch.bfloat16:
         return False
-    return tuple(a._storage) == tuple(activation_storage(a._columns)) and autocast_type(a.data) in (None, a.dtype)
+    return tuple(a._storage) == tuple(activation_storage(a._columns)) and autocast_type(a._data) in (None, a.dtype)
 
 
 def _form(x: Quantized) -> tuple[Any, ...]:

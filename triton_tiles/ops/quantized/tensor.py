@@ -1,6 +1,5 @@
 """`Quantized`: a tensor in a block-scaled format, as checkpoints store it."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,6 +32,8 @@ class Quantized:
     `dtype` is what it dequantises to on its own: by default that of 16-bit scales, or else bfloat16.
     """
 
+    __slots__ = ("_columns", "_data", "_is_transposed", "block", "dtype", "format", "scales", "zero_points")
+
     def __init__(
         self,
         data: Tensor,
@@ -56,7 +57,7 @@ class Quantized:
             and min(zero_points.ndim, scales.ndim) > 1
         ):
             zero_points = _unpacked_down_rows(zero_points, scales.shape[-2])
-        self.data, self.zero_points = data.detach(), zero_points
+        self._data, self.zero_points = data.detach(), zero_points
         self.scales = scales.detach().view(torch.uint8) if scales.dtype == torch.float8_e8m0fnu else scales.detach()
         self.format, self.block, self._is_transposed = format, tuple(block), False
         self.dtype = dtype or (scales.dtype if scales.dtype.itemsize == 2 else torch.bfloat16)
@@ -69,6 +70,10 @@ class Quantized:
             raise ValueError(f"shape is {tuple(shape)}, but data holds {held}")
 
     @property
+    def data(self) -> Tensor:
+        return self._data
+
+    @property
     def _storage(self) -> Storage:
         rows, columns = self.block
         if columns >= self._columns:  # a whole row
@@ -77,33 +82,35 @@ class Quantized:
 
     @property
     def _tensors(self) -> list[Tensor]:
-        return [self.data, self.scales] if self.zero_points is None else [self.data, self.scales, self.zero_points]
+        return [self._data, self.scales] if self.zero_points is None else [self._data, self.scales, self.zero_points]
 
     @property
     def shape(self) -> torch.Size:
-        *batch, rows, _ = self.data.shape
+        *batch, rows, _ = self._data.shape
         return torch.Size((*batch, self._columns, rows) if self._is_transposed else (*batch, rows, self._columns))
 
     @property
     def ndim(self) -> int:
-        return self.data.ndim
+        return self._data.ndim
 
     @property
     def device(self) -> torch.device:
-        return self.data.device
+        return self._data.device
 
     @property
     def mT(self) -> "Quantized":
         """The transpose of each matrix. Its `data`, `scales` and `block` stay as they are stored."""
-        other = copy.copy(self)
-        other._is_transposed = not self._is_transposed
-        return other
+        return self._replace(_is_transposed=not self._is_transposed)
 
     def to(self, device: torch.device | str) -> "Quantized":
         """On another device."""
-        other, device = copy.copy(self), torch.device(device)
-        other.data, other.scales = self.data.to(device), self.scales.to(device)
-        other.zero_points = None if self.zero_points is None else self.zero_points.to(device)
+        moved = [tensor.to(torch.device(device)) for tensor in self._tensors]
+        return self._replace(**dict(zip(("_data", "scales", "zero_points"), moved, strict=False)))
+
+    def _replace(self, **changes: Any) -> "Quantized":
+        other = object.__new__(type(self))  # torch.compile cannot trace `copy.copy`
+        for name in self.__slots__:
+            setattr(other, name, changes.get(name, getattr(self, name)))
         return other
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
