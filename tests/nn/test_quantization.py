@@ -107,6 +107,31 @@ def test_it_saves_and_loads_again(tmp_path, family, format):
         assert_agree([tt.nn.convert(loaded)(tokens()).logits], [model(tokens()).logits], tolerance=0.02)
 
 
+def test_a_model_that_only_shared_a_quantised_ones_config_is_not_loaded_as_quantised(tmp_path):
+    quantized = tt.nn.convert(tiny("llama"), quantize="int4")
+    type(quantized)(quantized.config).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="has no quantised weight"):
+        type(quantized).from_pretrained(tmp_path)
+
+
+def test_a_classifier_and_what_peft_trains_whole_stay_parameters():
+    model = pytest.importorskip("transformers").LlamaForSequenceClassification(tiny("llama").config)
+    model = with_lora(model, target_modules=["q_proj"], modules_to_save=["o_proj"])
+    before = dict(model.named_parameters()).keys()
+    lost = before - dict(tt.nn.convert(model, quantize="int4").named_parameters()).keys()
+    assert len(lost) == 6
+    assert not any("score" in name or "o_proj" in name for name in lost)
+
+
+def test_torchs_encoder_layer_keeps_off_its_fast_path():
+    layer = tt.nn.convert(
+        nn.TransformerEncoderLayer(32, 2, 64, batch_first=True, device=DEVICE), quantize="int4"
+    ).eval()
+    expected = layer(x := randn(2, 3, 32))
+    with torch.no_grad():
+        assert_agree([layer(x)], [expected])
+
+
 def test_a_plain_model_can_be_compiled_pickled_and_cast(capsys):
     model, x = nn.Sequential(nn.Linear(40, 24), nn.ReLU(), nn.Linear(24, 8)).to(DEVICE), randn(3, 40)
     before = model(x)

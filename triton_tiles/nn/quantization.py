@@ -38,7 +38,7 @@ def checked_choice(model: nn.Module, choice: Any) -> tuple[str, tuple[int, ...]]
 def quantize_layers(model: Any, outcomes: Sequence[Outcome], format: str, block: Sequence[int]) -> list[Outcome]:
     """Quantise the converted layers that can be. In the outcomes returned, they are a kind of their own."""
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-    heads = {id(x.get_output_embeddings()) for x in model.modules() if hasattr(x, "get_output_embeddings")}
+    heads = {id(head) for module in model.modules() for head in _heads(module)}
     for name, module, _, reason, _ in outcomes:
         weights, wrappers = _weights(name, module), _wrappers(model, name)
         are_own = all(type(x) is nn.Parameter and uses[id(x)] == 1 and not x.is_meta for x in weights)
@@ -55,11 +55,17 @@ def quantize_layers(model: Any, outcomes: Sequence[Outcome], format: str, block:
     return [x._replace(kind=f"{format} {x.kind}") if isinstance(x.module, QuantizedModule) else x for x in outcomes]
 
 
+def _heads(module: Any) -> set[nn.Module]:
+    """Its output embeddings and, in transformers, every layer on top of its base model."""
+    on_top = set(module.modules()) - set(module.base_model.modules()) if _is_pretrained(module) else set()
+    return on_top | {module.get_output_embeddings()} if hasattr(module, "get_output_embeddings") else on_top
+
+
 def _weights(name: str, module: nn.Module) -> list[Tensor | None]:
-    """Those that would be quantised. An adapter's are not."""
+    """Those that would be quantised. Those that PEFT trains are not."""
     if is_experts(module) or type(module) is Experts:
         return [module._parameters.get(x) for x in weight_names(module)]
-    is_adapter = any(part.startswith("lora_") for part in name.split("."))
+    is_adapter = any(part.startswith(("lora_", "modules_to_save", "original_module")) for part in name.split("."))
     return [module._parameters.get("weight")] if isinstance(module, Linear | Conv1D) and not is_adapter else []
 
 
@@ -92,8 +98,12 @@ def _quantize(module: Any, format: str, block: Sequence[int]) -> None:
         module._hold(name, weight, was_transposed)
 
 
+def _is_pretrained(module: nn.Module) -> bool:
+    return hasattr(type(module), "can_record_outputs")
+
+
 def _pretrained_model(model: nn.Module) -> Any:
-    return next((x for x in model.modules() if hasattr(type(x), "can_record_outputs")), None)
+    return next(filter(_is_pretrained, model.modules()), None)
 
 
 def _stored_config(model: nn.Module) -> dict[str, Any]:

@@ -131,13 +131,15 @@ def _block_scaled(
 def _reading(builder: PlanBuilder, problem: Problem, quantized: Quantization, rows: int) -> Problem:
     """The problem with the weights in place of its stand-ins: as they are stored, or in dequantised copies."""
     as_stored = problem._replace(quantized=quantized)
-    if not _is_worth_a_copy(builder.device, as_stored, rows):
+    if not _takes_a_copy(builder.device, as_stored, rows):
         return as_stored
     slots = [_copied(builder, weight, problem.a.dtype) for weight in quantized.weights]
     return problem._replace(bs=tuple(b._replace(slot=slot) for b, slot in zip(problem.bs, slots, strict=True)))
 
 
-def _is_worth_a_copy(device: Device, problem: Problem, rows: int) -> bool:
+def _takes_a_copy(device: Device, problem: Problem, rows: int) -> bool:
+    if problem.a.dtype == torch.float64:  # Triton 3.6 cannot compile an fp64 MMA whose operand was loaded as bytes
+        return True
     if device.arch != "sm_90" or problem.a.dtype.itemsize != 2 or not problem.mnk[2]:
         return False
     is_one_launch = not (obstacle_to_quantized(problem) or problem.store.has_groups)

@@ -75,6 +75,18 @@ def test_a_round_trip_is_near(format, shape):
     assert not x.numel() or 0 < (found - x).abs().max() <= error * x.abs().max()
 
 
+@pytest.mark.parametrize("largest", [5e-5, 65504])
+def test_int4_at_the_ends_of_fp16s_range(largest):
+    x = torch.linspace(-largest, largest, 128, device=DEVICE).half()[None]
+    assert (tt.quantize(x, "int4", (1, 128)).dequantize().float() - x).abs().max() <= largest / 7
+
+
+def test_int4_with_one_word_in_a_row_may_have_any_last_stride():
+    w = tt.quantize(randn(6, 8), "int4", (1, 16))
+    column = w.data.view(1, 6).t()
+    assert torch.equal(tt.Quantized(column, w.scales, "int4", w.block, dtype=w.dtype).dequantize(), w.dequantize())
+
+
 def test_mxfp4_rounds_to_nearest_and_ties_to_even():
     x = torch.arange(-64, 64, device=DEVICE).view(1, 128).clamp(min=-63) / 8
     distances = (x.abs().cpu()[..., None] - E2M1).abs() + 1e-3 * (torch.arange(8) % 2)
@@ -110,6 +122,7 @@ def words(*shape, dtype=torch.int32):
     [
         ({"format": "nf4"}, ValueError, "format is 'nf4'"),
         ({"format": "fp8"}, TypeError, "fp8 data has dtype torch.int32"),
+        ({"shape": 64}, ValueError, "shape must be that of a matrix"),
         ({"block": 32}, ValueError, "block must be the rows and columns"),
         ({"block": (1, 24)}, ValueError, r"block is \(1, 24\); its columns must be a multiple of 16"),
         ({"scales": words(2, 4).float()}, ValueError, r"scales has shape \(2, 4\), but .* needs \(4, 2\)"),

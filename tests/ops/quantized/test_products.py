@@ -122,6 +122,18 @@ def test_a_bad_block_spoils_only_what_it_meets(format):
     assert torch.equal(torch.autograd.grad(y, x, torch.ones_like(y))[0].isnan(), bad.any(0).expand_as(x))
 
 
+def test_rows_of_no_group_do_not_meet_a_bad_block():
+    matrices = randn(2, 128, 192, dtype=BRAIN)
+    matrices[1, 3, 191] = math.nan
+    w, offs = tt.quantize(matrices, "fp8", (128, 128)), reference.offsets(2, 4)
+    assert not tt.grouped_mm(randn(6, 192, dtype=BRAIN), w.mT, offs=offs)[4:].any()
+
+
+def test_an_fp64_activation_with_its_gradient():
+    w, x = weight("int4", 24, 96, dtype=torch.float32), randn(4, 96, dtype=torch.float64, grad=True)
+    assert_matches(lambda x: tt.linear(x, w), lambda x: F.linear(x, w.dequantize(torch.float64)), x)
+
+
 @pytest.mark.parametrize("way", ["autocast", "compile", "vmap"])
 def test_other_ways_to_call(way):
     w, x = weight("int4", 24, 96, dtype=torch.float32), randn(4, 96, grad=True)
@@ -151,6 +163,15 @@ def test_it_compiles_and_loads_whole_vectors(arch, rows, kernels):
     assert "ld.global.b8" not in compiled.asm["ptx"]
 
 
+@pytest.mark.triton_version
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_wide_types_compile_for_a_card_with_fp64_tensor_cores(dtype):
+    with planning_for("sm_90") as plans:
+        tt.linear(torch.empty(3, 40, dtype=dtype), tt.quantize(torch.zeros(24, 40), "int4", (1, 16)))
+    assert kernels_of(plans) == ["dequantize"] * (dtype == torch.float64) + ["portable_gemm"]
+    assert ("f64" in Variant.of(plans[0].launches[-1]).compile("sm_90").asm["ptx"]) == (dtype == torch.float64)
+
+
 @pytest.mark.hopper
 @EACH_FORMAT
 def test_many_rows_go_through_a_copy(format):
@@ -167,6 +188,7 @@ def test_many_rows_go_through_a_copy(format):
         (lambda x, w: tt.linear(x.int(), w), TypeError, "x has dtype torch.int32"),
         (lambda x, w: tt.linear(x, w.to("meta")), ValueError, "the quantised weight is on meta"),
         (lambda x, w: tt.linear(x, (w, x)), ValueError, "quantised alike"),
+        (lambda x, w: F.linear(x, w), NotImplementedError, "torch's linear cannot take a Quantized"),
         (lambda x, w: tt.linear(x, w, scale_a=2.0), ValueError, "scales of its own"),
         (lambda x, w: tt.grouped_mm(x, w.mT, offs=reference.offsets(4)), ValueError, "one for each group"),
     ],

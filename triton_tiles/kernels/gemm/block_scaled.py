@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from ...language.formats import decode_scales
 from ...runtime.frontend import length
 from ...runtime.gluon import barrier, wait_for_own_wgmma
-from .block_scales import load_blocks
+from .block_scales import first_k, load_blocks
 from .pipeline import Pipeline, PipelineState
 from .schedulers import WorkTile
 from .wgmma import Mma, already_finished, multiply, zeros
@@ -38,11 +38,8 @@ def _factors(scales: gl.tuple, like: gl.tensor) -> gl.tensor:
 def _start(pipeline: Pipeline, state: PipelineState, work: WorkTile) -> gl.tuple:
     """The warpgroups meet where they do in the promoted main loop, and for the same reasons."""
     depth: gl.constexpr = pipeline.a.blocks.shape[-1]
-    total = zeros(pipeline)[0]
-    scales, upcoming = (
-        _load_scales(pipeline, work, work.k_start, total),
-        _load_scales(pipeline, work, work.k_start + depth, total),
-    )
+    total, k = zeros(pipeline)[0], first_k(work)
+    scales, upcoming = _load_scales(pipeline, work, k, total), _load_scales(pipeline, work, k + depth, total)
     total = wait_for_own_wgmma(multiply(pipeline, state, zeros(pipeline), False)[0]) * _factors(scales, total)
     barrier()
     for step in range(1, work.k_tiles):
@@ -51,10 +48,7 @@ def _start(pipeline: Pipeline, state: PipelineState, work: WorkTile) -> gl.tuple
         barrier()
         pipeline.consumer_release(previous)
         barrier()
-        factors, upcoming = (
-            _factors(upcoming, total),
-            _load_scales(pipeline, work, work.k_start + (step + 1) * depth, total),
-        )
+        factors, upcoming = _factors(upcoming, total), _load_scales(pipeline, work, k + (step + 1) * depth, total)
         total += wait_for_own_wgmma(running[0]) * factors
     barrier()
     pipeline.consumer_release(state)

@@ -11,6 +11,7 @@ from triton.experimental.gluon import language as gl
 from ...language import View
 from ...language.view import pointers_at
 from ...runtime.frontend import is_tensor
+from .schedulers import WorkTile
 
 
 class BlockScales(NamedTuple):
@@ -24,6 +25,12 @@ class BlockScales(NamedTuple):
     blocks: tuple[Any, Any]
     block: tuple[Any, int]
     format: int
+
+
+@gluon.jit
+def first_k(work: WorkTile) -> gl.tensor:
+    """Where a tile's scales start. One that sums nothing must read none, since zero times NaN is NaN."""
+    return gl.where(work.k_start < work.k_end, work.k_start, 1 << 30)
 
 
 @gluon.jit

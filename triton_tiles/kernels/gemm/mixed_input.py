@@ -12,7 +12,7 @@ from ...language import math
 from ...language.formats import FP8, INT4, MXFP4, decode, decode_scales
 from ...runtime.frontend import length
 from ...runtime.gluon import barrier, reinterpret, wait_for_own_wgmma
-from .block_scales import BlockScales, load_blocks
+from .block_scales import BlockScales, first_k, load_blocks
 from .loaders import TmaTileIterator
 from .pipeline import PanelBuffer, Pipeline, PipelineState
 from .schedulers import WorkTile
@@ -168,10 +168,11 @@ def _start(pipeline: Pipeline, state: PipelineState, work: WorkTile) -> gl.tuple
     depth: gl.constexpr = tokens.blocks.shape[-1]
     layout: gl.constexpr = accumulator_layout(tokens.panel.width, gl.num_warps())
     sums = [gl.zeros((rows, tokens.panel.width), gl.float32, layout) for _ in a.panel.scales]
-    upcoming = [_load_scales(each, work, work.k_start, rows, depth) for each in a.panel.scales]
+    k = first_k(work)
+    upcoming = [_load_scales(each, work, k, rows, depth) for each in a.panel.scales]
     for step in range(work.k_tiles):
         scales = upcoming
-        upcoming = [_load_scales(each, work, work.k_start + (step + 1) * depth, rows, depth) for each in a.panel.scales]
+        upcoming = [_load_scales(each, work, k + (step + 1) * depth, rows, depth) for each in a.panel.scales]
         pipeline.consumer_wait(state)
         running: gl.tuple = ()
         for weight in gl.static_range(length(a.panel.scales)):

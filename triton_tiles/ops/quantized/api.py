@@ -53,7 +53,9 @@ def quantized_product(
 ) -> Results:
     """`a @ b`, for each group if there are `offs`. A `b` that `is_weight` is transposed, as in a linear layer."""
     first, last = (bs := one_or_pair("weight" if is_weight else "b", b))[0], bs[-1]
-    if not all([isinstance(x, Quantized) for x in bs]) or _form(first) != _form(last):  # noqa: C419 - for Dynamo
+    if not (isinstance(first, Quantized) and isinstance(last, Quantized)):
+        raise ValueError("a pair must be quantised alike, but only one of these is a Quantized")
+    if _form(first) != _form(last):
         raise ValueError(
             f"a pair must be quantised alike, in one shape, format and block, but these are {first} and {last}"
         )

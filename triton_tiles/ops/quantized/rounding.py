@@ -46,8 +46,9 @@ def quantize(tensor: Tensor, format: str, block: Sequence[int]) -> Quantized:
 
 
 def _scales(largest: Tensor, limit: float, dtype: torch.dtype) -> Tensor:
-    """A zero block has scale 1, and no other's is zero."""
-    return torch.where(largest == 0, 1, (largest / limit).clamp(min=torch.finfo(dtype).tiny)).to(dtype)
+    """A zero block has scale 1, and no other's is zero. Small weights need fp16's subnormal numbers."""
+    least = 2.0**-24 if dtype == torch.float16 else torch.finfo(dtype).tiny
+    return torch.where(largest == 0, 1, (largest / limit).clamp(min=least)).to(dtype)
 
 
 def _fp8(blocks: Tensor, largest: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -58,7 +59,9 @@ def _fp8(blocks: Tensor, largest: Tensor, dtype: torch.dtype) -> tuple[Tensor, T
 
 def _int4(blocks: Tensor, largest: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Symmetric, with the range of -8 to 7 spread over both signs, as compressed-tensors does."""
-    scales = _scales(largest, 7.5, dtype if dtype.itemsize == 2 else torch.float32)
+    dtype = dtype if dtype.itemsize == 2 else torch.float32
+    scales = _scales(largest, 7.5, dtype)
+    scales = torch.where(scales.isinf(), scales, scales.clamp(max=torch.finfo(dtype).max / 8))  # so that -8 is finite
     return ((blocks / scales).nan_to_num_().round_().clamp_(-8, 7) + 8).to(torch.uint8), scales
 
 

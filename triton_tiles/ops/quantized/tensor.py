@@ -1,7 +1,7 @@
 """`Quantized`: a tensor in a block-scaled format, as checkpoints store it."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -47,6 +47,8 @@ class Quantized:
     ) -> None:
         check_format(format)
         check_block(block)
+        if shape is not None and (not isinstance(shape, Sequence | Tensor) or len(shape) < 2):
+            raise ValueError(f"shape must be that of a matrix, or of a batch of them, not {shape!r}")
         checks.check_tensor("data", data)
         checks.check_tensor("scales", scales, [*checks.DTYPES, torch.float8_e8m0fnu])
         if format == "mxfp4" and data.shape == (*scales.shape, _MXFP4_BLOCK_BYTES):
@@ -117,6 +119,14 @@ class Quantized:
         """Each element times its scale in fp32, rounded to `dtype`."""
         result = dequantize(self._tensors, list(self._storage), dtype or self.dtype)
         return result.mT if self._is_transposed else result
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
+        """Having this also keeps torch's own layers off their fast paths, which read the weights."""
+        raise NotImplementedError(
+            f"torch's {function.__name__} cannot take a Quantized: use triton_tiles' linear or grouped_mm, or its "
+            "dequantize()"
+        )
 
     def __repr__(self) -> str:
         return (

@@ -50,7 +50,8 @@ class MainLoop(NamedTuple):
 def _sums_in_fp64(device: Device, problem: Problem) -> bool:
     """Whether the accumulator is fp64. For fp32 operands that is exact, and on some cards faster too."""
     dtype = problem.a.dtype
-    return dtype == torch.float64 or (dtype == torch.float32 and not problem.tf32 and device.fast_fp64)
+    may_widen = dtype == torch.float32 and not (problem.tf32 or problem.quantized)
+    return dtype == torch.float64 or (may_widen and device.fast_fp64)
 
 
 def choose_mma(device: Device, problem: Problem) -> Any:

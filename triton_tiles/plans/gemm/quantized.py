@@ -57,7 +57,7 @@ class Stored(NamedTuple):
         """The tensors for coordinates with this many batch axes, the data as bytes."""
         data, *others = self.tensors
         size = data.dtype.itemsize
-        strides = (*(stride * size for stride in data.strides[:-1]), data.strides[-1])
+        strides = (*(stride * size for stride in data.strides[:-1]), data.strides[-1] if size == 1 else 1)
         data = data._replace(dtype=torch.uint8, shape=(*data.shape[:-1], data.shape[-1] * size), strides=strides)
         return [x.broadcast_to((*[1] * (batch_axes + 2 - len(x.shape)), *x.shape)) for x in (data, *others)]
 
