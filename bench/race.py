@@ -1,6 +1,5 @@
 """The usual case: our call and its peers on the same inputs, checked and then timed."""
 
-import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ from torch import Tensor
 from bench import accuracy
 from bench.inductor import Compiled
 from bench.suite import Case, Measurement
-from bench.timing import MOST_SETS, SAMPLE_US, Inputs, StepTimer, Timer, compete, graph_timers, rotation
+from bench.timing import SAMPLE_US, Inputs, StepTimer, Timer, compete, graph_timers, rotation
 
 Contender = Callable[..., Tensor | tuple[Tensor, ...]]
 OURS = "ours"
@@ -85,9 +84,7 @@ class Race(Case):
 
     def sets_past_cache(self, device: str, cache_bytes: int) -> list[Inputs]:
         """Enough sets of inputs that what each contender reads of them fills the cache twice."""
-        sets = rotation(partial(self.inputs, device), cache_bytes)
-        count = min(math.ceil(2 * cache_bytes / self.least_bytes_read), MOST_SETS) if self.least_bytes_read else 0
-        return sets + [self.inputs(device) for _ in range(count - len(sets))]
+        return rotation(partial(self.inputs, device), cache_bytes, self.least_bytes_read)
 
     def timers_on(self, sets: list[Inputs], contenders: Mapping[str, Contender]) -> dict[str, Timer]:
         calls = {name: partial(self.run, each) for name, each in contenders.items()}

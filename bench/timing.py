@@ -46,10 +46,14 @@ def compete(
     return medians, noise
 
 
-def rotation(make_inputs: Callable[[], Inputs], cache_bytes: int) -> list[Inputs]:
-    """Enough sets of inputs to fill the cache twice, so that no call finds its own there."""
+def rotation(make_inputs: Callable[[], Inputs], cache_bytes: int, bytes_read: int = 0) -> list[Inputs]:
+    """Enough sets of inputs to fill the cache twice, so that no call finds its own there.
+
+    `bytes_read` is for calls that read only a part of their set.
+    """
     first = make_inputs()
-    count = min(max(2, math.ceil(2 * cache_bytes / sum(tensor.nbytes for tensor in first))), MOST_SETS)
+    bytes_read = bytes_read or sum(tensor.nbytes for tensor in first)
+    count = min(max(2, math.ceil(2 * cache_bytes / bytes_read)), MOST_SETS)
     return [first, *(make_inputs() for _ in range(count - 1))]
 
 

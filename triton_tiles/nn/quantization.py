@@ -16,7 +16,7 @@ from .layers import Conv1D, Linear
 from .quantized_experts import AdapterWrapper, QuantizedExperts, QuantizedProjections, weight_names
 from .quantized_layer import QuantizedLayer, QuantizedModule
 from .report import Outcome, is_bypassed
-from .subclasses import subclass_of
+from .subclasses import is_pretrained, subclass_of
 
 _BLOCKS = {"fp8": (128, 128), "int4": (1, 128), "mxfp4": (1, 32)}
 
@@ -57,7 +57,7 @@ def quantize_layers(model: Any, outcomes: Sequence[Outcome], format: str, block:
 
 def _heads(module: Any) -> set[nn.Module]:
     """Its output embeddings and, in transformers, every layer on top of its base model."""
-    on_top = set(module.modules()) - set(module.base_model.modules()) if _is_pretrained(module) else set()
+    on_top = set(module.modules()) - set(module.base_model.modules()) if is_pretrained(module) else set()
     return on_top | {module.get_output_embeddings()} if hasattr(module, "get_output_embeddings") else on_top
 
 
@@ -98,12 +98,8 @@ def _quantize(module: Any, format: str, block: Sequence[int]) -> None:
         module._hold(name, weight, was_transposed)
 
 
-def _is_pretrained(module: nn.Module) -> bool:
-    return hasattr(type(module), "can_record_outputs")
-
-
 def _pretrained_model(model: nn.Module) -> Any:
-    return next(filter(_is_pretrained, model.modules()), None)
+    return next(filter(is_pretrained, model.modules()), None)
 
 
 def _stored_config(model: nn.Module) -> dict[str, Any]:

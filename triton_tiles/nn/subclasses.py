@@ -16,6 +16,11 @@ def type_name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__name__}"
 
 
+def is_pretrained(module: nn.Module) -> bool:
+    """Whether it is a whole model of transformers."""
+    return hasattr(type(module), "can_record_outputs")
+
+
 def as_shipped(kind: type, name: str = "forward") -> Callable[..., Any] | None:
     """The method as its class's source defines it, or None if someone has put another in its place."""
     method = getattr(kind, name)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from ..subclasses import Mixin
+from ..subclasses import Mixin, is_pretrained
 from .linear import is_linear
 from .regions import REDUCTIONS
 
@@ -17,7 +17,7 @@ def may_be_block(module: nn.Module) -> bool:
     kind = type(module)
     if isinstance(module, Mixin) or _package(kind) in _OWN_CODE or kind.forward is nn.Module.forward:
         return False
-    if hasattr(kind, "can_record_outputs"):  # a whole model of transformers, which it knows by its class's full name
+    if is_pretrained(module):  # transformers knows it by its class's full name
         return False
     # Making a subclass would run someone's code, which may register it.
     if any("__init_subclass__" in vars(base) and _package(base) not in _KNOWN_SUBCLASSING for base in kind.__mro__):
