@@ -123,6 +123,13 @@ def test_a_classifier_and_what_peft_trains_whole_stay_parameters():
     assert not any("score" in name or "o_proj" in name for name in lost)
 
 
+def test_experts_that_peft_trains_whole_stay_parameters():
+    model = with_lora(tiny("qwen3_moe"), target_modules=["q_proj"], modules_to_save=["experts"])
+    trained = {name for name, x in model.named_parameters() if x.requires_grad}
+    assert any("experts" in name for name in trained)
+    assert trained <= dict(tt.nn.convert(model, quantize="int4").named_parameters()).keys()
+
+
 def test_torchs_encoder_layer_keeps_off_its_fast_path():
     layer = tt.nn.convert(
         nn.TransformerEncoderLayer(32, 2, 64, batch_first=True, device=DEVICE), quantize="int4"

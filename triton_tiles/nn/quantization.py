@@ -63,10 +63,11 @@ def _heads(module: Any) -> set[nn.Module]:
 
 def _weights(name: str, module: nn.Module) -> list[Tensor | None]:
     """Those that would be quantised. Those that PEFT trains are not."""
+    if any(part.startswith(("lora_", "modules_to_save", "original_module")) for part in name.split(".")):
+        return []
     if is_experts(module) or type(module) is Experts:
         return [module._parameters.get(x) for x in weight_names(module)]
-    is_adapter = any(part.startswith(("lora_", "modules_to_save", "original_module")) for part in name.split("."))
-    return [module._parameters.get("weight")] if isinstance(module, Linear | Conv1D) and not is_adapter else []
+    return [module._parameters.get("weight")] if isinstance(module, Linear | Conv1D) else []
 
 
 def _wrappers(model: nn.Module, name: str) -> list[Any]:
