@@ -36,15 +36,16 @@ def render(page: Path, directory: Path) -> str:
 def update(page: Path, directory: Path) -> None:
     page.write_text(render(page, directory), encoding="utf-8")
     for path in result_files(directory):
-        if path.stem != STEPS:
+        if not path.stem.startswith(STEPS):
             report.plot(Result.load(path), path.with_suffix(".png"))
 
 
 def _section(path: Path, page: Path) -> str:
-    if path.stem == STEPS:
+    if path.stem.startswith(STEPS):
         steps = StepsResult.load(path)
-        source = f"`python -m bench.steps` on {report.escape(report.provenance(steps.environment))}"
-        return "\n\n".join([f"### {STEPS}", source, steps_report.tables(steps)])
+        command = "python -m bench.steps" + (f" --part {steps.part}" if steps.part else "")
+        source = f"`{command}` on {report.escape(report.provenance(steps.environment))}"
+        return "\n\n".join([f"### {steps.name}", source, steps_report.tables(steps)])
     result = Result.load(path)
     plot = Path(os.path.relpath(path.with_suffix(".png"), page.parent)).as_posix()
     command = f"python -m bench {result.suite.replace(SUFFIX, ' --autotune')}"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bench.steps.networks import DECODERS, NETWORKS, Network
+from bench.steps.networks import DECODERS, LORA, LORA_ON_INT4, MIXTURES, NETWORKS, Network
 
 TRAINING, PREFILL, DECODING = "training", "prefill", "decoding"
 OURS, OURS_LOGITS, COMPILED, EAGER, LIGER = "ours", "ours-logits", "compiled", "eager", "liger"
@@ -46,3 +46,15 @@ def _modes(network: Network) -> tuple[str, ...]:
 
 
 CASES = {case.name: case for case in (Case(network, mode) for network in NETWORKS for mode in _modes(network))}
+
+# What `--part` runs in place of the dense models: each case's contenders.
+PARTS = {
+    "experts": {name: case.contenders for name, case in CASES.items() if case.group == MIXTURES},
+    "int4": {Case(network, TRAINING).name: [OURS] for network in (LORA, LORA_ON_INT4)},
+}
+
+
+def entries_of(part: str | None) -> dict[str, list[str]]:
+    """Each case's contenders."""
+    dense = [case for case in CASES.values() if case.group != MIXTURES and not case.network.quantize]
+    return PARTS[part] if part else {case.name: case.contenders for case in dense}

@@ -11,7 +11,7 @@ import torch
 
 from bench.results import RESULTS, describe_environment
 from bench.steps import report
-from bench.steps.cases import CASES, CONTENDERS, LIGER, OURS
+from bench.steps.cases import CONTENDERS, LIGER, OURS, PARTS, entries_of
 from bench.steps.results import Entry, StepsResult
 from bench.steps.run import Run
 
@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     _check_setup(parser, options)
 
-    result = StepsResult(describe_environment(options.commit), options.jobs, options.tiny, cases)
+    result = StepsResult(describe_environment(options.commit), options.jobs, options.tiny, cases, options.part)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         Run(result, options, "cuda" if torch.cuda.is_available() else "cpu", Path(scratch)).measure()
     print(f"\n{report.tables(result)}\n\nSaved {result.save(options.output)}")
@@ -41,6 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m bench.steps", description="Time whole models' steps on a GPU.")
     add = parser.add_argument
+    add("--part", choices=PARTS, help="in place of the dense models: a mixture of experts, or LoRA on int4")
     add("--only", nargs="+", default=[""], metavar="SUBSTRING", help="run the cases with one of these in their name")
     add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="run only these")
     add("--skip", nargs="+", default=[], metavar="SUBSTRING:CONTENDER", help="leave a contender out of some cases")
@@ -58,18 +59,18 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _choose(parser: argparse.ArgumentParser, options: argparse.Namespace) -> dict[str, dict[str, Entry]]:
-    skipped = set()
+    known, skipped = entries_of(options.part), set()
     for text in options.skip:
         part, _, name = text.rpartition(":")
-        if name not in CONTENDERS or not any(part in case for case in CASES):
+        if name not in CONTENDERS or not any(part in case for case in known):
             parser.error(f"--skip takes part of a case's name and a contender, as ViT:compiled, not {text!r}")
-        skipped |= {(case, name) for case in CASES if part in case}
+        skipped |= {(case, name) for case in known if part in case}
     for part in options.only:
-        if not any(part in case for case in CASES):
+        if not any(part in case for case in known):
             parser.error(f"no case has {part!r} in its name; --list names them")
     cases = {
-        case: {name: Entry() for name in each.contenders if name in options.contenders and (case, name) not in skipped}
-        for case, each in CASES.items()
+        case: {name: Entry() for name in names if name in options.contenders and (case, name) not in skipped}
+        for case, names in known.items()
         if any(part in case for part in options.only)
     }
     if not any(cases.values()):

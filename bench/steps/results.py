@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.results import save_json
-from bench.steps.cases import CASES
+from bench.steps.cases import entries_of
 
 SUITE = "steps"
 
@@ -45,14 +45,21 @@ class StepsResult:
     """How many processes took their first steps at once."""
     tiny: bool
     cases: dict[str, dict[str, Entry]]
+    part: str | None = None
+    """One of `PARTS`, which is stored in a file of its own."""
+
+    @property
+    def name(self) -> str:
+        return f"{SUITE}-{self.part}" if self.part else SUITE
 
     @property
     def complete(self) -> bool:
-        entries = [self.cases.get(case.name, {}).get(name) for case in CASES.values() for name in case.contenders]
+        wanted = entries_of(self.part).items()
+        entries = [self.cases.get(case, {}).get(name) for case, names in wanted for name in names]
         return not self.tiny and all(entry and entry.counts for entry in entries)
 
     def save(self, directory: Path) -> Path:
-        return save_json(asdict(self), directory, SUITE, self.complete)
+        return save_json(asdict(self), directory, self.name, self.complete)
 
     @classmethod
     def load(cls, path: Path) -> "StepsResult":

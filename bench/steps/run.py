@@ -17,7 +17,7 @@ from bench.steps import report
 from bench.steps.cases import CASES, EAGER, OURS, OURS_LOGITS, PROCESSES, TRAINING
 from bench.steps.networks import CONVNETS, ENCODERS
 from bench.steps.process import Setup, serve
-from bench.steps.results import SUITE, Entry, StepsResult
+from bench.steps.results import Entry, StepsResult
 from bench.workers import Outcome, Worker
 
 TRAINING_SECONDS, INFERENCE_SECONDS = 0.25, 0.12
@@ -168,7 +168,7 @@ class Run:
         with self._writing:
             self._result.save(self._options.output)
             if lists := report.kernel_lists(self._result):
-                (self._options.output / f"{SUITE}-kernels.md").write_text(lists + "\n", encoding="utf-8")
+                (self._options.output / f"{self._result.name}-kernels.md").write_text(lists + "\n", encoding="utf-8")
 
     def _say(self, text: str) -> None:
         print(f"[{time.monotonic() - self._start:.0f} s] {text[:400]}\n", end="", flush=True)

@@ -3,7 +3,7 @@
 import pytest
 
 from bench.steps import contenders, report
-from bench.steps.cases import OURS, TRAINING, Case
+from bench.steps.cases import CASES, OURS, PARTS, TRAINING, Case, entries_of
 from bench.steps.networks import LORA, LORA_ON_INT4
 from bench.steps.process import Setup, Steps
 from bench.steps.results import Entry, StepsResult
@@ -27,6 +27,14 @@ def test_the_step_is_checked_against_the_dequantised_model(tmp_path):
     steps = Steps(Setup(INT4.name, (OURS,), DEVICE, tiny=True, caches=tmp_path, locks=None))
     loss, gradients = steps.check(INT4.name, [OURS])[OURS]
     assert max(loss["ours"], gradients["ours"], gradients["torch"]) < 0.03
+
+
+def test_a_part_is_stored_beside_the_dense_models_once_all_of_it_has_passed(tmp_path):
+    cases = {INT4.name: {OURS: Entry([50.0])}}
+    assert StepsResult({}, 1, False, cases, "int4").save(tmp_path).name == "steps-int4.partial.json"
+    cases[BF16.name] = {OURS: Entry([45.0])}
+    assert StepsResult({}, 1, False, cases, "int4").save(tmp_path).name == "steps-int4.json"
+    assert {case for part in (None, *PARTS) for case in entries_of(part)} == set(CASES)
 
 
 def test_the_report_compares_int4_with_bf16_where_both_ran():

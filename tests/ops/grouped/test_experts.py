@@ -52,6 +52,14 @@ def test_values_and_gradients(kind, dtype, width, hidden):
     assert_matches(ours, torchs, *inputs, roundings=2)
 
 
+@pytest.mark.parametrize(("tokens", "lends"), [(16, True), (17, False)])
+def test_the_up_projections_gradient_lends_its_memory_where_it_has_room(tokens, lends):
+    ours, torchs, inputs = layer_of("swiglu", tokens, 2, 4, 64, 16, BRAIN)
+    with recording() as plans:
+        assert_matches(ours, torchs, *inputs, roundings=2)
+    assert sum(x.shape == (4 * tokens, 64) for x in plans[-1].workspaces) == (1 if lends else 3)
+
+
 @pytest.mark.parametrize(("tokens", "top_k"), [(0, 2), (3, 0), (1, 1), (150, 4)])
 def test_numbers_of_choices(tokens, top_k):
     ours, torchs, inputs = layer_of("swiglu with biases", tokens, 3, top_k, 8, 8, torch.float32)

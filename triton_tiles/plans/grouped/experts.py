@@ -6,6 +6,7 @@ of the up projection alone. Its settings are 1 if those two are interleaved, and
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ from ..gemm.problem import padded
 from ..job import Job
 from ..pointwise import launch_pointwise
 from ..store import store_into
-from ..strided import CACHE_LINE_BYTES, Strided, dense_strides
+from ..strided import CACHE_LINE_BYTES, Strided, ceil_div, dense_strides
 from .backends import launch_grouped, make_problem
 from .problem import Gather, Groups, K, M
 from .routing import Routing, launch_sort, launch_sum_rows
@@ -47,7 +48,12 @@ class _Layer(NamedTuple):
     def rows(self) -> int:
         return self.routing.tokens.shape[0]
 
-    def workspace(self, columns: int) -> Strided:
+    def workspace(self, columns: int, unwritten: Strided | None = None) -> Strided:
+        """It borrows the memory of a result that is still `unwritten`, if that has room."""
+        step = CACHE_LINE_BYTES // self.dtype.itemsize
+        pitch = ceil_div(columns, step) * step
+        if unwritten and self.rows * pitch <= math.prod(unwritten.shape):
+            return unwritten._replace(shape=(self.rows, columns), strides=(pitch, 1))
         return padded(self.builder, (self.rows, columns), self.dtype, CACHE_LINE_BYTES)
 
     def halves(self, x: Strided) -> list[Strided]:
@@ -148,7 +154,7 @@ def plan_experts_backward(job: Job) -> Plan:
     )
     layer = _Layer(builder, job, Routing(offsets, tokens, weights, positions))
 
-    of_saved, weighted = layer.workspace(up.shape[2]), layer.workspace(down.shape[1]) if of_down else None
+    of_saved, weighted = layer.workspace(up.shape[2]), layer.workspace(down.shape[1], of_up) if of_down else None
     of_rows = builder.workspace((layer.rows, 1), accumulator) if of_weights else None
     results, inputs = layer.halves(of_saved), layer.halves(saved)
     program = _activation_derivative(job.program, x.dtype, bool(weighted), bool(of_rows))
@@ -158,12 +164,12 @@ def plan_experts_backward(job: Job) -> Plan:
     layer.multiply(gradient, [down.transposed()], results, program, [*inputs, weights], gathers=True)
     if of_down and weighted:
         layer.sum_over_rows(weighted, gradient, of_down, gathered="b")
-    if of_up:
-        layer.sum_over_rows(x, of_saved, of_up, gathered="a")
     if of_x:
-        of_inputs = layer.workspace(x.shape[1])
+        of_inputs = layer.workspace(x.shape[1], of_up)
         layer.multiply(of_saved, [up.transposed()], [of_inputs])
         launch_sum_rows(builder, of_inputs, positions, of_x, "the gradients of each token's copies, summed in order")
+    if of_up:  # only now, since it has lent its memory
+        layer.sum_over_rows(x, of_saved, of_up, gathered="a")
     if of_weights and of_rows:
         for bias in down_bias:  # which the routing weight scales too
             adding = preceded_by(identity(accumulator, accumulator), "add", 1)
