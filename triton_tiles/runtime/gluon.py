@@ -17,11 +17,15 @@ reinterpret = getattr(_memory, "reinterpret", None) or _memory._reinterpret
 
 
 @builtin
-def wait_for_own_wgmma(running: Any, _semantic: Any = None) -> gl.tensor:
-    """Wait for this warpgroup's wgmmas alone. Triton 3.9 would add a barrier, to wait for the other warpgroup's too."""
-    result = warpgroup_mma_wait(0, (running,), _semantic=_semantic)
-    result.handle.set_attr("warpGroupLocal", _semantic.builder.get_unit_attr())
-    return result
+def wait_for_own_wgmma(running: Any, pending: Any = 0, _semantic: Any = None) -> Any:
+    """Wait for all but the last `pending` of this warpgroup's wgmmas, and return an accumulator or a tuple's tensors.
+
+    Triton 3.9 would add a barrier, to wait for the other warpgroup's too.
+    """
+    results = warpgroup_mma_wait(pending, running if isinstance(running, gl.tuple) else (running,), _semantic=_semantic)
+    results = results if isinstance(results, tuple) else (results,)
+    results[0].handle.set_attr("warpGroupLocal", _semantic.builder.get_unit_attr())
+    return gl.tuple(results) if isinstance(running, gl.tuple) else results[0]
 
 
 @atexit.register

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 
 from ...language.formats import decode_scales
 from ...runtime.frontend import length
-from ...runtime.gluon import barrier, wait_for_own_wgmma
+from ...runtime.gluon import wait_for_own_wgmma
 from .block_scales import first_k, load_blocks
 from .pipeline import Pipeline, PipelineState
 from .schedulers import WorkTile
@@ -41,16 +41,16 @@ def _start(pipeline: Pipeline, state: PipelineState, work: WorkTile) -> gl.tuple
     total, k = zeros(pipeline)[0], first_k(work)
     scales, upcoming = _load_scales(pipeline, work, k, total), _load_scales(pipeline, work, k + depth, total)
     total = wait_for_own_wgmma(multiply(pipeline, state, zeros(pipeline), False)[0]) * _factors(scales, total)
-    barrier()
+    pipeline.consumer_sync()
     for step in range(1, work.k_tiles):
         previous, state = state, state.next()
         running = multiply(pipeline, state, zeros(pipeline), False)
-        barrier()
+        pipeline.consumer_sync()
         pipeline.consumer_release(previous)
-        barrier()
+        pipeline.consumer_sync()
         factors, upcoming = _factors(upcoming, total), _load_scales(pipeline, work, k + (step + 1) * depth, total)
         total += wait_for_own_wgmma(running[0]) * factors
-    barrier()
+    pipeline.consumer_sync()
     pipeline.consumer_release(state)
     return (total,), state
 

@@ -11,6 +11,7 @@ from triton.experimental.gluon import language as gl
 from ...language import View
 from ...language.view import pointers_at
 from ...runtime.frontend import is_tensor
+from .prefetch import FETCH_BITS, prefetch
 from .schedulers import WorkTile
 
 
@@ -31,6 +32,17 @@ class BlockScales(NamedTuple):
 def first_k(work: WorkTile) -> gl.tensor:
     """Where a tile's scales start. One that sums nothing must read none, since zero times NaN is NaN."""
     return gl.where(work.k_start < work.k_end, work.k_start, 1 << 30)
+
+
+@gluon.jit
+def prefetch_scales(of: BlockScales, work: WorkTile, rows: gl.constexpr) -> None:
+    """Bring a tile's scales into the L2 cache. A step is over sooner than memory answers."""
+    lanes = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    step: gl.constexpr = FETCH_BITS // of.scales.pointer.dtype.element_ty.primitive_bitwidth
+    for column in range(work.k_start // of.block[1], gl.minimum(gl.cdiv(work.k_end, of.block[1]), of.blocks[1]), step):
+        for row in range(work.row, work.row + rows, lanes.shape[0]):
+            block_rows = gl.minimum((row + lanes) // of.block[0], of.blocks[0] - 1)
+            prefetch(pointers_at(of.scales, work.operand_batch + (block_rows, column)))
 
 
 @gluon.jit

@@ -64,6 +64,10 @@ class ClusterPipeline:
         ptx.wait(self.full.index(state.stage), state.phase)
 
     @gluon.jit
+    def consumer_sync(self) -> None:
+        """Each warp releases a stage for itself, so none need meet."""
+
+    @gluon.jit
     def consumer_release(self, state: PipelineState) -> None:
         ptx.arrive_in_cluster(self.empty.index(state.stage), self.cluster)
 

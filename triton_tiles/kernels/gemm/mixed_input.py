@@ -11,20 +11,21 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 from ...language import math
 from ...language.formats import FP8, INT4, MXFP4, decode, decode_scales
 from ...runtime.frontend import length
-from ...runtime.gluon import barrier, reinterpret, wait_for_own_wgmma
-from .block_scales import BlockScales, first_k, load_blocks
+from ...runtime.gluon import reinterpret, wait_for_own_wgmma
+from .block_scales import BlockScales, first_k, load_blocks, prefetch_scales
 from .loaders import TmaTileIterator
 from .pipeline import PanelBuffer, Pipeline, PipelineState
 from .schedulers import WorkTile
-from .wgmma import Mma, accumulator_layout, already_finished
+from .wgmma import Mma, accumulator_layout
 
 _WORD = gl.constexpr(8)  # elements
-_PIECE = gl.constexpr(64)  # elements along K. One piece is dequantised while the one before is multiplied.
 
 
 @gluon.jit
 def packed_a_tiles(a: PanelBuffer, work: WorkTile) -> TmaTileIterator:
     """Its descriptors count bytes."""
+    for weight in gl.static_range(length(a.panel.scales)):
+        prefetch_scales(a.panel.scales[weight], work, a.blocks.shape[-2])
     k = work.k_start if a.panel.scales[0].format == FP8 else work.k_start // 2
     return TmaTileIterator(a, work.operand_batch, work.row, k, work.k_tiles)
 
@@ -61,18 +62,16 @@ def _load_scales(of: BlockScales, work: WorkTile, k: gl.tensor, rows: gl.constex
 
 
 @gluon.jit
-def _pieces(x: gl.tensor, count: gl.constexpr) -> gl.tuple:
-    """Cut (rows, n) into `count` pieces with an element for each word, by repeating where there are too few."""
+def _halves(x: gl.tensor, words: gl.constexpr) -> gl.tuple:
+    """Cut (rows, n) in two along K, after repeating its elements until each of a step's `words` has one."""
     if len(x.shape) == 0:
-        return (x,) * count
-    elif x.shape[1] < count * _PIECE // _WORD:
-        return _pieces(gl.join(x, x).reshape(x.shape[0], 2 * x.shape[1]), count)
-    elif count > 1:
-        left, right = x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
-        return _pieces(left, count // 2) + _pieces(right, count // 2)
+        return x, x
+    elif x.shape[1] < words:
+        return _halves(gl.join(x, x).reshape(x.shape[0], 2 * x.shape[1]), words)
     else:
-        layout: gl.constexpr = gl.SliceLayout(2, _layout((x.shape[0], x.shape[1], 4), gl.num_warps()))
-        return (gl.convert_layout(x, layout, assert_trivial=True)[:, :, None],)
+        layout: gl.constexpr = gl.SliceLayout(2, _layout((x.shape[0], words // 2, 4), gl.num_warps()))
+        halves = x.reshape(x.shape[0], 2, words // 2).permute(0, 2, 1).split()
+        return [gl.convert_layout(half, layout, assert_trivial=True)[:, :, None] for half in halves]
 
 
 @gluon.jit
@@ -140,29 +139,36 @@ def _dequantized_pairs(
 
 
 @gluon.jit
-def _multiply(
-    pipeline: Pipeline, state: PipelineState, weight: gl.constexpr, scales: gl.tuple, sums: gl.tensor
-) -> gl.tensor:
-    """Start the wgmmas of one weight in one stage."""
-    a, b = pipeline.a.blocks, pipeline.bs[0].operand(state.stage, k_last=False)
-    format: gl.constexpr = pipeline.a.panel.scales[weight].format
-    word: gl.constexpr = gl.int64 if format == FP8 else gl.int32
-    shape: gl.constexpr = (a.shape[0], a.shape[-2], b.shape[0] // _WORD)
+def _load_halves(pipeline: Pipeline, state: PipelineState, weight: gl.constexpr, scales: gl.tuple) -> gl.tuple:
+    """One weight's words in a stage, its scales and its zero points, each cut in two along K."""
+    a = pipeline.a.blocks
+    word: gl.constexpr = gl.int64 if pipeline.a.panel.scales[weight].format == FP8 else gl.int32
+    shape: gl.constexpr = (a.shape[0], a.shape[-2], pipeline.bs[0].blocks.shape[-1] // _WORD)
     stored = reinterpret(a, word, shape, gl.NVMMASharedLayout(a.layout.swizzle_byte_width, word.primitive_bitwidth))
     block = stored.index(state.stage * pipeline.a.blocks_per_stage + weight)
-    count: gl.constexpr = b.shape[0] // _PIECE
-    words = _pieces(block.load(_layout((shape[1], shape[2]), gl.num_warps())), count)
-    factors, zero_points = _pieces(scales[0], count), _pieces(scales[1], count)
-    layout: gl.constexpr = gl.DotOperandLayout(0, sums.type.layout, 2)
-    for piece in gl.static_range(count):
-        pairs = _dequantized_pairs(words[piece], factors[piece], zero_points[piece], format, b.dtype)
-        values = gl.convert_layout(gl.join(*pairs).reshape(shape[1], _PIECE), layout, assert_trivial=True)
-        sums = warpgroup_mma(values, b.slice(piece * _PIECE, _PIECE), sums, is_async=True)
-    return sums
+    words = block.load(_layout((shape[1], shape[2]), gl.num_warps()))
+    return [_halves(x, shape[2]) for x in (words, scales[0], scales[1])]
+
+
+@gluon.jit
+def _multiply(
+    pipeline: Pipeline, state: PipelineState, loaded: gl.tuple, half: gl.constexpr, sums: gl.tuple
+) -> gl.tuple:
+    """Dequantise half a step of each weight, start its wgmmas, and wait for those of the half before."""
+    depth: gl.constexpr = loaded[0][0][0].shape[1] * _WORD
+    b = pipeline.bs[0].operand(state.stage, k_last=False).slice(half * depth, depth)
+    running: gl.tuple = ()
+    for weight in gl.static_range(len(sums)):
+        pairs = _dequantized_pairs(*[x[half] for x in loaded[weight]], pipeline.a.panel.scales[weight].format, b.dtype)
+        values = gl.join(*pairs).reshape(sums[0].shape[0], depth)
+        values = gl.convert_layout(values, gl.DotOperandLayout(0, sums[0].type.layout, 2), assert_trivial=True)
+        running += (warpgroup_mma(values, b, sums[weight], is_async=True),)
+    return wait_for_own_wgmma(running, len(sums))
 
 
 @gluon.jit
 def _start(pipeline: Pipeline, state: PipelineState, work: WorkTile) -> gl.tuple:
+    """Half a step is dequantised while the half before is multiplied. With quarters, ptxas serialises the wgmmas."""
     a, tokens = pipeline.a, pipeline.bs[0]
     rows: gl.constexpr = a.blocks.shape[-2]
     depth: gl.constexpr = tokens.blocks.shape[-1]
@@ -171,17 +177,28 @@ def _start(pipeline: Pipeline, state: PipelineState, work: WorkTile) -> gl.tuple
     k = first_k(work)
     upcoming = [_load_scales(each, work, k, rows, depth) for each in a.panel.scales]
     for step in range(work.k_tiles):
-        scales = upcoming
+        previous, scales = state, upcoming
+        if step > 0:
+            state = state.next()
         upcoming = [_load_scales(each, work, k + (step + 1) * depth, rows, depth) for each in a.panel.scales]
         pipeline.consumer_wait(state)
-        running: gl.tuple = ()
-        for weight in gl.static_range(length(a.panel.scales)):
-            running += (_multiply(pipeline, state, weight, scales[weight], sums[weight]),)
-        sums = [wait_for_own_wgmma(product) for product in running]
-        barrier()  # every warp has read the stage
-        pipeline.consumer_release(state)
-        state = state.next()
+        loaded: gl.tuple = ()
+        for weight in gl.static_range(len(sums)):
+            loaded += (_load_halves(pipeline, state, weight, scales[weight]),)
+        sums = _multiply(pipeline, state, loaded, 0, sums)
+        if step > 0:
+            pipeline.consumer_sync()
+            pipeline.consumer_release(previous)
+        sums = _multiply(pipeline, state, loaded, 1, sums)
     return sums, state
 
 
-MIXED_INPUT = Mma(_start, already_finished)
+@gluon.jit
+def _finish(pipeline: Pipeline, state: PipelineState, running: gl.tuple) -> gl.tuple:
+    sums = wait_for_own_wgmma(running)
+    pipeline.consumer_sync()
+    pipeline.consumer_release(state)
+    return sums
+
+
+MIXED_INPUT = Mma(_start, _finish)

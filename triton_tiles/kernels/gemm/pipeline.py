@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ...runtime.frontend import aggregate, inspecting, is_none, is_tuple
-from ...runtime.gluon import reinterpret
+from ...runtime.gluon import barrier, reinterpret
 from .shared_memory import bytes_of, make_barriers, matrix_layout, stacked
 
 
@@ -168,6 +168,11 @@ class Pipeline:
     @gluon.jit
     def consumer_wait(self, state: PipelineState) -> None:
         mbarrier.wait(self.full.index(state.stage), state.phase)
+
+    @gluon.jit
+    def consumer_sync(self) -> None:
+        """One thread releases a stage for all of a consumer's warps, so they must meet first."""
+        barrier()
 
     @gluon.jit
     def consumer_release(self, state: PipelineState) -> None:

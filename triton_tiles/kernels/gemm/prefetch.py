@@ -13,7 +13,13 @@ from ...runtime.frontend import aggregate, length
 from .schedulers import WorkTile
 
 _PARTS = gl.constexpr(16)
-_FETCH_BITS = gl.constexpr(512)  # what the L2 cache reads from memory at a time
+FETCH_BITS = gl.constexpr(512)  # what the L2 cache reads from memory at a time
+
+
+@gluon.jit
+def prefetch(pointers: gl.tensor) -> None:
+    text: gl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
+    gl.inline_asm_elementwise(text, "=r,l", [pointers.to(gl.int64)], gl.int32, False, 1)
 
 
 @gluon.constexpr_function
@@ -46,11 +52,10 @@ class Prefetcher:
 
     @gluon.jit
     def fetch(self, view: View, work: WorkTile, part: gl.tensor) -> None:
-        step: gl.constexpr = _FETCH_BITS // view.pointer.dtype.element_ty.primitive_bitwidth
+        step: gl.constexpr = FETCH_BITS // view.pointer.dtype.element_ty.primitive_bitwidth
         count: gl.constexpr = _fetches_per_row(self.tile[1], step)
         height: gl.constexpr = self.tile[0] // _PARTS
         index = gl.arange(0, height * count, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
         rows = gl.minimum(work.row + part * height + index // count, self.extent[0] - 1)
         columns = gl.minimum(work.column + gl.minimum(index % count * step, self.tile[1] - 1), self.extent[1] - 1)
-        addresses = pointers_at(view, work.batch + (work.tile_row, work.tile_column, rows, columns)).to(gl.int64)
-        gl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [addresses], gl.int32, False, 1)
+        prefetch(pointers_at(view, work.batch + (work.tile_row, work.tile_column, rows, columns)))

@@ -8,7 +8,7 @@ from ..strided import VECTOR_BYTES, ceil_div
 from .cost_model import FITTED, Costs, estimate, full_size, row_alignment
 from .problem import Problem
 from .sm90 import obstacle
-from .sm90_config import MOST_BATCH_AXES, HopperConfig
+from .sm90_config import MOST_BATCH_AXES, WIDTH_STEP, HopperConfig
 
 # Each is one more kernel to compile as shapes vary, so there are few.
 _SMALL, _MEDIUM = HopperConfig(64, 64), HopperConfig(64, 128)
@@ -108,7 +108,7 @@ def unfitted_configs(device: Device, problem: Problem) -> list[HopperConfig]:
 def _swapped_tiles(device: Device, problem: Problem) -> Iterator[HopperConfig]:
     """The widths at which the tokens just fill the fewest waves, or one or two more."""
     m, n, _ = problem.mnk
-    step = 8 if problem.a.suits_tma else 64
+    step = WIDTH_STEP if problem.a.suits_tma else 64
     for rows, widest in (_WIDEST | ({64: 64} if m <= 64 else {})).items():
         per_column = math.prod(problem.batch) * ceil_div(n * len(problem.bs), rows)
         fewest = ceil_div(m, widest // step * step)

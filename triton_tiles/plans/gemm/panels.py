@@ -11,7 +11,7 @@ from ...kernels.gemm.pipeline import Link, Multicast, Panel
 from ...runtime.plan import Descriptor, Int, ParameterName, map_leaves
 from ..strided import Strided, ceil_div
 from .problem import Problem
-from .sm90_config import TRIMMED_BLOCK, HopperConfig
+from .sm90_config import TRIMMED_BLOCK, WIDTH_STEP, HopperConfig
 
 _Terms = Sequence[Sequence[Any]]  # each term's operands, which are (*batch, M or N, K) or absent
 
@@ -29,7 +29,7 @@ def is_k_major(terms: _Terms) -> bool:
 
 def trimmed_width(problem: Problem, config: HopperConfig) -> Int | None:
     """The columns in use, where the kernel takes them at run time. Other operands' rows would lose their alignment."""
-    return Int(config.columns, 8) if config.inline_ptx and config.swapped and problem.a.suits_tma else None
+    return Int(config.columns, WIDTH_STEP) if config.inline_ptx and config.swapped and problem.a.suits_tma else None
 
 
 def k_ends(problem: Problem, depth: int) -> list[int]:

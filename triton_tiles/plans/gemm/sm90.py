@@ -20,7 +20,7 @@ from ..strided import Strided, ceil_div
 from .panels import is_k_major, make_panels, sides, trimmed_width
 from .problem import Problem, split_k
 from .scheduling import plan_scheduler
-from .sm90_config import HopperConfig
+from .sm90_config import WIDTH_STEP, HopperConfig
 from .staging import divide_memory, staged, unstaged
 
 
@@ -78,7 +78,7 @@ def launch_hopper(builder: PlanBuilder, problem: Problem, config: HopperConfig, 
 def obstacle(problem: Problem, config: HopperConfig) -> str | None:
     """Why a configuration cannot run a problem, if it cannot."""
     across = sides(problem, config)[1]
-    step = 8 if trimmed_width(problem, config) else 32 if is_k_major(across) else 64
+    step = WIDTH_STEP if trimmed_width(problem, config) else 32 if is_k_major(across) else 64
     is_trimmable = len(across[0]) == 1 or (len(config.panel_widths) == 1 and config.columns >= 2 * step)
     rules = {
         "a swapped pair of weights needs 16 rows of each for every warp": config.swapped
@@ -98,11 +98,16 @@ def obstacle(problem: Problem, config: HopperConfig) -> str | None:
     return next(filter(rules.get, rules), None)
 
 
-def _with_quantized_parts(loop: MainLoop, problem: Problem) -> MainLoop:
+def _with_quantized_parts(loop: MainLoop, problem: Problem, config: HopperConfig) -> MainLoop:
     """The main loop with its operands' scales, and with the weights' stored bytes in place of any stand-ins."""
     assert problem.quantized is not None
     (weights, _, activation), axes = problem.quantized, len(problem.batch)
     scales, traits = tuple(x.block_scales(axes) for x in weights), (*loop.traits, problem.quantized.name)
+    if ptx.AVAILABLE:  # whose warpgroups never meet, so that one scales or dequantises while the other multiplies
+        assert loop.loaded is not None
+        skipped = config.rows * (4 - loop.loaded.value) // 4 * config.step_bytes(problem)
+        parts = loop.parts._replace(make_pipeline=make_cluster_pipeline)
+        loop = loop._replace(parts=parts, loaded=Int(config.stage_bytes(problem) - skipped))
     if activation:
         a, b = loop.a._replace(scales=(activation.block_scales(axes),)), loop.bs[0]._replace(scales=scales)
         return loop._replace(parts=loop.parts._replace(mma=BLOCK_SCALED), a=a, bs=(b,), traits=traits)
@@ -115,7 +120,7 @@ def _with_quantized_parts(loop: MainLoop, problem: Problem) -> MainLoop:
 def launch_main_loop(builder: PlanBuilder, problem: Problem, config: HopperConfig, loop: MainLoop, why: str) -> None:
     """Give a main loop its store stage and its shared memory, and launch the kernel."""
     tile, store = config.tile(problem), problem.store.reshaped(Strided.transposed) if config.swapped else problem.store
-    loop = _with_quantized_parts(loop, problem) if problem.quantized else loop
+    loop = _with_quantized_parts(loop, problem, config) if problem.quantized else loop
     memory = divide_memory(builder.device.shared_bytes, store, config, tile, config.stage_bytes(problem))
     store, staging = staged(store, memory, config, tile, loop.ragged_rows, loop.bs[0].trimmed_width)
     # All of a cluster's warps must meet at the start, and a producer of one warp would leave three with no code.

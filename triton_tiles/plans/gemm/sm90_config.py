@@ -3,11 +3,13 @@
 import math
 from typing import NamedTuple
 
+from ...kernels.gemm.ptx_wgmma import MOST_TRIMMED, TRIM_STEP
 from ..strided import ceil_div
 from .problem import Problem
 
 MOST_BATCH_AXES = 3  # a descriptor has at most five axes. Splitting K takes one.
-TRIMMED_BLOCK = 32  # columns, of which a kernel in inline PTX can leave out 8, 16 or 24
+WIDTH_STEP: int = TRIM_STEP.value
+TRIMMED_BLOCK: int = MOST_TRIMMED.value + WIDTH_STEP  # columns, of which a kernel in inline PTX can leave some out
 
 
 class HopperConfig(NamedTuple):
