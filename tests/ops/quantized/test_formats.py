@@ -124,6 +124,7 @@ def words(*shape, dtype=torch.int32):
         ({"format": "fp8"}, TypeError, "fp8 data has dtype torch.int32"),
         ({"shape": 64}, ValueError, "shape must be that of a matrix"),
         ({"block": 32}, ValueError, "block must be the rows and columns"),
+        ({"block": (1, 2**40)}, ValueError, "the limit for a side is"),
         ({"block": (1, 24)}, ValueError, r"block is \(1, 24\); its columns must be a multiple of 16"),
         ({"scales": words(2, 4).float()}, ValueError, r"scales has shape \(2, 4\), but .* needs \(4, 2\)"),
         ({"scales": words(4, 2)}, TypeError, "scales has dtype torch.int32"),

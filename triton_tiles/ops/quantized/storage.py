@@ -18,6 +18,7 @@ from ..common.op import Call, PlannedOp
 from ..common.registration import define
 
 BLOCK_STEP = 16  # columns, the least that a tile is deep or wide
+_LONGEST_BLOCK = 2**30
 _DATA_TYPES = {"fp8": [torch.float8_e4m3fn, torch.uint8], "int4": [torch.int32, torch.uint8], "mxfp4": [torch.uint8]}
 _SCALE_TYPES = [torch.float32, torch.bfloat16, torch.float16, torch.uint8]
 
@@ -48,6 +49,8 @@ def check_stored(storage: Storage, tensors: Sequence[Tensor]) -> tuple[int, ...]
         )
     if min(block) < 1 or block[1] % BLOCK_STEP:
         raise ValueError(f"block is {block}; its columns must be a multiple of {BLOCK_STEP}, or a whole row")
+    if max(block) > _LONGEST_BLOCK:
+        raise ValueError(f"block is {block}; the limit for a side is {_LONGEST_BLOCK}")
     blocks = (*shape[:-2], ceil_div(shape[-2], block[0]), ceil_div(shape[-1], block[1]))
     for name, tensor, types in [
         ("scales", scales, _SCALE_TYPES),
