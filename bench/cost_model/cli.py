@@ -10,7 +10,7 @@ from bench.cost_model import timings
 from bench.cost_model.fit import fit, held_out, judge
 from bench.cost_model.measure import measure
 from bench.results import RESULTS, describe_environment, save_json
-from triton_tiles.plans.gemm.cost_model import FITTED
+from triton_tiles.plans.gemm.cost_model import FITTED, FITTED_WITH_PTX
 from triton_tiles.runtime.device import describe_device
 
 NAME = "cost-model"
@@ -21,8 +21,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.cost_model", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     measuring = commands.add_parser("measure", help="time configurations of random products")
-    measuring.add_argument("--products", type=int, default=105)
-    measuring.add_argument("--configs", type=int, default=20, help="for each product")
+    measuring.add_argument("--products", type=int, default=84)
+    measuring.add_argument("--configs", type=int, default=8, help="for each product")
     measuring.add_argument("--output", type=Path, default=RESULTS, help="a folder")
     measuring.add_argument("--commit", help="to record, where there is no .git")
     fitting = commands.add_parser("fit", help="print the constants, and judge them on products that were left out")
@@ -60,10 +60,14 @@ def _measure(options: argparse.Namespace) -> None:
 def _fit(files: list[list[timings.Timing]]) -> None:
     """Each file is divided on its own, so that a product that was timed on two cards is on one side only."""
     fitted, judges = ([timing for each in files for timing in held_out(each)[side]] for side in (0, 1))
+    has_ptx = any(config.inline_ptx for timing in fitted for config in timing.ours)
+    table, current = ("FITTED_WITH_PTX", FITTED_WITH_PTX) if has_ptx else ("FITTED", FITTED)
     costs = fit(fitted)
-    for name, old, new in zip(costs._fields, FITTED, costs, strict=True):
-        print(f"{name}: float = {new}" + f"  (now {old})" * (new != old))
+    print(f"{table} = Costs(")
+    for name, old, new in zip(costs._fields, current, costs, strict=True):
+        print(f"    {name}={new}," + f"  # now {old}" * (new != old))
+    print(")")
     print(f"\nOn {len(judges)} products that the fit did not see, as geometric mean and worst:")
-    for name, each in (("today's constants", FITTED), ("these", costs)):
+    for name, each in (("today's constants", current), ("these", costs)):
         fastest, cublas = ("{:.3f}, {:.3f}".format(*ratios) for ratios in judge(judges, each))
         print(f"  {name}: {fastest} of the fastest configuration; {cublas} of cuBLAS")

@@ -12,7 +12,7 @@ from triton_tiles.plans.gemm.candidates import ranked
 from triton_tiles.plans.gemm.cost_model import FITTED, Costs, estimate
 
 _CLOSE = 1.3  # a configuration that takes longer than this times the best is never chosen, and counts for less
-_PULL = 0.02  # towards today's constants, which keeps those that plain products say nothing of
+_PULL = 0.02  # towards `FITTED`, which keeps those that the timings say little of
 
 
 class Verdict(NamedTuple):
@@ -30,10 +30,10 @@ def held_out(timings: Sequence[Timing]) -> tuple[list[Timing], list[Timing]]:
 
 
 def fit(timings: Sequence[Timing]) -> Costs:
-    """By least squares on the logarithms of the times."""
+    """By least squares on the logarithms of the times. Plain products say nothing of an epilogue's cost."""
 
     def costs(logarithms: np.ndarray) -> Costs:
-        return Costs(*(np.exp(logarithms) * FITTED).tolist())
+        return Costs(*(np.exp(logarithms) * FITTED).tolist())._replace(kilo_operation=FITTED.kilo_operation)
 
     def residuals(logarithms: np.ndarray) -> np.ndarray:
         return np.concatenate([_PULL * logarithms, *(_errors(each, costs(logarithms)) for each in timings)])

@@ -9,7 +9,7 @@ import torch
 from bench.cost_model.timings import Product, Timing
 from bench.timing import compete, graph_timers, rotation
 from triton_tiles.plans.gemm.backends import plan_gemm
-from triton_tiles.plans.gemm.candidates import ranked, ranked_hopper_configs, unfitted_configs
+from triton_tiles.plans.gemm.candidates import ranked_hopper_configs
 from triton_tiles.plans.gemm.sm90_config import HopperConfig
 from triton_tiles.runtime.execution import Executable
 from triton_tiles.runtime.precompile import compiling_together
@@ -19,17 +19,12 @@ _ROUNDS = 2
 
 
 def worth_timing(product: Product, count: int) -> list[HopperConfig]:
-    """A quarter of them are the likeliest that a plan may choose, the default first, and the rest are of other kinds.
-
-    Those are dealt out by kind, since an estimate that is only a guess must not keep a whole kind from being timed.
-    """
-    device, problem = product.device, product.problem
-    chosen = ranked_hopper_configs(device, problem)[: max(count // 4, 1)]
+    """The likeliest, the default first. They are dealt out by kind, so that a poor estimate keeps no kind untimed."""
     kinds: dict[Any, list[HopperConfig]] = {}
-    for config in ranked(device, problem, unfitted_configs(device, problem)):
-        kinds.setdefault((config.swapped, config.inline_ptx, config.multicast, config.stream_k), []).append(config)
+    for config in ranked_hopper_configs(product.device, product.problem):
+        kinds.setdefault((config.swapped, config.multicast, config.stream_k), []).append(config)
     places = {config: place for kind in kinds.values() for place, config in enumerate(kind)}
-    return [*chosen, *sorted(places, key=places.__getitem__)][:count]
+    return sorted(places, key=places.__getitem__)[:count]
 
 
 def measure(products: Sequence[Product], count: int) -> Iterator[Timing]:

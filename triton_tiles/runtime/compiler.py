@@ -25,7 +25,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.runtime.jit import MockTensor, mangle_type
 
 from .device import Device
-from .plan import Descriptor, Int, Launch, Number, ParameterName, Pointer, leaves, map_leaves
+from .plan import Descriptor, DescriptorNames, Int, Launch, Number, ParameterName, Pointer, leaves, map_leaves
 
 # The interpreter replaces parts of triton.language while it runs, so it takes turns with the compiler.
 language_lock = threading.RLock()
@@ -96,12 +96,15 @@ class Variant(NamedTuple):
 
     def _compile(self, arch: str) -> Any:
         types = map_leaves(lambda leaf: leaf.type if isinstance(leaf, _Parameter) else "constexpr", self.parameters)
-        constants, attributes, numbers = {}, {}, [0]
+        constants, attributes, count = {}, {}, 0
+        names: dict[Any, str] = {ParameterName(): "", DescriptorNames(): ""}
         for path, leaf in leaves(self.parameters):
             if not isinstance(leaf, _Parameter):
-                constants[path] = f"{self.name}_param_{numbers[-2]}" if isinstance(leaf, ParameterName) else leaf
+                constants[path] = names[leaf] if isinstance(leaf, ParameterName | DescriptorNames) else leaf
                 continue
-            numbers.append(numbers[-1] + len(flat_types(leaf.type)))
+            names[ParameterName()], count = f"{self.name}_param_{count}", count + len(flat_types(leaf.type))
+            if leaf.type.startswith("tensordesc"):
+                names[DescriptorNames()] += f" {names[ParameterName()]}"
             if leaf.divisor > 1:
                 attributes[path] = [["tt.divisibility", leaf.divisor]]
         source_type = GluonASTSource if self.kernel.is_gluon() else ASTSource

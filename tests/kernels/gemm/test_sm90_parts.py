@@ -89,10 +89,28 @@ def test_chained(config):
     chained.a_pair_with_terms_of_its_own(config)
 
 
-@pytest.mark.parametrize("m", [1, 13])
-def test_few_tokens(m):
-    a, b = operand("n", m, K), operand("t", K, N)
-    assert torch.equal(run(HopperConfig(64, 16, swapped=True), a, b), (a.double() @ b.double()).bfloat16())
+@pytest.mark.parametrize(("m", "layouts"), [(1, "nt"), (13, "nn"), (8, "tn")])
+@pytest.mark.parametrize("stream_k", [False, True])
+def test_few_tokens(m, layouts, stream_k):
+    a, b = operand(layouts[0], m, K), operand(layouts[1], K, N)
+    config = HopperConfig(64, 16, swapped=True, stream_k=stream_k)
+    assert torch.equal(run(config, a, b), (a.double() @ b.double()).bfloat16())
+
+
+@pytest.mark.parametrize("config", [*map(needing, [HopperConfig(64, 16, swapped=True), TRIMMED[1]])])
+def test_tokens_that_are_not_loaded_reach_no_reduction(config):
+    args, b = (quarters(N), operand("n", 5, N)), operand("t", K, N)
+    run(config, torch.full_like(operand("n", 200, K), torch.nan), b)  # which stays in shared memory
+    a = operand("n", 5, K)
+    y, sums, peaks = statistics(a.double() @ b.double(), *args)
+    found = run(config, a, b, epilogue=statistics, args=args)
+    torch.testing.assert_close(found, (y.bfloat16(), sums.float(), peaks.float()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("config", [needing(HopperConfig(128, 224, **MULTICAST))])
+def test_a_width_of_three_panels(config):
+    a, b = operand("n", M, K), operand("t", K, N)
+    assert torch.equal(run(config, a, b), (a.double() @ b.double()).bfloat16())
 
 
 def test_stream_k_repeats_to_the_bit_on_workspaces_that_it_used_before():

@@ -43,8 +43,7 @@ def test_every_mxfp4_code_and_scale_as_transformers_reads_them():
 def test_block_fp8_as_transformers_reads_it():
     fp8 = pytest.importorskip("transformers.integrations.finegrained_fp8")
     data, scales = (40 * randn(256, 384)).to(E4M3), randn(2, 3).abs()
-    stored = {"weight$": [data], "weight_scale_inv": [scales]}
-    (expected,) = fp8.Fp8Dequantize(None).convert(stored, full_layer_name="weight").values()
+    expected = fp8.Fp8Dequantize(None)._dequantize_one(data, scales)  # its `convert` differs from release to release
     assert_same(tt.Quantized(data, scales, "fp8", (128, 128)).dequantize(expected.dtype), expected)
 
 

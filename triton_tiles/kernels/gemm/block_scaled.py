@@ -14,6 +14,8 @@ from .pipeline import Pipeline, PipelineState
 from .schedulers import WorkTile
 from .wgmma import Mma, already_finished, multiply, zeros
 
+_UNROLLED, _STAGGERS = gl.constexpr(2), gl.constexpr(True)
+
 
 @gluon.jit
 def _load_scales(pipeline: Pipeline, work: WorkTile, k: gl.tensor, like: gl.tensor) -> gl.tuple:
@@ -35,23 +37,54 @@ def _factors(scales: gl.tuple, like: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _take_turns(warpgroup: gl.constexpr) -> None:
+    """Called by both warpgroups. The one that is named waits here, until the other has come to its own call."""
+    if gl.num_warps() == 8 and _STAGGERS:
+        text: gl.constexpr = """{
+            .reg .pred named; .reg .b32 group;
+            mov.u32 group, %tid.x; shr.u32 group, group, 7; setp.eq.u32 named, group, $1; @named bar.sync 15, 256;
+        } // $0"""
+        gl.inline_asm_elementwise(text, "=r,r", (warpgroup,), gl.int32, False, 1)
+
+
+@gluon.jit
+def _steps(pipeline: Pipeline, state: PipelineState, total: gl.tensor, scales: gl.tuple) -> gl.tuple:
+    """One for each of the `scales`. A step is multiplied while the one before is added."""
+    _take_turns(1)
+    running = multiply(pipeline, state, zeros(pipeline), False)[0]
+    for step in gl.static_range(len(scales)):
+        product, factors = running, _factors(scales[step], total)
+        if step + 1 < len(scales):
+            running = multiply(pipeline, state.next(), zeros(pipeline), False)[0]
+        if step == 0:
+            _take_turns(0)
+        product = wait_for_own_wgmma(product, 1 if step + 1 < len(scales) else 0)
+        pipeline.consumer_sync()
+        pipeline.consumer_release(state)
+        total, state = total + product * factors, state.next()
+    return total, state
+
+
+@gluon.jit
+def _next_scales(pipeline: Pipeline, work: WorkTile, k: gl.tensor, like: gl.tensor) -> gl.tuple:
+    scales: gl.tuple = ()
+    for step in gl.static_range(_UNROLLED):
+        scales += (_load_scales(pipeline, work, k + step * pipeline.a.blocks.shape[-1], like),)
+    return scales
+
+
+@gluon.jit
 def _start(pipeline: Pipeline, state: PipelineState, work: WorkTile) -> gl.tuple:
-    """The warpgroups meet where they do in the promoted main loop, and for the same reasons."""
-    depth: gl.constexpr = pipeline.a.blocks.shape[-1]
+    """No wgmma runs on from one pass of the loop into the next, or ptxas would serialise them all."""
     total, k = zeros(pipeline)[0], first_k(work)
-    scales, upcoming = _load_scales(pipeline, work, k, total), _load_scales(pipeline, work, k + depth, total)
-    total = wait_for_own_wgmma(multiply(pipeline, state, zeros(pipeline), False)[0]) * _factors(scales, total)
-    pipeline.consumer_sync()
-    for step in range(1, work.k_tiles):
-        previous, state = state, state.next()
-        running = multiply(pipeline, state, zeros(pipeline), False)
-        pipeline.consumer_sync()
-        pipeline.consumer_release(previous)
-        pipeline.consumer_sync()
-        factors, upcoming = _factors(upcoming, total), _load_scales(pipeline, work, k + (step + 1) * depth, total)
-        total += wait_for_own_wgmma(running[0]) * factors
-    pipeline.consumer_sync()
-    pipeline.consumer_release(state)
+    upcoming = _next_scales(pipeline, work, k, total)
+    for _ in range(work.k_tiles // _UNROLLED):
+        k += _UNROLLED * pipeline.a.blocks.shape[-1]
+        scales, upcoming = upcoming, _next_scales(pipeline, work, k, total)
+        total, state = _steps(pipeline, state, total, scales)
+    for step in gl.static_range(_UNROLLED - 1):
+        if step < work.k_tiles % _UNROLLED:
+            total, state = _steps(pipeline, state, total, upcoming[step : step + 1])
     return (total,), state
 
 

@@ -8,12 +8,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
-from ...language import math
-from ...language.formats import FP8, INT4, MXFP4, decode, decode_scales
+from ...language.formats import FP8
 from ...runtime.frontend import length
 from ...runtime.gluon import reinterpret, wait_for_own_wgmma
 from .block_scales import BlockScales, first_k, load_blocks, prefetch_scales
 from .loaders import TmaTileIterator
+from .numeric_conversion import dequantized_pairs
 from .pipeline import PanelBuffer, Pipeline, PipelineState
 from .schedulers import WorkTile
 from .wgmma import Mma, accumulator_layout
@@ -75,70 +75,6 @@ def _halves(x: gl.tensor, words: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _twice(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    """A number of a 16-bit type in both halves of a register. A byte is an exponent, as for `decode_scales`."""
-    if x.dtype == gl.uint8:
-        bits = gl.maximum(x.to(gl.int32) * 0x00800080, 0x00400040)
-        return gl.inline_asm_elementwise(
-            "fma.rn.bf16x2 $0, $1, $2, $1;", "=r,r,r", (bits, 0), gl.int32, True, 1
-        )  # Inf to NaN
-    else:
-        return math.convert(x, dtype).to(gl.uint16, bitcast=True).to(gl.int32) * 0x10001
-
-
-@gluon.constexpr_function
-def _pair_of(dtype: gl.dtype) -> tuple:
-    """Triton 3.6 cannot take a tuple of types that a kernel has made."""
-    return dtype, dtype
-
-
-@gluon.constexpr_function
-def _on_nibbles(format: int, dtype: gl.dtype) -> str:
-    """PTX that dequantises the byte that `$3` selects from the word `$2`, with the scale `$4`."""
-    kind = "bf16x2" if dtype.is_bf16() else "f16x2"
-    if format == INT4:  # under the exponent `$5`, a nibble is a float that exceeds its value by `$6`
-        decoding = f"lop3.b32 pair, pair, 0x000F000F, $5, 0xEA; sub.rn.{kind} pair, pair, $6;"
-    else:  # the sign and the other three bits move to bf16's places, and a product by `$5` mends the exponent
-        decoding = """
-            and.b32 pair, pair, 0x000F000F; mul.lo.u32 pair, pair, 0x1040; and.b32 pair, pair, 0x81C081C0;
-            mul.rn.bf16x2 pair, pair, $5;"""
-    return f"""{{
-        .reg .b32 pair;
-        prmt.b32 pair, $2, 0, $3; mul.lo.u32 pair, pair, 0x1001; // a nibble in the low bits of each half
-        {decoding}
-        mul.rn.{kind} pair, pair, $4; mov.b32 {{$0, $1}}, pair;
-    }}"""
-
-
-@gluon.jit
-def _dequantized_pairs(
-    words: gl.tensor, scales: gl.tensor, zero_points: gl.tensor, format: gl.constexpr, dtype: gl.constexpr
-) -> gl.tuple:
-    """Each lane's two elements of each word. Where it rounds alike, the arithmetic is in 16 bits, on both at once."""
-    layout: gl.constexpr = words.type.layout
-    lane = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, layout)))[None, :][:, None, :]
-    in_16_bits: gl.constexpr = (format == INT4 and scales.dtype == dtype) or (
-        format == MXFP4 and scales.dtype == gl.uint8 and dtype == gl.bfloat16 and len(zero_points.shape) == 0
-    )
-    if in_16_bits:
-        whole: gl.constexpr = 2.0**dtype.fp_mantissa_width  # from here on, the lowest bit counts ones
-        constant = _twice(gl.to_tensor(whole if format == INT4 else 2.0**126), dtype)
-        offset = _twice(zero_points.to(gl.float32) + whole + 8, dtype)
-        operands = (words, lane + 0x4440, _twice(scales, dtype), constant, offset)
-        return gl.inline_asm_elementwise(
-            _on_nibbles(format, dtype), "=h,=h,r,r,r,r,r", operands, _pair_of(dtype), True, 1
-        )
-    else:
-        if format == FP8:
-            text: gl.constexpr = "{ .reg .b32 pair; cvt.rn.f16x2.e4m3x2 pair, $2; mov.b32 {$0, $1}, pair; }"
-            codes = (words >> 16 * lane).to(gl.int16)
-            pair = gl.inline_asm_elementwise(text, "=h,=h,h", (codes,), _pair_of(gl.float16), True, 1)
-        else:
-            pair = (decode(words >> 8 * lane & 15, format), decode(words >> 8 * lane + 4 & 15, format))
-        return [math.convert((x.to(gl.float32) - zero_points) * decode_scales(scales), dtype) for x in pair]
-
-
-@gluon.jit
 def _load_halves(pipeline: Pipeline, state: PipelineState, weight: gl.constexpr, scales: gl.tuple) -> gl.tuple:
     """One weight's words in a stage, its scales and its zero points, each cut in two along K."""
     a = pipeline.a.blocks
@@ -159,7 +95,7 @@ def _multiply(
     b = pipeline.bs[0].operand(state.stage, k_last=False).slice(half * depth, depth)
     running: gl.tuple = ()
     for weight in gl.static_range(len(sums)):
-        pairs = _dequantized_pairs(*[x[half] for x in loaded[weight]], pipeline.a.panel.scales[weight].format, b.dtype)
+        pairs = dequantized_pairs(*[x[half] for x in loaded[weight]], pipeline.a.panel.scales[weight].format, b.dtype)
         values = gl.join(*pairs).reshape(sums[0].shape[0], depth)
         values = gl.convert_layout(values, gl.DotOperandLayout(0, sums[0].type.layout, 2), assert_trivial=True)
         running += (warpgroup_mma(values, b, sums[weight], is_async=True),)

@@ -6,6 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from ...language import StoreStage
 from ...language.ordering import await_earlier_kernels
+from ...runtime.ptx import prefetch_descriptors
 from .parts import Parts
 from .pipeline import OrderBarrier, Panel, Pipeline, Schedule, make_order_barrier
 from .prefetch import Prefetcher
@@ -78,8 +79,10 @@ def hopper_gemm(
     staging: Staging,
     schedule: Schedule,
     parts: Parts,
+    descriptor_names: gl.constexpr,
 ) -> None:
     """Set up shared memory, and then give each group of warps its role. `loaded` is for the pipeline."""
+    prefetch_descriptors(descriptor_names)
     tile: gl.constexpr = schedule.tile
     scheduler = parts.make_scheduler(batch, (m, n), partition, tile)
     pipeline = parts.make_pipeline(a, loaded, b_panels, schedule)

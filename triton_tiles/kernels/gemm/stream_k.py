@@ -15,6 +15,9 @@ from ...runtime.gluon import barrier
 from .schedulers import Partition, PersistentScheduler, WorkTile, make_persistent_scheduler
 from .store_stage import Storer
 
+MOST_SHARES = gl.constexpr(8)  # of a tile, since one program adds them all up
+_LOADED_REGISTERS = 64
+
 
 class StreamK(NamedTuple):
     """Besides `waves` of whole tiles, each cluster takes a `share` of the steps that are left, at most one tile's.
@@ -40,6 +43,18 @@ def _raised(flag: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _await_and_lower(flags: gl.tensor) -> None:
+    """Wait until all are raised. Each lane polls its own, so that their trips to memory overlap."""
+    text: gl.constexpr = """{
+        .reg .pred lowered;
+        poll: ld.acquire.gpu.global.b64 $0, [$1]; setp.ne.b64 lowered, $0, $2; @lowered bra poll;
+    }"""
+    gl.inline_asm_elementwise(text, "=&l,l,l", (flags.to(gl.int64), _raised(flags)), gl.int64, False, 1)
+    barrier()
+    gl.store(flags, ~_raised(flags))
+
+
+@gluon.jit
 def _partial_pointers(partials: gl.tensor, like: gl.tensor) -> gl.tensor:
     """An order in which each of a warp's accesses is contiguous."""
     rows = gl.arange(0, like.shape[0], gl.SliceLayout(1, like.type.layout))[:, None]
@@ -51,6 +66,12 @@ def _partial_pointers(partials: gl.tensor, like: gl.tensor) -> gl.tensor:
 @gluon.constexpr_function
 def _elements(tensors: tuple) -> int:
     return sum(int(x.numel) for x in tensors)
+
+
+@gluon.constexpr_function
+def _loads_at_once(sums: tuple, warps: int) -> int:
+    """How many partial sums there are registers for."""
+    return min(max(_LOADED_REGISTERS * 32 * warps // _elements(sums), 1), MOST_SHARES.value)
 
 
 @aggregate
@@ -101,19 +122,25 @@ class StreamKScheduler:
     @gluon.jit
     def fixup(self, work: WorkTile, sums: gl.tuple) -> gl.tuple:
         """Add what the programs before this one have summed of the tile."""
-        program = gl.program_id(0)
-        for _ in range(0, work.k_start // self.whole.tile[2], self.stream.share):
-            program -= self.stream.cluster
-            flag = self.stream.flags + program
-            while gl.atomic_cas(flag, _raised(flag), ~_raised(flag), sem="acquire") != _raised(flag):
-                pass
-            partials = self.stream.partials + program * _elements(sums)
-            added: gl.tuple = ()
-            for index in gl.static_range(len(sums)):
-                pointers = _partial_pointers(partials + _elements(sums[:index]), sums[index])
-                added += (sums[index] + gl.load(pointers, cache_modifier=".cg"),)
-            sums = added
+        count = gl.cdiv(work.k_start // self.whole.tile[2], self.stream.share)
+        if count > 0:
+            others = gl.arange(0, MOST_SHARES, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+            _await_and_lower(self.stream.flags + self.earlier_program(others, count))
+        at_once: gl.constexpr = _loads_at_once(sums, gl.num_warps())
+        for first in range(0, count, at_once):
+            for other in gl.static_range(at_once):
+                partials = self.stream.partials + self.earlier_program(first + other, count) * _elements(sums)
+                added: gl.tuple = ()
+                for index in gl.static_range(len(sums)):
+                    pointers = _partial_pointers(partials + _elements(sums[:index]), sums[index])
+                    added += (sums[index] + gl.load(pointers, first + other < count, 0, cache_modifier=".cg"),)
+                sums = added
         return sums
+
+    @gluon.jit
+    def earlier_program(self, number: gl.tensor, count: gl.tensor) -> gl.tensor:
+        """One of the `count` before this one that share its tile, the nearest first. Later numbers repeat the last."""
+        return gl.program_id(0) - gl.minimum(number + 1, count) * self.stream.cluster
 
 
 is_stream_k = inspecting(lambda scheduler: isinstance(scheduler, StreamKScheduler))

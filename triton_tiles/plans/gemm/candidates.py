@@ -3,9 +3,10 @@
 import math
 from collections.abc import Iterable, Iterator
 
+from ...runtime import ptx
 from ...runtime.device import Device
-from ..strided import VECTOR_BYTES, ceil_div
-from .cost_model import FITTED, Costs, estimate, full_size, row_alignment
+from ..strided import CACHE_LINE_BYTES, VECTOR_BYTES, ceil_div
+from .cost_model import FITTED, FITTED_WITH_PTX, Costs, estimate, full_size, is_nearly_plain, row_alignment
 from .problem import Problem
 from .sm90 import obstacle
 from .sm90_config import MOST_BATCH_AXES, WIDTH_STEP, HopperConfig
@@ -15,15 +16,27 @@ _SMALL, _MEDIUM = HopperConfig(64, 64), HopperConfig(64, 128)
 _SQUARE, _PING_PONG = HopperConfig(128, 128), HopperConfig(128, 128, consumers=2)
 _TWO_PANELS, _LARGE = HopperConfig(128, 192), HopperConfig(128, 256)
 _LONG_K = 16384  # past which an even split of _TWO_PANELS is worth its compile
-_WIDEST = {128: 256, 256: 160}  # columns, by the rows of a swapped tile: its accumulators must fit in registers
+_FEW_TOKENS = HopperConfig(64, 16, swapped=True)
+_OTHER_WIDTHS = [HopperConfig(128, columns, inline_ptx=True) for columns in (96, 160, 224)]
+_SWAPPED_WIDTHS = {128: (72, 256), 256: (104, 160)}  # by a tile's rows. Its accumulators must fit in registers.
+_STREAM_K_TILES = {(64, 16), (64, 64), (128, 96), (128, 256)}
 
 # A plan that needs a workspace or a second launch must be clearly better.
 _WORKSPACE_MARGIN, _TAIL_MARGIN = 1.025, 1.01
+_PTX_MARGIN = 1.01  # and so must one that is likely to need a new compile
 
 
 def ranked_hopper_configs(device: Device, problem: Problem) -> list[HopperConfig]:
-    """Every candidate, the fastest by estimate first."""
-    return ranked(device, problem, _candidates(device, problem))
+    """Every candidate, the fastest by estimate first.
+
+    The finer ones were timed only on plain products. After any other epilogue they are for the tuner alone to choose.
+    """
+    basic = list(_candidates(device, problem))
+    if not ptx.AVAILABLE or problem.a.dtype.itemsize != 2:
+        return ranked(device, problem, basic)
+    finer = [x for x in _finer_candidates(device, problem) if not obstacle(problem, x)]
+    together = ranked(device, problem, basic + finer, FITTED_WITH_PTX)
+    return together if is_nearly_plain(problem) else list(dict.fromkeys([ranked(device, problem, basic)[0], *together]))
 
 
 def ranked(
@@ -34,7 +47,7 @@ def ranked(
 
 def _margin(config: HopperConfig) -> float:
     workspaces = (config.splits > 1 or config.uneven > 0 or config.stream_k) + bool(config.realigned)
-    return _WORKSPACE_MARGIN**workspaces * (_TAIL_MARGIN if config.tail else 1)
+    return _WORKSPACE_MARGIN**workspaces * _TAIL_MARGIN ** bool(config.tail) * _PTX_MARGIN**config.inline_ptx
 
 
 def _whole_k(problem: Problem) -> list[HopperConfig]:
@@ -92,27 +105,40 @@ def _with_a_tail(device: Device, problem: Problem, config: HopperConfig) -> Iter
         yield from (config._replace(tail=(start, tail)) for tail in _whole_k(problem)[-2:])
 
 
-def unfitted_configs(device: Device, problem: Problem) -> list[HopperConfig]:
-    """Those with swapped operands, inline PTX or stream-K. No plan chooses them, as their costs are only guesses."""
-    plain = [config._replace(inline_ptx=True) for config in _whole_k(problem) if config.rows > 64]
-    tiles = plain if problem.store.has_groups else [*plain, *_swapped_tiles(device, problem)]
-    tiles += [config._replace(multicast=True) for config in tiles if config.tiles(problem) > device.multiprocessors / 2]
-    configs = [config._replace(stream_k=True) for config in (*tiles, *_whole_k(problem))]
-    configs = [
-        x for x in configs if x.tiles(problem) % device.multiprocessors and not problem.store.program.is_bit_sensitive
-    ]
-    configs += [*tiles, *(split for x in tiles if not x.multicast for split in _with_k_split(device, problem, x))]
-    return [config for config in configs if not obstacle(problem, config)]
+def _finer_candidates(device: Device, problem: Problem) -> Iterator[HopperConfig]:
+    """Those with other widths, swapped operands, multicast or stream-K. Some may have an `obstacle`."""
+    for config in _finer_tiles(device, problem):
+        tiles = config.tiles(problem)
+        tilings = [config]
+        if config.inline_ptx and 2 * tiles > device.multiprocessors:
+            tilings.append(config._replace(multicast=True))
+        yield from tilings
+        if config == _FEW_TOKENS:
+            yield from _with_k_split(device, problem, config)
+        streams = (config.rows, config.compiled_columns) in _STREAM_K_TILES and tiles % device.multiprocessors
+        if streams and not problem.store.program.is_bit_sensitive:
+            yield from (tiling._replace(stream_k=True) for tiling in tilings)
+
+
+def _finer_tiles(device: Device, problem: Problem) -> Iterator[HopperConfig]:
+    for config in _whole_k(problem):
+        yield config
+        # Where rows straddle cache lines, these too are bound by their fetches, and so gain by multicast.
+        if config.rows > 64 and row_alignment(problem.bs[0]) < CACHE_LINE_BYTES:
+            yield config._replace(inline_ptx=True)
+    if not problem.store.has_groups:
+        yield from [_FEW_TOKENS] if problem.mnk[0] <= _FEW_TOKENS.columns else _swapped_tiles(device, problem)
+        yield from _OTHER_WIDTHS
 
 
 def _swapped_tiles(device: Device, problem: Problem) -> Iterator[HopperConfig]:
     """The widths at which the tokens just fill the fewest waves, or one or two more."""
     m, n, _ = problem.mnk
     step = WIDTH_STEP if problem.a.suits_tma else 64
-    for rows, widest in (_WIDEST | ({64: 64} if m <= 64 else {})).items():
+    for rows, (narrowest, widest) in _SWAPPED_WIDTHS.items():
         per_column = math.prod(problem.batch) * ceil_div(n * len(problem.bs), rows)
         fewest = ceil_div(m, widest // step * step)
         waves = ceil_div(fewest * per_column, device.multiprocessors)
         for columns in (fewest, *((waves + more) * device.multiprocessors // per_column for more in range(3))):
-            if (width := ceil_div(m, columns * step) * step) >= min(m, 64):
+            if (width := ceil_div(m, columns * step) * step) >= narrowest:
                 yield HopperConfig(rows, width, swapped=True, inline_ptx=True)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...runtime.device import Device
+from ..store import Store
 from ..strided import CACHE_LINE_BYTES, Strided, ceil_div
 from .panels import sides
 from .problem import Problem
@@ -13,7 +14,7 @@ from .sm90_config import HopperConfig
 
 
 class Costs(NamedTuple):
-    """A least-squares fit to sustained timings on an H100 and an H200. `python -m bench.cost_model` fits them again."""
+    """A least-squares fit to sustained timings. `python -m bench.cost_model` fits them again."""
 
     # Microseconds, for:
     launch: float = 2.57
@@ -39,20 +40,53 @@ class Costs(NamedTuple):
     idle_power: float = 0.495  # what an idle multiprocessor draws, as a share of a busy one's power
     overlap: float = 4.0  # the limits blend as a norm of this order
 
-    # Guesses, which no default depends on. Microseconds, for:
+    # For the parts that only `FITTED_WITH_PTX` prices. Microseconds, for:
     cluster_start: float = 0.3
     fixup: float = 1.0  # each partial sum of stream-K that a program writes or reads
     fixup_kilo_element: float = 0.05
     # And factors on:
     ptx_step: float = 1.0
+    ping_pong: float = 1.0
     swapped_store: float = 1.0
     multicast_fetch: float = 0.5  # of the operand that is shared
     multicast_power: float = 0.98
 
 
-FITTED = Costs()
+FITTED = Costs()  # to products with and without epilogues, under Triton 3.6
+FITTED_WITH_PTX = Costs(  # to plain products, under Triton 3.9
+    launch=2.04,
+    second_launch=1.13,
+    extra_part=0.0936,
+    shared_kib=0.00308,
+    shortest_step=0.118,
+    stored_kilo_element=0.0785,
+    kilo_operation=0.00701,
+    kilo_rows_at_128=0.54,
+    kilo_rows_at_64=0.717,
+    kilo_rows_at_32=0.893,
+    kilo_rows_at_16=1.35,
+    memory_megabyte=0.261,
+    copy_launch=1.1,
+    copied_megabyte=0.53,
+    partial_megabyte=0.156,
+    gigaflop=1.51,
+    shared_port=0.989,
+    l2_saturated_by=78.4,
+    idle_bandwidth=0.203,
+    idle_power=0.387,
+    overlap=4.02,
+    cluster_start=0.198,
+    fixup=0.611,
+    fixup_kilo_element=0.0399,
+    ptx_step=1.1,
+    ping_pong=0.964,
+    swapped_store=1.0,
+    multicast_fetch=0.494,
+    multicast_power=1.0,
+)
 
 _COLUMN_REDUCTION, _PREFETCHED_BYTE = 10, 10  # an epilogue's operations that each is worth
+_FEW_OPERATIONS = 6
 _SPECIAL_FUNCTIONS = {"gelu", "gelu_backward", "sigmoid", "exp", "tanh", "erf", "log", "div", "pow", "sin", "cos"}
 
 
@@ -94,10 +128,20 @@ def _step_times(problem: Problem, config: HopperConfig, costs: Costs) -> tuple[f
     return step * (costs.ptx_step if config.inline_ptx else 1), fetch
 
 
+def _arithmetic(store: Store) -> int:
+    return sum(8 if node.op in _SPECIAL_FUNCTIONS else node.op != "const" for node in store.program.nodes)
+
+
+def is_nearly_plain(problem: Problem) -> bool:
+    """Whether it is one weight's product, after which comes no more than a bias and a scale would cost."""
+    store = problem.store
+    is_one_result = len(store.results) == len(full_size(store.results)) == 1 and not full_size(store.arguments)
+    return len(problem.bs) == 1 and is_one_result and not store.has_groups and _arithmetic(store) <= _FEW_OPERATIONS
+
+
 def _store_time(problem: Problem, config: HopperConfig, costs: Costs) -> float:
     """For one tile. With K split, a second kernel runs the epilogue."""
-    store = problem.store
-    operations = sum(8 if node.op in _SPECIAL_FUNCTIONS else node.op != "const" for node in store.program.nodes)
+    store, operations = problem.store, _arithmetic(problem.store)
     operations += 4 * (len(full_size(store.tensors)) + len(store.results) - 2)
     operations += _COLUMN_REDUCTION * sum(x.strides[-2] == 0 and x.strides[-1] != 0 for x in store.results)
     if (config.rows, config.columns, config.consumers) != (128, 128, 1):  # which alone can stage four bytes an element
@@ -126,7 +170,7 @@ def _product_time(device: Device, problem: Problem, config: HopperConfig, costs:
     main_loop = math.ceil(steps * share) * max(step, fetch * (costs.shared_port if in_use > 0.5 else 1))
     program = waves * (main_loop + storing)
     if config.consumers == 2:
-        program = (waves - 1) * max(main_loop, (main_loop + storing) / 2) + main_loop + storing
+        program = costs.ping_pong * ((waves - 1) * max(main_loop, (main_loop + storing) / 2) + main_loop + storing)
 
     l2 = tiles * steps * fetch / costs.l2_saturated_by
     batches, stored_bytes = math.prod(problem.batch), sum(x.dtype.itemsize for x in full_size(problem.store.tensors))

@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
-from ...kernels.gemm.pipeline import Link, Multicast, Panel
+from ...kernels.gemm.cluster_pipeline import make_cluster_pipeline
+from ...kernels.gemm.pipeline import Link, Multicast, Panel, make_pipeline
+from ...runtime import ptx
 from ...runtime.plan import Descriptor, Int, ParameterName, map_leaves
 from ..strided import Strided, ceil_div
 from .problem import Problem
@@ -37,23 +39,38 @@ def k_ends(problem: Problem, depth: int) -> list[int]:
     return list(itertools.accumulate(ceil_div(k, depth) * depth for k in problem.depths))
 
 
+def pipeline_maker(problem: Problem, config: HopperConfig) -> Any:
+    """The pipeline in inline PTX, where a part needs it or gains by it.
+
+    It can load fewer tokens than a swapped tile has room for. And its warpgroups never meet, so one of them scales or
+    dequantises while the other multiplies.
+    """
+    gains = config.inline_ptx or config.swapped or problem.quantized
+    return make_cluster_pipeline if gains and ptx.AVAILABLE else make_pipeline
+
+
 def make_panels(problem: Problem, config: HopperConfig) -> tuple[Panel, Int, tuple[Panel, ...]]:
     """The panel of A, how much the pipeline loads, and the panels of B.
 
     In inline PTX that amount is a stage's bytes, and otherwise the quarters of A's rows.
     """
-    (down, across), depth, rows = sides(problem, config), config.tile(problem)[2], config.rows
-    ends, quarters = k_ends(problem, depth), 4
-    if is_k_major(down) and not config.swapped:
-        quarters = min(ceil_div(4 * problem.a.shape[-2], rows), 4)
-    a = make_panel(down, ends, 0, rows, depth, rows * (quarters % 4) // 4)
+    (down, across), depth, m = sides(problem, config), config.tile(problem)[2], problem.mnk[0]
+    ends, quarters, columns = k_ends(problem, depth), 4, config.columns
+    counts_bytes = pipeline_maker(problem, config) is make_cluster_pipeline
+    if problem.a.suits_tma and not config.swapped:
+        quarters = min(ceil_div(4 * m, config.rows), 4)
+    elif problem.a.suits_tma and counts_bytes and (config.inline_ptx or len(config.panel_widths) == 1):
+        columns = min(m, columns)
+    a = make_panel(down, ends, 0, config.rows, depth, config.rows * (quarters % 4) // 4)
+    left_out = config.rows * (4 - quarters) // 4 + config.compiled_columns - columns
+    loaded = Int(config.stage_bytes(problem) - left_out * config.step_bytes(problem) if counts_bytes else quarters)
     if config.inline_ptx:
-        stage_bytes = (rows * quarters // 4 + config.columns) * config.step_bytes(problem)
-        return a, Int(stage_bytes), (_whole_panel(problem, config, across, ends),)
+        return a, loaded, (_shared(_whole_panel(problem, config, across, ends, columns), config),)
     if len(across[0]) > 1 and len(config.panel_widths) > 1:
         raise ValueError(f"a pair of weights shares one panel, so it cannot have {config.columns} columns")
     spans = zip(itertools.accumulate(config.panel_widths, initial=0), config.panel_widths, strict=False)
-    return a, Int(quarters), tuple(make_panel(across, ends, start, width, depth) for start, width in spans)
+    panels = (make_panel(across, ends, *span, depth, columns % config.columns) for span in spans)
+    return a, loaded, tuple(_shared(panel, config) for panel in panels)
 
 
 def make_panel(terms: _Terms, ends: list[int], start: int, width: int, depth: int, rows_moved: int = 0) -> Panel:
@@ -69,11 +86,16 @@ def make_panel(terms: _Terms, ends: list[int], start: int, width: int, depth: in
     return Panel(first, k_major, start, width, tuple(Link(Int(k, 16), blocks, absent) for k, blocks, absent in links))
 
 
-def _whole_panel(problem: Problem, config: HopperConfig, terms: _Terms, ends: list[int]) -> Panel:
+def _whole_panel(problem: Problem, config: HopperConfig, terms: _Terms, ends: list[int], moved: int) -> Panel:
     """One panel as wide as the tile. A block is a power of two, so it may take several."""
     is_one_box = is_k_major(terms) and len(terms[0]) == 1
     block = TRIMMED_BLOCK if is_one_box else config.panel_widths[-1]
-    panel = make_panel(terms, ends, 0, block, config.tile(problem)[2], config.columns * is_one_box)
-    if config.multicast:
-        panel = map_leaves(lambda x: Multicast(x, ParameterName()) if isinstance(x, Descriptor) else x, panel)
+    panel = make_panel(terms, ends, 0, block, config.tile(problem)[2], moved * is_one_box)
     return panel._replace(width=config.compiled_columns, trimmed_width=trimmed_width(problem, config))
+
+
+def _shared(panel: Panel, config: HopperConfig) -> Panel:
+    """The panel as a cluster's programs load it."""
+    if not config.multicast:
+        return panel
+    return map_leaves(lambda x: Multicast(x, ParameterName()) if isinstance(x, Descriptor) else x, panel)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...kernels.gemm.schedulers import Partition, make_persistent_scheduler
-from ...kernels.gemm.stream_k import StreamK, make_stream_k_scheduler
+from ...kernels.gemm.stream_k import MOST_SHARES, StreamK, make_stream_k_scheduler
 from ...runtime.device import Device
 from ...runtime.plan import Int
 from ..builder import PlanBuilder
@@ -15,7 +15,6 @@ from .problem import Problem
 from .sm90_config import HopperConfig
 
 _CORNER_STEP = 16  # elements, which keeps the alignment of any type
-_MOST_SHARES = 8  # of a tile in stream-K, since one program adds them all up
 
 
 class Scheduling(NamedTuple):
@@ -36,7 +35,7 @@ def stream_k_shares(device: Device, problem: Problem, config: HopperConfig) -> t
     """The whole waves, the steps that each cluster then takes, and how many clusters there are."""
     clusters, depth = device.multiprocessors // config.cluster, k_tiles(problem, config)
     waves, left = divmod(config.tiles(problem) // config.cluster, clusters)
-    share = max(ceil_div(left * depth, clusters), ceil_div(depth, _MOST_SHARES))
+    share = max(ceil_div(left * depth, clusters), ceil_div(depth, MOST_SHARES.value))
     return waves, share, clusters if waves else ceil_div(left * depth, share)
 
 

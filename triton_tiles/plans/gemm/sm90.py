@@ -4,20 +4,19 @@ from typing import Any, NamedTuple
 
 from ...kernels.gemm import ptx_wgmma, wgmma
 from ...kernels.gemm.block_scaled import BLOCK_SCALED
-from ...kernels.gemm.cluster_pipeline import make_cluster_pipeline
 from ...kernels.gemm.loaders import chained_a_tiles, chained_b_tiles, tma_a_tiles, tma_b_tiles
 from ...kernels.gemm.mixed_input import MIXED_INPUT, packed_a_tiles
 from ...kernels.gemm.parts import Parts
-from ...kernels.gemm.pipeline import Panel, Schedule, make_pipeline
+from ...kernels.gemm.pipeline import Panel, Schedule
 from ...kernels.gemm.sm90 import hopper_gemm
 from ...runtime import ptx
-from ...runtime.plan import Int
+from ...runtime.plan import DescriptorNames, Int
 from ..builder import PlanBuilder
 from ..groups import launch_groups, through_workspace
 from ..names import kernel_name
 from ..store import store_stage
 from ..strided import Strided, ceil_div
-from .panels import is_k_major, make_panels, sides, trimmed_width
+from .panels import is_k_major, make_panels, pipeline_maker, sides, trimmed_width
 from .problem import Problem, split_k
 from .scheduling import plan_scheduler
 from .sm90_config import WIDTH_STEP, HopperConfig
@@ -53,10 +52,8 @@ def launch_hopper(builder: PlanBuilder, problem: Problem, config: HopperConfig, 
         raise ValueError(f"the Hopper kernel cannot run this product as {config.name}: {why_not}")
     make_scheduler, partition, programs, splits = plan_scheduler(builder, problem, config)
     loaders = (chained_a_tiles, chained_b_tiles) if problem.later else (tma_a_tiles, tma_b_tiles)
-    if config.inline_ptx:
-        parts = Parts(make_scheduler, *loaders, ptx_wgmma.ANY_WIDTH, make_cluster_pipeline)
-    else:
-        parts = Parts(make_scheduler, *loaders, wgmma.PROMOTED if problem.promotes else wgmma.PLAIN, make_pipeline)
+    mma = ptx_wgmma.ANY_WIDTH if config.inline_ptx else wgmma.PROMOTED if problem.promotes else wgmma.PLAIN
+    parts = Parts(make_scheduler, *loaders, mma, pipeline_maker(problem, config))
     # Small tiles wait for their fetches, and the two SMs of a TPC wait less if they fetch the same columns.
     shares_columns = config.rows == 64 and config.extent(problem)[0] > 64 and splits == 1
     cluster = 2 if shares_columns and programs % 2 == 0 and 2 * programs > builder.device.multiprocessors else 1
@@ -83,13 +80,14 @@ def obstacle(problem: Problem, config: HopperConfig) -> str | None:
     rules = {
         "a swapped pair of weights needs 16 rows of each for every warp": config.swapped
         and config.tile(problem)[0] < 16 * config.consumer_warps,
-        "inline PTX needs Triton 3.9": config.inline_ptx and not ptx.AVAILABLE,
+        "inline PTX and multicast need Triton 3.9": (config.inline_ptx or config.multicast) and not ptx.AVAILABLE,
         "inline PTX multiplies only 16-bit types": config.inline_ptx and problem.a.dtype.itemsize != 2,
         f"these operands do not make a wgmma of {config.columns} columns": config.inline_ptx
         and (config.columns % step or config.columns > 256 or not is_trimmable),
         "a quantised product takes one panel, no inline PTX, and is swapped if it dequantises": problem.quantized
         and (len(config.panel_widths) > 1 or config.inline_ptx or config.swapped != problem.quantized.is_mixed),
-        "multicast needs inline PTX": config.multicast and not config.inline_ptx,
+        "multicast needs inline PTX or a quantised weight": config.multicast
+        and not (config.inline_ptx or problem.quantized),
         "a tile repeated to fill a cluster would add twice in place": problem.in_place
         and ceil_div(config.extent(problem)[0], config.tile(problem)[0]) % config.cluster,
         "stream-K takes one consumer, and no other split of K": config.stream_k
@@ -103,11 +101,6 @@ def _with_quantized_parts(loop: MainLoop, problem: Problem, config: HopperConfig
     assert problem.quantized is not None
     (weights, _, activation), axes = problem.quantized, len(problem.batch)
     scales, traits = tuple(x.block_scales(axes) for x in weights), (*loop.traits, problem.quantized.name)
-    if ptx.AVAILABLE:  # whose warpgroups never meet, so that one scales or dequantises while the other multiplies
-        assert loop.loaded is not None
-        skipped = config.rows * (4 - loop.loaded.value) // 4 * config.step_bytes(problem)
-        parts = loop.parts._replace(make_pipeline=make_cluster_pipeline)
-        loop = loop._replace(parts=parts, loaded=Int(config.stage_bytes(problem) - skipped))
     if activation:
         a, b = loop.a._replace(scales=(activation.block_scales(axes),)), loop.bs[0]._replace(scales=scales)
         return loop._replace(parts=loop.parts._replace(mma=BLOCK_SCALED), a=a, bs=(b,), traits=traits)
@@ -133,5 +126,5 @@ def launch_main_loop(builder: PlanBuilder, problem: Problem, config: HopperConfi
     with store_stage(builder, store, config.used_tile(problem)) as stage:
         sizes = (tuple(map(Int, store.shape[:-2])), *map(Int, config.extent(problem)))
         operands, store_stages = (loop.a, loop.loaded, loop.bs), (unstaged(stage, staging), staging)
-        arguments = (*operands, *sizes, loop.partition, *store_stages, schedule, loop.parts)
+        arguments = (*operands, *sizes, loop.partition, *store_stages, schedule, loop.parts, DescriptorNames())
         builder.launch(hopper_gemm, loop.programs, arguments, why, name=name, cluster=loop.cluster, **options)

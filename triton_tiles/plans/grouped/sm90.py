@@ -7,11 +7,11 @@ from ...kernels.gemm.gathering import copied_a_tiles, copied_b_tiles
 from ...kernels.gemm.grouped_scheduler import make_grouped_scheduler
 from ...kernels.gemm.loaders import ragged_a_tiles, ragged_b_tiles, tma_a_tiles, tma_b_tiles
 from ...kernels.gemm.parts import Parts
-from ...kernels.gemm.pipeline import Panel, make_pipeline
+from ...kernels.gemm.pipeline import Panel
 from ...runtime.device import Device
 from ..builder import PlanBuilder
 from ..gemm.backends import Support
-from ..gemm.panels import make_panels
+from ..gemm.panels import make_panels, pipeline_maker
 from ..gemm.realignment import copied, is_readable, is_worth_copying
 from ..gemm.sm90 import MainLoop, launch_main_loop
 from ..gemm.sm90_config import HopperConfig
@@ -76,7 +76,7 @@ class GroupedHopperBackend:
         if axis == N:
             store = store.reshaped(lambda x: x._replace(alignment=min(x.alignment, x.dtype.itemsize)))
 
-        a_panel, a_quarters, b_panels = make_panels(product, config)
+        a_panel, loaded, b_panels = make_panels(product, config)
         a_tiles, b_tiles = (ragged_a_tiles, ragged_b_tiles) if axis == K else (tma_a_tiles, tma_b_tiles)
         if axis == K:
             a_panel, b_panels = _along_ragged_k(a_panel, [a]), tuple(_along_ragged_k(x, bs) for x in b_panels)
@@ -84,10 +84,10 @@ class GroupedHopperBackend:
             a_tiles, a_panel = copied_a_tiles, _gathering(a_panel, problem)
         if problem.gathers("b"):
             b_tiles, b_panels = copied_b_tiles, tuple(_gathering(x, problem) for x in b_panels)
-        parts = Parts(make_grouped_scheduler, a_tiles, b_tiles, wgmma.PLAIN, make_pipeline)
+        parts = Parts(make_grouped_scheduler, a_tiles, b_tiles, wgmma.PLAIN, pipeline_maker(product, config))
         # A choice among quarters would cost a producer of four warps three more barriers at each step.
-        quarters = None if problem.gather else a_quarters
-        loop = MainLoop(parts, table, a_panel, quarters, b_panels, programs, problem.traits, ragged_rows=axis == M)
+        operands = a_panel, None if problem.gather else loaded, b_panels
+        loop = MainLoop(parts, table, *operands, programs, problem.traits, ragged_rows=axis == M)
         launch_main_loop(builder, product._replace(store=store), config, loop, f"Hopper kernel, {config.name}: {why}")
 
 

@@ -1,0 +1,90 @@
+"""Dequantises stored words into pairs of 16-bit elements, in few instructions: they bound a product with few tokens.
+
+A word holds eight elements. It lies along the second of three axes, and the third is a quad of lanes, each of which
+takes its own pair. Where it rounds as `Quantized.dequantize` does, the arithmetic is in 16 bits, on both at once.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ...language import math
+from ...language.formats import FP8, INT4, MXFP4, decode, decode_scales
+
+
+@gluon.constexpr_function
+def _pair_of(dtype: gl.dtype) -> tuple:
+    """Triton 3.6 cannot take a tuple of types that a kernel has made."""
+    return dtype, dtype
+
+
+@gluon.jit
+def _packed(low: gl.tensor, high: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """Two numbers of a 16-bit type in one register."""
+    halves = [gl.to_tensor(x).to(dtype).to(gl.uint16, bitcast=True).to(gl.int32) for x in (low, high)]
+    return halves[0] | halves[1] << 16
+
+
+@gluon.constexpr_function
+def _int4_text(dtype: gl.dtype) -> str:
+    kind = "bf16x2" if dtype.is_bf16() else "f16x2"
+    return f"""{{
+        .reg .b32 pair;
+        prmt.b32 pair, $2, 0, $3; lop3.b32 pair, pair, 0x00F0000F, $4, 0xEA; // a nibble in each half, under an exponent
+        fma.rn.{kind} pair, pair, $5, $6; mul.rn.{kind} pair, pair, $7; mov.b32 {{$0, $1}}, pair;
+    }}"""
+
+
+@gluon.jit
+def _int4_pairs(words: gl.tensor, lane: gl.tensor, scales: gl.tensor, zero_points: gl.tensor) -> gl.tuple:
+    """Each nibble is read as a float where it lies in its byte, and one exact multiply-add makes it the code's value.
+
+    bf16's mantissa ends below the high nibble's top bit, so there the float is linear only as a subnormal. The largest
+    factor brings that to a quarter of the value, and the scale makes up for the rest.
+    """
+    dtype: gl.constexpr = scales.dtype
+    zero = zero_points.to(gl.float32) + 8
+    if dtype.is_bf16():
+        exponents, factors = _packed(128.0, 0.0, dtype), _packed(1.0, 2.0**127, dtype)
+        offsets, scales = _packed(-128 - zero, -zero / 4, dtype), _packed(scales, scales * 4, dtype)
+    else:
+        exponents, factors = _packed(1024.0, 1024.0, dtype), _packed(1.0, 1 / 16, dtype)
+        offsets, scales = _packed(-1024 - zero, -64 - zero, dtype), _packed(scales, scales, dtype)
+    factors *= gl.num_programs(2)  # which is 1. ptxas would load a constant again for each use.
+    operands = (words, lane * 0x0101 + 0x4040, exponents, factors, offsets, scales)
+    return gl.inline_asm_elementwise(_int4_text(dtype), "=h,=h,r,r,r,r,r,r", operands, _pair_of(dtype), True, 1)
+
+
+@gluon.jit
+def _mxfp4_pairs(words: gl.tensor, lane: gl.tensor, exponents: gl.tensor) -> gl.tuple:
+    """A nibble's sign and its other three bits move to bf16's places, and a product mends the exponent."""
+    text: gl.constexpr = """{
+        .reg .b32 pair;
+        prmt.b32 pair, $2, 0, $3; mul.lo.u32 pair, pair, 0x1001; and.b32 pair, pair, 0x000F000F; // one in each half
+        mul.lo.u32 pair, pair, 0x1040; and.b32 pair, pair, 0x81C081C0;
+        mul.rn.bf16x2 pair, pair, $4; mul.rn.bf16x2 pair, pair, $5; mov.b32 {$0, $1}, pair;
+    }"""
+    inf_to_nan: gl.constexpr = "fma.rn.bf16x2 $0, $1, $2, $1;"
+    scales = gl.maximum(exponents.to(gl.int32) * 0x00800080, 0x00400040)  # as `decode_scales`, in both halves
+    scales = gl.inline_asm_elementwise(inf_to_nan, "=r,r,r", (scales, 0), gl.int32, True, 1)
+    operands = (words, lane + 0x4440, _packed(2.0**126, 2.0**126, gl.bfloat16), scales)
+    return gl.inline_asm_elementwise(text, "=h,=h,r,r,r,r", operands, _pair_of(gl.bfloat16), True, 1)
+
+
+@gluon.jit
+def dequantized_pairs(
+    words: gl.tensor, scales: gl.tensor, zero_points: gl.tensor, format: gl.constexpr, dtype: gl.constexpr
+) -> gl.tuple:
+    """Each lane's two elements of each word."""
+    lane = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, words.type.layout)))[None, :][:, None, :]
+    if format == INT4 and scales.dtype == dtype:
+        return _int4_pairs(words, lane, scales, zero_points)
+    elif format == MXFP4 and scales.dtype == gl.uint8 and dtype == gl.bfloat16 and len(zero_points.shape) == 0:
+        return _mxfp4_pairs(words, lane, scales)
+    else:
+        if format == FP8:
+            text: gl.constexpr = "{ .reg .b32 pair; cvt.rn.f16x2.e4m3x2 pair, $2; mov.b32 {$0, $1}, pair; }"
+            codes = (words >> 16 * lane).to(gl.int16)
+            pair = gl.inline_asm_elementwise(text, "=h,=h,h", (codes,), _pair_of(gl.float16), True, 1)
+        else:
+            pair = (decode(words >> 8 * lane & 15, format), decode(words >> 8 * lane + 4 & 15, format))
+        return [math.convert((x.to(gl.float32) - zero_points) * decode_scales(scales), dtype) for x in pair]
