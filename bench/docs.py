@@ -14,12 +14,15 @@ from bench.tuning import SUFFIX
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 BEGIN, END = "<!-- results: made by python -m bench.docs -->", "<!-- end of results -->"
+OLDER_TRITON = "triton-3.6"  # a folder of results, for the suites whose plans differ there
 _NO_SUITES = ("lanes", "cost-model")  # checks of the lane models, and the timings that the cost model is fitted to
 
 
 def result_files(directory: Path) -> list[Path]:
     """The complete results of suites. A shape of the user's own is no suite."""
-    files = [path for path in directory.glob("*.json") if path.suffixes == [".json"] and path.stem not in _NO_SUITES]
+    files = [
+        path for path in directory.glob("*.json") if path.suffixes == [".json"] and not path.stem.startswith(_NO_SUITES)
+    ]
     return sorted([path for path in files if not SHAPE.match(path.stem)], key=lambda path: path.stem)
 
 
@@ -56,6 +59,9 @@ def _section(path: Path, page: Path) -> str:
         report.markdown_table(result),
         report.escape(report.summary(result)),
     ]
+    if (older := path.parent / OLDER_TRITON / path.name).is_file():
+        result = Result.load(older)
+        paragraphs.append(report.escape(f"On {report.provenance(result.environment)} {report.summary(result)}"))
     return "\n\n".join(filter(None, paragraphs))
 
 

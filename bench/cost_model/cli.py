@@ -14,6 +14,7 @@ from triton_tiles.plans.gemm.cost_model import FITTED, FITTED_WITH_PTX
 from triton_tiles.runtime.device import describe_device
 
 NAME = "cost-model"
+_STORED = [RESULTS / f"{NAME}.json", RESULTS / f"{NAME}-more-tiles.json"]
 _FEWEST_PRODUCTS = 7
 
 
@@ -26,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     measuring.add_argument("--output", type=Path, default=RESULTS, help="a folder")
     measuring.add_argument("--commit", help="to record, where there is no .git")
     fitting = commands.add_parser("fit", help="print the constants, and judge them on products that were left out")
-    fitting.add_argument("files", type=Path, nargs="*", default=[RESULTS / f"{NAME}.json"])
+    fitting.add_argument("files", type=Path, nargs="*", default=_STORED)
     options = parser.parse_args(arguments)
 
     if options.command == "measure":

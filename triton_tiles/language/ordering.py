@@ -12,3 +12,14 @@ def await_earlier_kernels() -> None:
     if launch_may_overlap():
         both: tl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0"
         tl.inline_asm_elementwise(both, "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def await_earlier_kernels_if(condition: tl.tensor) -> None:
+    """The same where a scalar `condition` holds. All that it is computed from is computed before the wait."""
+    if launch_may_overlap():
+        both: tl.constexpr = """{
+            .reg .pred holds; setp.ne.s32 holds, $1, 0;
+            @holds griddepcontrol.wait; @holds griddepcontrol.launch_dependents;
+        } // $0"""
+        tl.inline_asm_elementwise(both, "=r,r", [condition.to(tl.int32)], tl.int32, is_pure=False, pack=1)

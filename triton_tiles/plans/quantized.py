@@ -25,7 +25,8 @@ from .strided import Strided, ceil_div, dense_strides
 
 # With this many rows for each weight, a dequantised copy for the Hopper kernel is better than the portable kernel.
 ROWS_FOR_A_COPY = 128
-_MOST_ROWS_IN_REGISTERS = 512  # past which the copy is better than the Hopper kernel's own dequantising, too
+# Past these the copy is as good as the Hopper kernel's own dequantising, too: for one weight, and for a pair.
+_MOST_ROWS_IN_REGISTERS = {1: 4096, 2: 1024}
 
 
 def activation_storage(columns: int) -> Storage:
@@ -143,7 +144,7 @@ def _takes_a_copy(device: Device, problem: Problem, rows: int) -> bool:
     if device.arch != "sm_90" or problem.a.dtype.itemsize != 2 or not problem.mnk[2]:
         return False
     is_one_launch = not (obstacle_to_quantized(problem) or problem.store.has_groups)
-    return rows > _MOST_ROWS_IN_REGISTERS if is_one_launch else rows >= ROWS_FOR_A_COPY
+    return rows > _MOST_ROWS_IN_REGISTERS[len(problem.bs)] if is_one_launch else rows >= ROWS_FOR_A_COPY
 
 
 def _copied(builder: PlanBuilder, stored: Stored, dtype: torch.dtype) -> int:

@@ -25,7 +25,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.runtime.jit import MockTensor, mangle_type
 
 from .device import Device
-from .plan import Descriptor, DescriptorNames, Int, Launch, Number, ParameterName, Pointer, leaves, map_leaves
+from .plan import Descriptor, Int, Launch, Number, ParameterName, Pointer, leaves, map_leaves
 
 # The interpreter replaces parts of triton.language while it runs, so it takes turns with the compiler.
 language_lock = threading.RLock()
@@ -96,15 +96,12 @@ class Variant(NamedTuple):
 
     def _compile(self, arch: str) -> Any:
         types = map_leaves(lambda leaf: leaf.type if isinstance(leaf, _Parameter) else "constexpr", self.parameters)
-        constants, attributes, count = {}, {}, 0
-        names: dict[Any, str] = {ParameterName(): "", DescriptorNames(): ""}
+        constants, attributes, numbers = {}, {}, [0]
         for path, leaf in leaves(self.parameters):
             if not isinstance(leaf, _Parameter):
-                constants[path] = names[leaf] if isinstance(leaf, ParameterName | DescriptorNames) else leaf
+                constants[path] = f"{self.name}_param_{numbers[-2]}" if isinstance(leaf, ParameterName) else leaf
                 continue
-            names[ParameterName()], count = f"{self.name}_param_{count}", count + len(flat_types(leaf.type))
-            if leaf.type.startswith("tensordesc"):
-                names[DescriptorNames()] += f" {names[ParameterName()]}"
+            numbers.append(numbers[-1] + len(flat_types(leaf.type)))
             if leaf.divisor > 1:
                 attributes[path] = [["tt.divisibility", leaf.divisor]]
         source_type = GluonASTSource if self.kernel.is_gluon() else ASTSource

@@ -61,11 +61,6 @@ class ParameterName:
     """A constant: what the kernel's PTX calls the run-time argument before it, such as a descriptor's tensor map."""
 
 
-@dataclass(frozen=True)
-class DescriptorNames:
-    """A constant: what the kernel's PTX calls each of the descriptors before it, with spaces between."""
-
-
 RunTimeArgument = Pointer | Number | Int | Descriptor
 
 

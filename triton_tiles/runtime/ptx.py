@@ -1,4 +1,4 @@
-"""Hopper instructions that Gluon cannot express, as inline PTX. All but the first need Triton 3.9's `inline_asm`.
+"""Hopper instructions that Gluon cannot express, as inline PTX. They need the `inline_asm` of Triton 3.9.
 
 Gluon's wgmma takes whole tensors, whose sizes are powers of two. Its multicast wants every layout in the kernel spread
 over the cluster, and its barriers make all of a partition's warps meet. The compiler orders nothing around these.
@@ -21,21 +21,6 @@ SLAB = gl.constexpr(512)
 @gluon.constexpr_function
 def _scoped(*lines: str) -> str:
     return "\n".join(["{", *lines, "}"])
-
-
-@gluon.constexpr_function
-def _prefetches(names: str) -> str:
-    fetch = "mov.b64 map, {}; cvta.param.u64 map, map; @first prefetch.tensormap [map];"
-    return _scoped(
-        ".reg .b64 map; .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0;",
-        *map(fetch.format, names.split()),
-    )
-
-
-@gluon.jit
-def prefetch_descriptors(names: gl.constexpr) -> None:
-    """Start fetching the tensor maps that are the kernel's parameters of these names."""
-    gl.inline_asm_elementwise(_prefetches(names), "=r", [], gl.int32, False, 1)
 
 
 @gluon.constexpr_function

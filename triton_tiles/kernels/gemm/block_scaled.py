@@ -14,7 +14,7 @@ from .pipeline import Pipeline, PipelineState
 from .schedulers import WorkTile
 from .wgmma import Mma, already_finished, multiply, zeros
 
-_UNROLLED, _STAGGERS = gl.constexpr(2), gl.constexpr(True)
+_UNROLLED = gl.constexpr(2)  # steps. The scales of four would spill.
 
 
 @gluon.jit
@@ -37,27 +37,13 @@ def _factors(scales: gl.tuple, like: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _take_turns(warpgroup: gl.constexpr) -> None:
-    """Called by both warpgroups. The one that is named waits here, until the other has come to its own call."""
-    if gl.num_warps() == 8 and _STAGGERS:
-        text: gl.constexpr = """{
-            .reg .pred named; .reg .b32 group;
-            mov.u32 group, %tid.x; shr.u32 group, group, 7; setp.eq.u32 named, group, $1; @named bar.sync 15, 256;
-        } // $0"""
-        gl.inline_asm_elementwise(text, "=r,r", (warpgroup,), gl.int32, False, 1)
-
-
-@gluon.jit
 def _steps(pipeline: Pipeline, state: PipelineState, total: gl.tensor, scales: gl.tuple) -> gl.tuple:
     """One for each of the `scales`. A step is multiplied while the one before is added."""
-    _take_turns(1)
     running = multiply(pipeline, state, zeros(pipeline), False)[0]
     for step in gl.static_range(len(scales)):
         product, factors = running, _factors(scales[step], total)
         if step + 1 < len(scales):
             running = multiply(pipeline, state.next(), zeros(pipeline), False)[0]
-        if step == 0:
-            _take_turns(0)
         product = wait_for_own_wgmma(product, 1 if step + 1 < len(scales) else 0)
         pipeline.consumer_sync()
         pipeline.consumer_release(state)

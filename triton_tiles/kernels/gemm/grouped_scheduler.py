@@ -151,4 +151,5 @@ class GroupedScheduler:
 
 @triton.jit
 def make_grouped_scheduler(batch: tl.tuple, extent: tl.tuple, table: WorkTable, tile: tl.constexpr) -> GroupedScheduler:
+    await_earlier_kernels()  # one of which writes the table
     return GroupedScheduler(table, tl.program_id(0), tl.num_programs(0), tile)

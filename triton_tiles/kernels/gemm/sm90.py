@@ -5,12 +5,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from ...language import StoreStage
-from ...language.ordering import await_earlier_kernels
-from ...runtime.ptx import prefetch_descriptors
+from ...language.ordering import await_earlier_kernels_if
 from .parts import Parts
 from .pipeline import OrderBarrier, Panel, Pipeline, Schedule, make_order_barrier
 from .prefetch import Prefetcher
-from .schedulers import Partition, PersistentScheduler
+from .schedulers import Partition, PersistentScheduler, WorkTile
 from .store_stage import Staging, Storer, make_storer
 from .stream_k import is_stream_k, store_or_publish
 
@@ -18,10 +17,17 @@ _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = gl.constexpr(40), gl.constexpr(232)
 
 
 @gluon.jit
+def _await_before(work: WorkTile, is_first: gl.tensor) -> None:
+    """Wait for earlier kernels only once the first tile is found, which takes half a microsecond of divisions."""
+    await_earlier_kernels_if(is_first & ((work.row | work.column | work.k_start) >= 0))
+
+
+@gluon.jit
 def _produce(scheduler: PersistentScheduler, pipeline: Pipeline, parts: Parts, prefetcher: Prefetcher) -> None:
     state = pipeline.producer_start()
     for index in range(scheduler.start, scheduler.end(), scheduler.stride):
         work = scheduler.work_tile(index)
+        _await_before(work, index == scheduler.start)
         loaders = [parts.make_a_tiles(pipeline.a, work)] + [parts.make_b_tiles(b, work) for b in pipeline.bs]
         prefetcher.start(work)
         for _ in range(loaders[0].tiles()):
@@ -48,6 +54,7 @@ def _consume(
     first = scheduler.start + consumer * scheduler.stride
     for index in range(first, scheduler.end(), order.consumers * scheduler.stride):
         work = scheduler.work_tile(index)
+        _await_before(work, index == first)
         tile_storer = storer.within(work)
         fetched = tile_storer.fetch(work.batch, work.row, work.column)
 
@@ -79,12 +86,9 @@ def hopper_gemm(
     staging: Staging,
     schedule: Schedule,
     parts: Parts,
-    descriptor_names: gl.constexpr,
 ) -> None:
     """Set up shared memory, and then give each group of warps its role. `loaded` is for the pipeline."""
-    prefetch_descriptors(descriptor_names)
     tile: gl.constexpr = schedule.tile
-    scheduler = parts.make_scheduler(batch, (m, n), partition, tile)
     pipeline = parts.make_pipeline(a, loaded, b_panels, schedule)
     prefetcher = Prefetcher(stage.arguments[: staging.prefetched], (m, n), tile)
     order = make_order_barrier(schedule.consumers)
@@ -92,7 +96,7 @@ def hopper_gemm(
     if schedule.consumers == 2:
         second = make_storer(stage, staging, tile[0], tile[1])
     fence_async_shared()
-    await_earlier_kernels()
+    scheduler = parts.make_scheduler(batch, (m, n), partition, tile)
     if schedule.consumers == 1:
         gl.warp_specialize(
             [

@@ -19,7 +19,7 @@ _LONG_K = 16384  # past which an even split of _TWO_PANELS is worth its compile
 _FEW_TOKENS = HopperConfig(64, 16, swapped=True)
 _OTHER_WIDTHS = [HopperConfig(128, columns, inline_ptx=True) for columns in (96, 160, 224)]
 _SWAPPED_WIDTHS = {128: (72, 256), 256: (104, 160)}  # by a tile's rows. Its accumulators must fit in registers.
-_STREAM_K_TILES = {(64, 16), (64, 64), (128, 96), (128, 256)}
+_STREAM_K_TILES = {(64, 16), (64, 64), (128, 96), (128, 192), (128, 256)}
 
 # A plan that needs a workspace or a second launch must be clearly better.
 _WORKSPACE_MARGIN, _TAIL_MARGIN = 1.025, 1.01

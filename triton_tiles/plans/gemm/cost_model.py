@@ -40,7 +40,7 @@ class Costs(NamedTuple):
     idle_power: float = 0.495  # what an idle multiprocessor draws, as a share of a busy one's power
     overlap: float = 4.0  # the limits blend as a norm of this order
 
-    # For the parts that only `FITTED_WITH_PTX` prices. Microseconds, for:
+    # Only `FITTED_WITH_PTX` has measured these. Microseconds, for:
     cluster_start: float = 0.3
     fixup: float = 1.0  # each partial sum of stream-K that a program writes or reads
     fixup_kilo_element: float = 0.05
@@ -54,35 +54,35 @@ class Costs(NamedTuple):
 
 FITTED = Costs()  # to products with and without epilogues, under Triton 3.6
 FITTED_WITH_PTX = Costs(  # to plain products, under Triton 3.9
-    launch=2.04,
-    second_launch=1.13,
-    extra_part=0.0936,
-    shared_kib=0.00308,
+    launch=2.01,
+    second_launch=1.05,
+    extra_part=0.0974,
+    shared_kib=0.00325,
     shortest_step=0.118,
-    stored_kilo_element=0.0785,
+    stored_kilo_element=0.0728,
     kilo_operation=0.00701,
-    kilo_rows_at_128=0.54,
-    kilo_rows_at_64=0.717,
-    kilo_rows_at_32=0.893,
-    kilo_rows_at_16=1.35,
-    memory_megabyte=0.261,
-    copy_launch=1.1,
-    copied_megabyte=0.53,
-    partial_megabyte=0.156,
-    gigaflop=1.51,
-    shared_port=0.989,
-    l2_saturated_by=78.4,
-    idle_bandwidth=0.203,
-    idle_power=0.387,
-    overlap=4.02,
-    cluster_start=0.198,
-    fixup=0.611,
-    fixup_kilo_element=0.0399,
-    ptx_step=1.1,
-    ping_pong=0.964,
-    swapped_store=1.0,
-    multicast_fetch=0.494,
-    multicast_power=1.0,
+    kilo_rows_at_128=0.569,
+    kilo_rows_at_64=0.802,
+    kilo_rows_at_32=0.85,
+    kilo_rows_at_16=1.38,
+    memory_megabyte=0.263,
+    copy_launch=1.27,
+    copied_megabyte=0.551,
+    partial_megabyte=0.163,
+    gigaflop=1.48,
+    shared_port=1.08,
+    l2_saturated_by=80.8,
+    idle_bandwidth=0.168,
+    idle_power=0.357,
+    overlap=3.91,
+    cluster_start=0.187,
+    fixup=0.375,
+    fixup_kilo_element=0.0492,
+    ptx_step=1.07,
+    ping_pong=0.979,
+    swapped_store=1.07,
+    multicast_fetch=0.472,
+    multicast_power=1.01,
 )
 
 _COLUMN_REDUCTION, _PREFETCHED_BYTE = 10, 10  # an epilogue's operations that each is worth
@@ -121,7 +121,8 @@ def _step_times(problem: Problem, config: HopperConfig, costs: Costs) -> tuple[f
     kib = (config.rows // 64 * sum(64 + width for width in widths) + rows + config.columns) / 8
     step = max(costs.shared_kib * kib, costs.shortest_step * 128 / config.step_bytes(problem))
 
-    fetch, counts = 0.0, (rows, config.columns * (costs.multicast_fetch if config.multicast else 1))
+    columns = min(config.columns, problem.mnk[0]) if config.swapped else config.columns
+    fetch, counts = 0.0, (rows, columns * (costs.multicast_fetch if config.multicast else 1))
     for name, terms, count in zip("ba" if config.swapped else "ab", sides(problem, config), counts, strict=True):
         alignment = CACHE_LINE_BYTES if name in config.realigned else row_alignment(terms[0][0])
         fetch += count / 1000 * getattr(costs, f"kilo_rows_at_{alignment}")
@@ -135,8 +136,9 @@ def _arithmetic(store: Store) -> int:
 def is_nearly_plain(problem: Problem) -> bool:
     """Whether it is one weight's product, after which comes no more than a bias and a scale would cost."""
     store = problem.store
-    is_one_result = len(store.results) == len(full_size(store.results)) == 1 and not full_size(store.arguments)
-    return len(problem.bs) == 1 and is_one_result and not store.has_groups and _arithmetic(store) <= _FEW_OPERATIONS
+    if len(problem.bs) > 1 or len(store.results) > 1 or store.program.outputs[0].reduction or store.has_groups:
+        return False
+    return not full_size(store.arguments) and _arithmetic(store) <= _FEW_OPERATIONS
 
 
 def _store_time(problem: Problem, config: HopperConfig, costs: Costs) -> float:

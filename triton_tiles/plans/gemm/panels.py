@@ -65,12 +65,11 @@ def make_panels(problem: Problem, config: HopperConfig) -> tuple[Panel, Int, tup
     left_out = config.rows * (4 - quarters) // 4 + config.compiled_columns - columns
     loaded = Int(config.stage_bytes(problem) - left_out * config.step_bytes(problem) if counts_bytes else quarters)
     if config.inline_ptx:
-        return a, loaded, (_shared(_whole_panel(problem, config, across, ends, columns), config),)
+        return a, loaded, (_whole_panel(problem, config, across, ends, columns),)
     if len(across[0]) > 1 and len(config.panel_widths) > 1:
         raise ValueError(f"a pair of weights shares one panel, so it cannot have {config.columns} columns")
     spans = zip(itertools.accumulate(config.panel_widths, initial=0), config.panel_widths, strict=False)
-    panels = (make_panel(across, ends, *span, depth, columns % config.columns) for span in spans)
-    return a, loaded, tuple(_shared(panel, config) for panel in panels)
+    return a, loaded, tuple(make_panel(across, ends, *span, depth, columns % config.columns) for span in spans)
 
 
 def make_panel(terms: _Terms, ends: list[int], start: int, width: int, depth: int, rows_moved: int = 0) -> Panel:
@@ -91,11 +90,6 @@ def _whole_panel(problem: Problem, config: HopperConfig, terms: _Terms, ends: li
     is_one_box = is_k_major(terms) and len(terms[0]) == 1
     block = TRIMMED_BLOCK if is_one_box else config.panel_widths[-1]
     panel = make_panel(terms, ends, 0, block, config.tile(problem)[2], moved * is_one_box)
+    if config.multicast:
+        panel = map_leaves(lambda x: Multicast(x, ParameterName()) if isinstance(x, Descriptor) else x, panel)
     return panel._replace(width=config.compiled_columns, trimmed_width=trimmed_width(problem, config))
-
-
-def _shared(panel: Panel, config: HopperConfig) -> Panel:
-    """The panel as a cluster's programs load it."""
-    if not config.multicast:
-        return panel
-    return map_leaves(lambda x: Multicast(x, ParameterName()) if isinstance(x, Descriptor) else x, panel)

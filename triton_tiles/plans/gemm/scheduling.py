@@ -33,7 +33,7 @@ def k_tiles(problem: Problem, config: HopperConfig) -> int:
 
 def stream_k_shares(device: Device, problem: Problem, config: HopperConfig) -> tuple[int, int, int]:
     """The whole waves, the steps that each cluster then takes, and how many clusters there are."""
-    clusters, depth = device.multiprocessors // config.cluster, k_tiles(problem, config)
+    clusters, depth = config.wave(device) // config.cluster, k_tiles(problem, config)
     waves, left = divmod(config.tiles(problem) // config.cluster, clusters)
     share = max(ceil_div(left * depth, clusters), ceil_div(depth, MOST_SHARES.value))
     return waves, share, clusters if waves else ceil_div(left * depth, share)
@@ -66,7 +66,7 @@ def plan_scheduler(builder: PlanBuilder, problem: Problem, config: HopperConfig)
     partition = whole._replace(
         first_k_tiles=Int(first), k_tiles=Int(other), long_programs=Int(long_programs), splits_k=splits > 1
     )
-    programs = min(tiles * splits, builder.device.multiprocessors // config.cluster * config.cluster)
+    programs = min(tiles * splits, config.wave(builder.device))
     return Scheduling(make_persistent_scheduler, partition, programs, splits)
 
 

@@ -10,7 +10,7 @@ from ...kernels.gemm.parts import Parts
 from ...kernels.gemm.pipeline import Panel, Schedule
 from ...kernels.gemm.sm90 import hopper_gemm
 from ...runtime import ptx
-from ...runtime.plan import DescriptorNames, Int
+from ...runtime.plan import Int
 from ..builder import PlanBuilder
 from ..groups import launch_groups, through_workspace
 from ..names import kernel_name
@@ -21,6 +21,9 @@ from .problem import Problem, split_k
 from .scheduling import plan_scheduler
 from .sm90_config import WIDTH_STEP, HopperConfig
 from .staging import divide_memory, staged, unstaged
+
+_RESERVED_BYTES = 1024  # of shared memory, which the card keeps for each program
+_REGISTERS = 512  # that a multiprocessor has for each of a warpgroup's threads
 
 
 class MainLoop(NamedTuple):
@@ -80,14 +83,13 @@ def obstacle(problem: Problem, config: HopperConfig) -> str | None:
     rules = {
         "a swapped pair of weights needs 16 rows of each for every warp": config.swapped
         and config.tile(problem)[0] < 16 * config.consumer_warps,
-        "inline PTX and multicast need Triton 3.9": (config.inline_ptx or config.multicast) and not ptx.AVAILABLE,
+        "inline PTX needs Triton 3.9": config.inline_ptx and not ptx.AVAILABLE,
         "inline PTX multiplies only 16-bit types": config.inline_ptx and problem.a.dtype.itemsize != 2,
         f"these operands do not make a wgmma of {config.columns} columns": config.inline_ptx
         and (config.columns % step or config.columns > 256 or not is_trimmable),
         "a quantised product takes one panel, no inline PTX, and is swapped if it dequantises": problem.quantized
         and (len(config.panel_widths) > 1 or config.inline_ptx or config.swapped != problem.quantized.is_mixed),
-        "multicast needs inline PTX or a quantised weight": config.multicast
-        and not (config.inline_ptx or problem.quantized),
+        "multicast needs inline PTX": config.multicast and not config.inline_ptx,
         "a tile repeated to fill a cluster would add twice in place": problem.in_place
         and ceil_div(config.extent(problem)[0], config.tile(problem)[0]) % config.cluster,
         "stream-K takes one consumer, and no other split of K": config.stream_k
@@ -114,17 +116,18 @@ def launch_main_loop(builder: PlanBuilder, problem: Problem, config: HopperConfi
     """Give a main loop its store stage and its shared memory, and launch the kernel."""
     tile, store = config.tile(problem), problem.store.reshaped(Strided.transposed) if config.swapped else problem.store
     loop = _with_quantized_parts(loop, problem, config) if problem.quantized else loop
-    memory = divide_memory(builder.device.shared_bytes, store, config, tile, config.stage_bytes(problem))
+    shared_bytes = (builder.device.shared_bytes + _RESERVED_BYTES) // config.occupancy - _RESERVED_BYTES
+    memory = divide_memory(shared_bytes, store, config, tile, config.stage_bytes(problem))
     store, staging = staged(store, memory, config, tile, loop.ragged_rows, loop.bs[0].trimmed_width)
     # All of a cluster's warps must meet at the start, and a producer of one warp would leave three with no code.
     producer_warps = 4 if config.multicast or any(panel.gathered for panel in (loop.a, *loop.bs)) else 1
     schedule = Schedule(tile, memory.stages, config.consumers, producer_warps, config.cluster)
     options = {"num_warps": config.consumer_warps, **builder.overlap, **store.options}
-    if config.consumer_warps * config.consumers == 8:
-        options["maxnreg"] = 168  # an even share for three warpgroups, until the producer gives most of its up
+    if (warpgroups := config.occupancy * (config.consumer_warps * config.consumers // 4 + 1)) > 2:
+        options["maxnreg"] = _REGISTERS // warpgroups // 8 * 8  # an even share, until the producer gives most of its up
     name = kernel_name("sm90_gemm", tile, *config.traits, *loop.traits, program=store.program)
     with store_stage(builder, store, config.used_tile(problem)) as stage:
         sizes = (tuple(map(Int, store.shape[:-2])), *map(Int, config.extent(problem)))
         operands, store_stages = (loop.a, loop.loaded, loop.bs), (unstaged(stage, staging), staging)
-        arguments = (*operands, *sizes, loop.partition, *store_stages, schedule, loop.parts, DescriptorNames())
+        arguments = (*operands, *sizes, loop.partition, *store_stages, schedule, loop.parts)
         builder.launch(hopper_gemm, loop.programs, arguments, why, name=name, cluster=loop.cluster, **options)

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from ...kernels.gemm.ptx_wgmma import MOST_TRIMMED, TRIM_STEP
+from ...runtime.device import Device
 from ..strided import ceil_div
 from .problem import Problem
 
@@ -24,6 +25,7 @@ class HopperConfig(NamedTuple):
     With `inline_ptx`, one wgmma spans the tile. Its width may then be any multiple of 64, or of 8 in a swapped tile of
     tokens whose K is contiguous. That pipeline can also `multicast` the operand along the tile's columns.
     With `stream_k`, the programs share the steps of a last, partial wave equally.
+    With an `occupancy` of 2, two programs of one consumer warpgroup each share a multiprocessor.
     """
 
     rows: int
@@ -37,6 +39,7 @@ class HopperConfig(NamedTuple):
     inline_ptx: bool = False
     multicast: bool = False
     stream_k: bool = False
+    occupancy: int = 1
 
     @property
     def name(self) -> str:
@@ -47,6 +50,7 @@ class HopperConfig(NamedTuple):
             "inline PTX": self.inline_ptx,
             "multicast": self.multicast,
             "stream-K": self.stream_k,
+            f"{self.occupancy} to an SM": self.occupancy > 1,
             "split-K": self.splits > 1,
             "uneven split-K": self.uneven,
             f"{' and '.join(self.realigned)} realigned": self.realigned,
@@ -83,6 +87,10 @@ class HopperConfig(NamedTuple):
         words = {"swapped": self.swapped, "ptx": self.inline_ptx, "multicast": self.multicast, "streamk": self.stream_k}
         return [self.schedule, *filter(words.get, words)]
 
+    def wave(self, device: Device) -> int:
+        """How many programs run at once."""
+        return device.multiprocessors * self.occupancy // self.cluster * self.cluster
+
     def tile(self, problem: Problem) -> tuple[int, int, int]:
         """The rows, columns and depth that the kernel is compiled for, for each weight."""
         down, across = (len(problem.bs), 1) if self.swapped else (1, len(problem.bs))
@@ -111,8 +119,8 @@ class HopperConfig(NamedTuple):
     def step_bytes(self, problem: Problem) -> int:
         """How far one step goes along K, in bytes of `a`."""
         if problem.quantized and problem.quantized.is_mixed:  # a lane holds a step of its rows' weights in registers
-            weight_bytes = 128 if self.rows <= 16 * self.consumer_warps and self.columns <= 64 else 64
-            return weight_bytes * 16 // problem.quantized.weights[0].bits
+            weight_bytes = 128 >> ((self.rows > 16 * self.consumer_warps) + (self.columns > 64))
+            return max(weight_bytes * 16 // problem.quantized.weights[0].bits, 128)
         # Blocks lie side by side as one only if each is a single swizzle deep.
         if len(problem.bs) > 1 or self.inline_ptx or problem.quantized:
             return 128
