@@ -125,11 +125,17 @@ def test_quantised_operands_reach_the_tensor_cores_with_no_copy(format, block, i
     x = tt.quantize(x, "fp8", (1, 128)) if format == "fp8" else x
     with planning_for("sm_90") as plans:
         tt.linear(x, weight)
-    assert kernels_of(plans) == ["hopper_gemm", "pointwise"]  # split-K
+    assert kernels_of(plans) == ["hopper_gemm", *["pointwise"] * (format == "fp8")]  # stream-K, or split-K
     kernel = Variant.of(plans[0].launches[0]).compile("sm_90")
     assert re.search(instruction, kernel.asm["sass"])
     assert not waits_after_each_wgmma(kernel)
     assert resources(kernel).spilled_bytes == 0
+
+
+def test_hopper_with_a_64_bit_result():
+    with planning_for("sm_90") as plans:
+        tt.matmul(empty(64, 64), empty(64, 64), out_dtype=DOUBLE)
+    assert "HGMMA" in Variant.of(plans[0].launches[0]).compile("sm_90").asm["sass"]
 
 
 def test_hopper_with_every_reduction():

@@ -9,6 +9,7 @@ import torch
 
 import triton_tiles as tt
 from tests.support import kernels_of, laid_out, planning_for
+from triton_tiles.runtime import ptx
 from triton_tiles.runtime.compiler import Variant
 from triton_tiles.runtime.plan import leaves
 
@@ -55,6 +56,7 @@ def test_which_kernel(arch, dtype, k, kernel):
     assert kernels_of(plans) == [kernel]
 
 
+@pytest.mark.triton_version
 @pytest.mark.parametrize(("n", "k"), [(4096, 4096), (768, 3072), (3072, 768), (2048, 5384), (1000, 1001)])
 def test_200_sizes_of_m_compile_at_most_24_kernels(n, k):
     x, weight = empty(8192, k), empty(n, k)
@@ -82,6 +84,7 @@ def test_ragged_products_reach_the_hopper_kernel(shape, kernels):
     assert kernels_of(plans)[: len(kernels)] == kernels
 
 
+@pytest.mark.triton_version
 def test_workspace_is_at_most_the_padded_operands_and_34_mib_of_partial_sums():
     draw = random.Random(0)
     for _ in range(300):
@@ -93,7 +96,28 @@ def test_workspace_is_at_most_the_padded_operands_and_34_mib_of_partial_sums():
             used[dtype] += math.prod(shape) * dtype.itemsize
         assert used.pop(torch.bfloat16, 0) <= (m + n) * (2 * k + 127) * bool(k % 16)
         assert used.pop(torch.float32, 0) <= 34 << 20
+        assert used.pop(torch.int64, 0) <= 132 * 8  # stream-K's flags
         assert not used
+
+
+def first_launch(m, n, k, **options):
+    with planning_for("sm_90") as plans:
+        tt.linear(empty(m, k), empty(n, k), empty(n), **options)
+    return plans[0].launches[0]
+
+
+@pytest.mark.triton_version
+@pytest.mark.parametrize(("k", "word"), [(2432, "ptx"), (2440, "multicast")])
+def test_a_mid_sized_product_fills_one_wave_where_triton_has_inline_ptx(k, word):
+    launch = first_launch(1256, 1920, k)
+    assert (word in launch.name) == ptx.AVAILABLE
+    assert 120 <= launch.programs <= 132 or not ptx.AVAILABLE
+
+
+def test_only_the_tuner_gives_a_heavier_epilogue_the_finer_tiles(monkeypatch):
+    monkeypatch.setattr(ptx, "AVAILABLE", True)
+    assert "ptx" in first_launch(1256, 1920, 2432).name
+    assert "ptx" not in first_launch(1256, 1920, 2432, epilogue=tt.epilogues.gelu).name
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])

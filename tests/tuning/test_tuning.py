@@ -23,6 +23,7 @@ from triton_tiles.tuning import cache, keys, trial, tuner
 from triton_tiles.tuning.keys import bucket
 
 KEY = {"card": "a card", "sizes": "1x2x3"}
+WINNER = "128x128, ping-pong"
 GPU = torch.device("cuda", 0)
 
 
@@ -51,7 +52,7 @@ def clock():
         mock.patch.object(torch.cuda, "get_device_name", return_value="a card"),
         mock.patch.object(torch.cuda, "is_current_stream_capturing", return_value=False),
     ):
-        stand_in.winner, stand_in.time = "128x192", 0.5
+        stand_in.winner, stand_in.time = WINNER, 0.5
         yield stand_in
 
 
@@ -63,7 +64,7 @@ def test_a_winner_serves_its_whole_bucket_and_nothing_else(clock):
     for m in (4000, 4096, 3100):
         tune(m)
     assert clock.call_count == 1
-    assert tuner.tuned_config(gemm, job(3500), GPU).name == "128x192"
+    assert tuner.tuned_config(gemm, job(3500), GPU).name == WINNER
     assert tuner.tuned_config(gemm, job(5000), GPU) is None
     assert tuner.tuned_config(gemm, job(4000, n=4000), GPU) is None
     with mock.patch.object(torch.cuda, "get_device_name", return_value="another card"):
@@ -186,7 +187,7 @@ def test_a_folder_that_cannot_be_written_only_warns(clock, folder):
     folder.parent.write_text("a file is in the way")
     with pytest.warns(UserWarning, match="only for this process"):
         tune(4096)
-    assert tuner.tuned_config(gemm, job(4096), GPU).name == "128x192"
+    assert tuner.tuned_config(gemm, job(4096), GPU).name == WINNER
     assert folder.parent.read_text() == "a file is in the way"
 
 
@@ -210,7 +211,7 @@ def test_results_that_cannot_be_saved_are_bounded(folder, monkeypatch):
 def test_a_winner_does_not_serve_another_carve_out(clock):
     tune(4096)
     fewer = job(4096)._replace(device=TARGETS["sm_90"]._replace(multiprocessors=100))
-    assert tuner.tuned_config(gemm, job(4096), GPU).name == "128x192"
+    assert tuner.tuned_config(gemm, job(4096), GPU).name == WINNER
     assert tuner.tuned_config(gemm, fewer, GPU) is None
 
 
@@ -271,16 +272,16 @@ def test_later_calls_use_the_winner_and_a_wrong_candidate_cannot_win(folder):
     expected, real_plan, real_times = tt.linear(x, x), gemm.plan, tuner.time_plans
 
     def plan(job, config=None):  # one candidate leaves out most of K
-        if config and config.name == "128x256":
+        if config and config.name == "64x128":
             job = job._replace(operands=(job.operands[0].narrowed(1, 0, 16), job.operands[1].narrowed(0, 0, 16)))
         return real_plan(job, config)
 
     def rigged(*arguments):
-        return {name: {"128x256": 0.1, "128x192": 0.5}.get(name, 1) for name in real_times(*arguments)}
+        return {name: {"64x128": 0.1, WINNER: 0.5}.get(name, 1) for name in real_times(*arguments)}
 
     with mock.patch.object(gemm, "plan", plan), mock.patch.object(tuner, "time_plans", rigged), tt.autotune():
         tt.linear(x, x)
     with recording() as plans:
         assert torch.equal(tt.linear(x, x), expected)
     assert kernels_of(plans) == ["hopper_gemm"]
-    assert "128x192" in plans[0].launches[0].why
+    assert WINNER in plans[0].launches[0].why

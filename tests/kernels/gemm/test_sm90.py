@@ -120,3 +120,10 @@ def test_split_k_repeats_to_the_bit():
     first, second = (run(CONFIGS["three splits"], a, b) for _ in range(2))
     assert_accurate(first, a.double() @ b.double(), a @ b)
     assert torch.equal(first, second)
+
+
+def test_64_bit_arguments_and_results():
+    a, b, ids = operand("n", 200, 136), operand("t", 136, 264), (4 * quarters(200, 264)).long()
+    epilogue = tt.epilogue(lambda acc, ids: torch.where(ids > 0, acc, 0))
+    found = run(CONFIGS["64x64"], a, b, epilogue=epilogue, args=(ids,), out_dtype=torch.float64)
+    assert torch.equal(found, torch.where(ids > 0, a.double() @ b.double(), 0))

@@ -151,7 +151,7 @@ def test_other_ways_to_call(way):
 
 @pytest.mark.triton_version
 @pytest.mark.parametrize(
-    ("arch", "rows", "kernels"), [("sm_80", 16, ["portable_gemm"]), ("sm_90", 1024, ["dequantize", "hopper_gemm"])]
+    ("arch", "rows", "kernels"), [("sm_80", 16, ["portable_gemm"]), ("sm_90", 8192, ["dequantize", "hopper_gemm"])]
 )
 def test_it_compiles_and_loads_whole_vectors(arch, rows, kernels):
     w = tt.Quantized(torch.empty(512, 64, dtype=torch.int32), torch.empty(512, 4, dtype=BRAIN), "int4", (1, 128))

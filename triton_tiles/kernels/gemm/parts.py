@@ -8,6 +8,8 @@ class Parts(NamedTuple):
 
     `make_scheduler` is from `schedulers`, and the two that make the operands' iterators are from `loaders`. `mma` is
     from `mma` for the portable kernel, and from `wgmma` for the Hopper kernel, which alone has a pipeline.
+    That kernel asks for its first work tile before earlier kernels have ended, so a scheduler that reads memory must
+    call `await_earlier_kernels` itself.
     """
 
     make_scheduler: Any

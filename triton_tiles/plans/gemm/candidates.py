@@ -16,6 +16,7 @@ _SMALL, _MEDIUM = HopperConfig(64, 64), HopperConfig(64, 128)
 _SQUARE, _PING_PONG = HopperConfig(128, 128), HopperConfig(128, 128, consumers=2)
 _TWO_PANELS, _LARGE = HopperConfig(128, 192), HopperConfig(128, 256)
 _LONG_K = 16384  # past which an even split of _TWO_PANELS is worth its compile
+_LEADING = 4  # half of those that the tuner times
 _FEW_TOKENS = HopperConfig(64, 16, swapped=True)
 _OTHER_WIDTHS = [HopperConfig(128, columns, inline_ptx=True) for columns in (96, 160, 224)]
 _SWAPPED_WIDTHS = {128: (72, 256), 256: (104, 160)}  # by a tile's rows. Its accumulators must fit in registers.
@@ -35,8 +36,11 @@ def ranked_hopper_configs(device: Device, problem: Problem) -> list[HopperConfig
     if not ptx.AVAILABLE or problem.a.dtype.itemsize != 2:
         return ranked(device, problem, basic)
     finer = [x for x in _finer_candidates(device, problem) if not obstacle(problem, x)]
-    together = ranked(device, problem, basic + finer, FITTED_WITH_PTX)
-    return together if is_nearly_plain(problem) else list(dict.fromkeys([ranked(device, problem, basic)[0], *together]))
+    leading = [] if is_nearly_plain(problem) else ranked(device, problem, basic)[:_LEADING]
+    by_name: dict[str, HopperConfig] = {}  # widths that share a kernel share a name, which the tuner stores
+    for config in (*leading, *ranked(device, problem, basic + finer, FITTED_WITH_PTX)):
+        by_name.setdefault(config.name, config)
+    return list(by_name.values())
 
 
 def ranked(

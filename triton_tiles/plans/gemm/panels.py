@@ -52,7 +52,7 @@ def pipeline_maker(problem: Problem, config: HopperConfig) -> Any:
 def make_panels(problem: Problem, config: HopperConfig) -> tuple[Panel, Int, tuple[Panel, ...]]:
     """The panel of A, how much the pipeline loads, and the panels of B.
 
-    In inline PTX that amount is a stage's bytes, and otherwise the quarters of A's rows.
+    For a `ClusterPipeline` that amount is a stage's bytes, and otherwise the quarters of A's rows.
     """
     (down, across), depth, m = sides(problem, config), config.tile(problem)[2], problem.mnk[0]
     ends, quarters, columns = k_ends(problem, depth), 4, config.columns

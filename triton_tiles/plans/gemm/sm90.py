@@ -98,7 +98,7 @@ def obstacle(problem: Problem, config: HopperConfig) -> str | None:
     return next(filter(rules.get, rules), None)
 
 
-def _with_quantized_parts(loop: MainLoop, problem: Problem, config: HopperConfig) -> MainLoop:
+def _with_quantized_parts(loop: MainLoop, problem: Problem) -> MainLoop:
     """The main loop with its operands' scales, and with the weights' stored bytes in place of any stand-ins."""
     assert problem.quantized is not None
     (weights, _, activation), axes = problem.quantized, len(problem.batch)
@@ -115,7 +115,7 @@ def _with_quantized_parts(loop: MainLoop, problem: Problem, config: HopperConfig
 def launch_main_loop(builder: PlanBuilder, problem: Problem, config: HopperConfig, loop: MainLoop, why: str) -> None:
     """Give a main loop its store stage and its shared memory, and launch the kernel."""
     tile, store = config.tile(problem), problem.store.reshaped(Strided.transposed) if config.swapped else problem.store
-    loop = _with_quantized_parts(loop, problem, config) if problem.quantized else loop
+    loop = _with_quantized_parts(loop, problem) if problem.quantized else loop
     shared_bytes = (builder.device.shared_bytes + _RESERVED_BYTES) // config.occupancy - _RESERVED_BYTES
     memory = divide_memory(shared_bytes, store, config, tile, config.stage_bytes(problem))
     store, staging = staged(store, memory, config, tile, loop.ragged_rows, loop.bs[0].trimmed_width)

@@ -58,7 +58,7 @@ def _sharing_k(device: Device, problem: Problem, whole: HopperConfig) -> list[Ho
     is_sparse = tiles < _FULL_ENOUGH * ceil_div(tiles, wave) * wave and k >= 2 * _LEAST_PART
     configs = [shared, whole] if is_sparse else [whole, shared]
     if splits > 1:
-        # A second kernel adds large partial sums sooner than stream-K does, which counts unless SMs are left idle.
-        is_best = not whole.swapped or (whole.columns > _FEW_TOKENS and tiles * splits > _FULL * wave)
+        # A second kernel adds mid-sized partial sums sooner than stream-K does, which counts unless SMs are left idle.
+        is_best = not whole.swapped or (_FEW_TOKENS < whole.columns <= 128 and tiles * splits > _FULL * wave)
         configs.insert(0 if is_best else 1, whole._replace(splits=splits))
     return configs

@@ -39,7 +39,7 @@ def _has_rows(tensor: Strided) -> bool:
 
 def _is_stageable(tensor: Strided, transposed: bool = False) -> bool:
     tensor = tensor.transposed() if transposed else tensor
-    return tensor.suits_tma and _has_rows(tensor)
+    return tensor.suits_tma and _has_rows(tensor) and tensor.dtype.itemsize <= 4  # Triton 3.9 describes no wider type
 
 
 def _one_group(tensor: Strided) -> Strided | None:
