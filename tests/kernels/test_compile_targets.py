@@ -7,6 +7,7 @@ import torch
 
 import triton_tiles as tt
 from tests.epilogues.vocabulary import every_primitive
+from tests.kernels.gemm.machine_code import instructions, races_with_wgmma
 from tests.support import HAS_GPU, configured, kernels_of, laid_out, planning_for, run_script
 from triton_tiles.epilogues.primitives import PRIMITIVES
 from triton_tiles.epilogues.tracing import Input, trace
@@ -31,6 +32,8 @@ def compile_all(plans, arch):
     for launch in (launch for plan in plans for launch in plan.launches):
         kernels[launch.kernel.__name__] = kernel = Variant.of(launch).compile(arch)
         assert kernel.metadata.shared <= TARGETS[arch].shared_bytes
+        if launch.kernel.__name__ == "hopper_gemm":
+            assert races_with_wgmma(instructions(kernel.asm["cubin"])) == []
     return kernels
 
 
@@ -126,10 +129,27 @@ def test_quantised_operands_reach_the_tensor_cores_with_no_copy(format, block, i
     with planning_for("sm_90") as plans:
         tt.linear(x, weight)
     assert kernels_of(plans) == ["hopper_gemm", *["pointwise"] * (format == "fp8")]  # stream-K, or split-K
-    kernel = Variant.of(plans[0].launches[0]).compile("sm_90")
+    kernel = compile_all(plans, "sm_90")["hopper_gemm"]
     assert re.search(instruction, kernel.asm["sass"])
     assert not waits_after_each_wgmma(kernel)
     assert resources(kernel).spilled_bytes == 0
+
+
+def test_a_race_with_a_wgmma_is_found_on_any_path():
+    start, wait = "HGMMA.64x8x16.F32.BF16 R24, R28, gdesc[UR16], R24, gsb0", "WARPGROUP.DEPBAR.LE gsb0, 0x"
+    read, overwrite = "F2FP.BF16.F32.PACK_AB R3, R27, R26", "PRMT R31, R4, R0, RZ"
+    assert races_with_wgmma([start, wait + "0", read, overwrite]) == []
+    assert races_with_wgmma([start, wait + "1", read, overwrite, "MOV R2, R28"]) == [read, overwrite]
+    assert races_with_wgmma([start, "@P0 BRA `(.L_x_1)", wait + "0", ".L_x_1", read]) == [read]
+
+
+def test_one_token_times_int4_reads_its_sums_only_after_the_last_wgmma():
+    """With four accumulators for each lane and no split of K, ptxas is prone to convert them before the wait."""
+    weight = tt.Quantized(empty(28672, 128, dtype=torch.uint8), empty(28672, 2), "int4", (1, 128))
+    with planning_for("sm_90") as plans:
+        tt.linear(empty(1, 256), weight)
+    assert plans[0].launches[0].name == "sm90_gemm_64x8x256_swapped_int4"
+    compile_all(plans, "sm_90")
 
 
 def test_hopper_with_a_64_bit_result():

@@ -65,6 +65,13 @@ class QuantizedModule(Mixin):
             return super().__getattr__(name)  # type: ignore[misc]
         return self._stored(name).mT if self._held[name].was_transposed else self._stored(name)
 
+    def __setattr__(self: Any, name: str, value: Any) -> None:
+        """transformers 5.17 saves each expert apart and drops its axes of size 1, which scales may have."""
+        held = self._buffers.get(name) if name.endswith("_scale") else None
+        if held is not None and isinstance(value, Tensor) and value.ndim < held.ndim and value.numel() == held.numel():
+            value = value.reshape(held.shape)
+        super().__setattr__(name, value)
+
     def extra_repr(self) -> str:
         own = super().extra_repr()  # type: ignore[misc]
         return ", ".join(filter(None, [own, f"format={next(iter(self._held.values())).format!r}"]))

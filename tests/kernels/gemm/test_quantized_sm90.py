@@ -86,6 +86,16 @@ def test_each_tile(m, config):
     mixed_input("int4", (1, 128), BRAIN, BRAIN, m=m, config=config)
 
 
+@pytest.mark.parametrize(
+    "form", [("int4", (1, 128), BRAIN), ("mxfp4", (1, 32), BYTE), ("fp8", (128, 128), SINGLE)], ids=str
+)
+def test_one_token_in_16_bits_with_several_tiles_for_each_program(form):
+    w, x = quantized(*form[:2], (28672, 512), form[2]), quarters(1, 512, dtype=BRAIN)
+    with running(form[0]):
+        found = tt.linear(x, w)
+    assert torch.equal(found, (exact(x) @ exact(w).t()).bfloat16())
+
+
 @pytest.mark.parametrize("format", ["int4", "mxfp4", "fp8"])
 def test_it_rounds_as_dequantize_does(format):
     """Over the whole range of the scales. An identity matrix shows each weight, unless its row has a NaN or an Inf."""

@@ -112,6 +112,7 @@ def _start(pipeline: Pipeline, state: PipelineState, work: WorkTile) -> gl.tuple
     sums = [gl.zeros((rows, tokens.panel.width), gl.float32, layout) for _ in a.panel.scales]
     k = first_k(work)
     upcoming = [_load_scales(each, work, k, rows, depth) for each in a.panel.scales]
+    gl.assume(work.k_tiles > 0)  # with a path around the loop, ptxas may read the sums before the last wait
     for step in range(work.k_tiles):
         previous, scales = state, upcoming
         if step > 0:
