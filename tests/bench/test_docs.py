@@ -30,6 +30,17 @@ def test_tables_come_from_complete_results_and_leave_the_prose(tmp_path):
     assert docs.render(page, tmp_path) == text
 
 
+def test_a_result_under_the_older_triton_is_summarised_after_its_suite(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(f"{docs.BEGIN}\n{docs.END}\n")
+    (older := tmp_path / docs.OLDER_TRITON).mkdir()
+    for folder, ours in ((tmp_path, 1.0), (older, 4.0)):
+        Result("whole", "About.", "µs", ENVIRONMENT, 1, [Row("a", Measurement(ours, {"peer": 2.0}))]).save(folder)
+    text = docs.render(page, tmp_path)
+    assert text.count("### whole") == 1
+    assert text.index("Geometric mean 2.000") < text.index("Geometric mean 0.500")
+
+
 def test_a_page_without_markers_is_left_alone(tmp_path):
     page = tmp_path / "page.md"
     page.write_text("Prose")
