@@ -57,11 +57,14 @@ def test_which_kernel(arch, dtype, k, kernel):
 
 
 @pytest.mark.triton_version
-@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (768, 3072), (3072, 768), (2048, 5384), (1000, 1001)])
-def test_200_sizes_of_m_compile_at_most_24_kernels(n, k):
+@pytest.mark.parametrize(
+    ("n", "k", "most"),
+    [(4096, 4096, 8192), (768, 3072, 8192), (1000, 1001, 8192), (2384, 14864, 3200), (2088, 11760, 3200)],
+)
+def test_200_sizes_of_m_compile_at_most_24_kernels(n, k, most):
     x, weight = empty(8192, k), empty(n, k)
     with planning_for("sm_90") as plans:
-        for m in [*range(1, 41), *random.Random(0).sample(range(41, 8193), 160)]:
+        for m in [*range(1, 41), *random.Random(0).sample(range(41, most + 1), 160)]:
             tt.linear(x[:m], weight)
     assert len(plans) == 200
     assert len({Variant.of(launch) for plan in plans for launch in plan.launches}) <= 24

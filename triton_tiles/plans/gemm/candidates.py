@@ -18,9 +18,9 @@ _TWO_PANELS, _LARGE = HopperConfig(128, 192), HopperConfig(128, 256)
 _LONG_K = 16384  # past which an even split of _TWO_PANELS is worth its compile
 _LEADING = 4  # half of those that the tuner times
 _FEW_TOKENS = HopperConfig(64, 16, swapped=True)
-_OTHER_WIDTHS = [HopperConfig(128, columns, inline_ptx=True) for columns in (96, 160, 224)]
-_SWAPPED_WIDTHS = {128: (72, 256), 256: (104, 160)}  # by a tile's rows. Its accumulators must fit in registers.
-_STREAM_K_TILES = {(64, 16), (64, 64), (128, 96), (128, 192), (128, 256)}
+_OTHER_WIDTHS = [HopperConfig(128, columns, inline_ptx=True) for columns in (96, 224)]
+_SWAPPED_WIDTHS = {128: (72, 256), 256: (136, 160)}  # by a tile's rows. Its accumulators must fit in registers.
+_STREAM_K_WIDTHS = {False: (64, 256), True: (16, 192, 256)}  # by whether the tile is swapped
 
 # A plan that needs a workspace or a second launch must be clearly better.
 _WORKSPACE_MARGIN, _TAIL_MARGIN = 1.025, 1.01
@@ -111,17 +111,16 @@ def _with_a_tail(device: Device, problem: Problem, config: HopperConfig) -> Iter
 
 def _finer_candidates(device: Device, problem: Problem) -> Iterator[HopperConfig]:
     """Those with other widths, swapped operands, multicast or stream-K. Some may have an `obstacle`."""
-    for config in _finer_tiles(device, problem):
-        tiles = config.tiles(problem)
-        tilings = [config]
-        if config.inline_ptx and 2 * tiles > device.multiprocessors:
-            tilings.append(config._replace(multicast=True))
-        yield from tilings
+    for tile in _finer_tiles(device, problem):
+        # Multicast pays where the shared rows straddle cache lines. That does not depend on M, so it adds no compile.
+        straddles = row_alignment(problem.a if tile.swapped else problem.bs[0]) < CACHE_LINE_BYTES
+        config = tile._replace(multicast=tile.inline_ptx and straddles)
+        yield config
         if config == _FEW_TOKENS:
             yield from _with_k_split(device, problem, config)
-        streams = (config.rows, config.compiled_columns) in _STREAM_K_TILES and tiles % device.multiprocessors
-        if streams and not problem.store.program.is_bit_sensitive:
-            yield from (tiling._replace(stream_k=True) for tiling in tilings)
+        may_stream = config.tiles(problem) % device.multiprocessors and not problem.store.program.is_bit_sensitive
+        if may_stream and config.compiled_columns in _STREAM_K_WIDTHS[config.swapped]:
+            yield config._replace(stream_k=True)
 
 
 def _finer_tiles(device: Device, problem: Problem) -> Iterator[HopperConfig]:
