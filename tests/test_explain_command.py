@@ -23,6 +23,7 @@ def test_names_the_kernel_its_tile_and_its_waves(explain):
     text = explain("4096 4096 4096")
     rows, columns = map(int, re.search(r"Hopper kernel, (\d+)x(\d+)", text).groups())
     assert f"Waves: {4096**2 / (rows * columns) / 132:.2f}," in text
+    assert re.search(r"rank this first of \d+", text)
     assert "Workspace: 0 bytes" in text
     assert "Pad" not in text
 

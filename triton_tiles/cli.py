@@ -92,7 +92,7 @@ def _explain(options: argparse.Namespace) -> int:
         png = model.draw()._repr_png_()
         with options.picture.open("xb") as file:
             file.write(png)
-        print(f"Picture: saved as {options.picture}.")
+        print(f"Picture: the first accumulator above, saved as {options.picture}.")
     return 0
 
 

@@ -68,7 +68,7 @@ def _fit(files: list[list[timings.Timing]]) -> None:
     for name, old, new in zip(costs._fields, current, costs, strict=True):
         print(f"    {name}={new}," + f"  # now {old}" * (new != old))
     print(")")
-    print(f"\nOn {len(judges)} products that the fit did not see, as geometric mean and worst:")
+    print(f"\nOn {len(judges)} timings of products that the fit did not see, as geometric mean and worst:")
     for name, each in (("today's constants", current), ("these", costs)):
         fastest, cublas = ("{:.3f}, {:.3f}".format(*ratios) for ratios in judge(judges, each))
         print(f"  {name}: {fastest} of the fastest configuration; {cublas} of cuBLAS")

@@ -13,14 +13,17 @@ from triton_tiles.inspection import probes
 from triton_tiles.inspection.compiled_layouts import compiled_layouts
 from triton_tiles.plans.gemm.backends import plan_gemm
 from triton_tiles.plans.gemm.portable import PortableConfig
+from triton_tiles.plans.gemm.quantized import FORMATS, Storage
 from triton_tiles.plans.gemm.sm90_config import HopperConfig
+from triton_tiles.plans.gemm.sm90_quantized import SCALED_BLOCK
 from triton_tiles.plans.job import Job
-from triton_tiles.plans.strided import Strided
+from triton_tiles.plans.quantized import plan_quantized
+from triton_tiles.plans.strided import Strided, ceil_div
 from triton_tiles.runtime import ptx
 from triton_tiles.runtime.compiler import Variant
 from triton_tiles.runtime.device import Device, describe_device
 from triton_tiles.runtime.listings import placements
-from triton_tiles.runtime.plan import Launch
+from triton_tiles.runtime.plan import Launch, Plan
 
 
 @dataclass(frozen=True)
@@ -46,13 +49,31 @@ class Gemm:
         ]
         return [x.to(device) for x in (*operands, torch.zeros(m, n))]
 
+    def plan(self, job: Job) -> Plan:
+        return plan_gemm(job, self.config)
+
     def launch(self, buffers: list[torch.Tensor], device: Device) -> Launch:
-        operands = tuple(Strided(slot, x.dtype, tuple(x.shape), x.stride()) for slot, x in enumerate(buffers[:2]))
-        (launch,) = plan_gemm(Job(device, operands, (), identity(torch.float32, torch.float32)), self.config).launches
+        operands = tuple(Strided(slot, x.dtype, tuple(x.shape), x.stride()) for slot, x in enumerate(buffers[:-1]))
+        (launch,) = self.plan(Job(device, operands, (), identity(torch.float32, torch.float32))).launches
         expected = "portable_gemm" if self.portable else "hopper_gemm"
         if launch.kernel.__name__ != expected:
             raise RuntimeError(f"this case is for {expected}, but the plan says: {launch.why}")
         return launch
+
+
+@dataclass(frozen=True)
+class QuantizedGemm(Gemm):
+    """The same with B stored as a weight in fp8, whose scales are ones. A is block fp8 too if that is its `dtype`."""
+
+    def buffers(self, device: str) -> list[torch.Tensor]:
+        (m, n, k), (a, b, result) = self.mnk, super().buffers(device)
+        rows = [ceil_div(n, SCALED_BLOCK), *[m] * (self.dtype.itemsize == 1)]
+        scales = [torch.ones(count, ceil_div(k, SCALED_BLOCK), device=device) for count in rows]
+        return [a, b.t().to(torch.float8_e4m3fn), *scales, result]
+
+    def plan(self, job: Job) -> Plan:
+        storage = Storage(FORMATS["fp8"], SCALED_BLOCK, SCALED_BLOCK, self.mnk[2], 0)
+        return plan_quantized(job._replace(settings=(0, *storage)), self.config)
 
 
 # Every shape is ragged on all three axes. A's tile and B's differ in shape, which tells their layouts apart.
@@ -69,6 +90,8 @@ HOPPER = {
     "Hopper, 128×128, ping-pong": Gemm((1528, 1784, 136), torch.bfloat16, "rc", HopperConfig(128, 128, consumers=2)),
     "Hopper, 64×128": Gemm((184, 248, 136), torch.float16, "rr", HopperConfig(64, 128)),
     "Hopper, 128×64, swapped": Gemm((184, 376, 136), torch.bfloat16, "rc", HopperConfig(128, 64, swapped=True)),
+    "Hopper, dequantising": QuantizedGemm((184, 376, 272), torch.bfloat16, "rc", HopperConfig(128, 64, swapped=True)),
+    "Hopper, block-scaled": QuantizedGemm((376, 504, 272), torch.float8_e4m3fn, "rc", HopperConfig(128, 128)),
 }
 if ptx.AVAILABLE:
     HOPPER["Hopper, 256×88, swapped, multicast"] = Gemm(
@@ -114,7 +137,7 @@ def check_loads(name: str) -> Figures:
         "a": judge(model_for(original, "load", (rows, depth)), threads[0]),
         "b": judge(model_for(original, "load", (depth, columns)), threads[1]),
         "ttgir_identical": {"passed": original.asm["ttgir"] == probed.asm["ttgir"]},
-        "product": _product(buffers, result.cpu().numpy()),
+        "product": _product(name, result.cpu().numpy()),
     }
     return {"passed": all(part["passed"] for part in parts.values()), **parts}
 
@@ -134,13 +157,13 @@ def check_accumulators(name: str) -> Figures:
     parts = {
         "accumulator": judge(model, threads) | {"consumers": np.unique(consumers).tolist()},
         "layouts_unchanged": layouts_around_probe(original, probed),
-        "product": _product(buffers, product),
+        "product": _product(name, product),
     }
     return {"passed": all(part["passed"] for part in parts.values()), **parts}
 
 
-def _product(buffers: list[torch.Tensor], found: np.ndarray) -> Figures:
+def _product(name: str, found: np.ndarray) -> Figures:
     """The probed kernel must still multiply."""
-    a, b = (x.cpu().double().numpy() for x in buffers[:2])
+    a, b = (x.double().numpy() for x in Gemm.buffers(CASES[name], "cpu")[:2])
     wrong = int((a @ b != found).sum())
     return {"passed": wrong == 0, "wrong_elements": wrong}

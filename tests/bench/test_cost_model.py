@@ -62,7 +62,7 @@ def test_timings_are_stored_whole(tmp_path):
 def test_the_command_prints_constants_and_a_verdict(tmp_path, capsys):
     (path := tmp_path / "timings.json").write_text(json.dumps(timings.as_json(made_up(7), {})))
     assert cli.main(["fit", str(path)]) == 0
-    assert "On 2 products that the fit did not see" in capsys.readouterr().out
+    assert "On 2 timings of products that the fit did not see" in capsys.readouterr().out
     with pytest.raises(SystemExit):
         cli.main(["fit", str(tmp_path / "absent.json")])
     assert "there are no timings at" in capsys.readouterr().err

@@ -83,6 +83,7 @@ def test_meta_tensors_are_found_wherever_they_are_passed():
     for call in [
         (lambda batch: tt.copy(batch["x"][0]), {"x": [x]}),
         (tt.unpack, packed),
+        (tt.Quantized.dequantize, tt.Quantized(meta(64, 16).int(), meta(64, 1), "int4", (1, 128))),
         (lambda layer: layer(x), module),
     ]:
         with recording() as plans:
@@ -113,6 +114,7 @@ def test_a_swapped_tile_is_shown_along_the_products_own_axes():
     report = tt.explain(tt.linear, meta(20, 1024), weight).launches[0]
     assert report.tiling == (("m", 20, 32), ("n", 1000, 128), ("k", 1024, 256))
     assert [x.model.tile for x in report.layouts if x.role == "accumulator"] == [(128, 32)]
+    assert report.transfers[0].startswith("swapped: `a` is the product's B")
 
 
 @pytest.mark.triton_version
@@ -120,6 +122,7 @@ def test_a_swapped_tile_is_shown_along_the_products_own_axes():
 def test_a_tile_in_inline_ptx_shows_its_trimmed_width_and_its_accumulators():
     with configured(HopperConfig(128, 88, swapped=True, inline_ptx=True, multicast=True)):
         report = tt.explain(tt.linear, meta(300, 512), meta(1000, 512)).launches[0]
+    assert "88 columns in use" in report.why
     assert report.tiling == (("m", 300, 88), ("n", 1000, 128), ("k", 512, 64))
     assert [x.model.tile for x in report.layouts if x.role == "accumulator"] == [(128, 64), (128, 32)]
 

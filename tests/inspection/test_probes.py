@@ -19,13 +19,15 @@ def compiled(launch):
     return Variant.of(launch).compile("sm_90")
 
 
-@pytest.mark.parametrize("name", ["portable, bf16, 16-byte loads", "Hopper, 64×128"])
+@pytest.mark.parametrize(
+    "name", ["portable, bf16, 16-byte loads", "Hopper, 64×128", "Hopper, dequantising", "Hopper, block-scaled"]
+)
 def test_the_accumulator_probe_runs_in_the_accumulators_layout(name):
     case = owners.CASES[name]
     launch = case.launch(case.buffers("cpu"), TARGETS["sm_90"])
     original, probed = compiled(launch), compiled(probes.with_accumulator_probe(launch))
     assert owners.layouts_around_probe(original, probed)["passed"]
-    signed = [model_of(each) for each in placements(probed) if each.role == "assembly"]
+    signed = [model_of(x) for x in placements(probed) if x.role == "assembly" and x not in placements(original)]
     assert signed
     assert all(owners.same_owners(owners.model_for(original, "accumulator"), model) for model in signed)
 

@@ -10,6 +10,7 @@ import torch
 from rich.console import RenderableType
 
 from ..ops.copy.packing import Packed
+from ..ops.quantized.tensor import Quantized
 from ..runtime.device import TARGETS, describe_device
 from ..runtime.execution import Executable, observing
 from ..runtime.plan import Plan
@@ -36,8 +37,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Explanatio
 
 
 def _holds_meta(value: Any) -> bool:
-    if isinstance(value, torch.Tensor | Packed):
-        return (value.data if isinstance(value, Packed) else value).is_meta
+    if isinstance(value, torch.Tensor | Packed | Quantized):
+        return (value.data if isinstance(value, Packed) else value).device.type == "meta"
     if isinstance(value, torch.nn.Module):
         value = list(value.parameters())
     elif isinstance(value, Mapping):

@@ -109,6 +109,8 @@ def _lane_tiling(settings: dict[str, Any]) -> tuple[Tiling, ...]:
 
 
 def _transfers(arguments: dict[str, Any]) -> Iterator[str]:
+    if getattr(arguments.get("staging"), "transposed", False):
+        yield "swapped: `a` is the product's B, `b_panels` is its A, and the accumulators are transposed"
     for name, value in arguments.items():
         panels = [value] if isinstance(value, Panel) else value if name == "b_panels" else []
         if any(panel.gathered for panel in panels):

@@ -151,5 +151,5 @@ def _copied(builder: PlanBuilder, stored: Stored, dtype: torch.dtype) -> int:
     """Launch a dequantised copy, and return its slot."""
     copy = builder.workspace(stored.shape, dtype, stored.dequantized(dtype).strides)
     if 0 not in stored.shape:
-        _launch_dequantize(builder, stored, copy, f"a dequantised copy of a {stored.name} operand")
+        _launch_dequantize(builder, stored, copy, f"a dequantised copy of an operand in {stored.name}")
     return copy.slot

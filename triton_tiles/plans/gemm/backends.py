@@ -78,7 +78,8 @@ class HopperBackend:
 
     def launch(self, builder: PlanBuilder, problem: Problem, config: HopperConfig, why: str) -> None:
         problem = realigned(builder, realigned(builder, problem), config.realigned)
-        launch_hopper(builder, problem, config, f"Hopper kernel, {config.name}: {why}")
+        trimmed = f", {config.columns} columns in use" * (config.columns != config.compiled_columns)
+        launch_hopper(builder, problem, config, f"Hopper kernel, {config.name}{trimmed}: {why}")
 
 
 class PortableBackend:
@@ -120,8 +121,9 @@ def plan_gemm(job: Job, config: HopperConfig | PortableConfig | None = None) -> 
 
 def launch_gemm(builder: PlanBuilder, problem: Problem, config: HopperConfig | PortableConfig | None = None) -> None:
     backend, why = choose_backend(BACKENDS, builder.device, problem, config)
-    chosen = config if isinstance(config, backend.config_type) else backend.candidates(builder.device, problem)[0]
-    backend.launch(builder, problem, chosen, why)
+    configs = [config] if isinstance(config, backend.config_type) else backend.candidates(builder.device, problem)
+    ranking = f", and the rules rank this first of {len(configs)} configurations" * (len(configs) > 1)
+    backend.launch(builder, problem, configs[0], why + ranking)
     if second := problem.second_kernel:
         widest = widest_group(len(problem.bs), problem.promotes)
         why = f"its groups have {second.filled} columns, and a tile takes powers of two up to {widest}"
