@@ -96,4 +96,4 @@ def test_a_new_backend_takes_only_what_it_supports():
         tt.linear(x[:1], x)
         tt.linear(x, x)
     assert kernels_of(plans) == ["portable_gemm", "hopper_gemm"]
-    assert [plan.launches[0].why.rpartition(": ")[2] for plan in plans] == ["M is 1", "M is 64"]
+    assert [plan.launches[0].why.rpartition(": ")[2].partition(",")[0] for plan in plans] == ["M is 1", "M is 64"]
