@@ -59,15 +59,16 @@ def test_which_kernel(arch, dtype, k, kernel):
 @pytest.mark.triton_version
 @pytest.mark.parametrize(
     ("n", "k", "most"),
-    [(4096, 4096, 8192), (768, 3072, 8192), (1000, 1001, 8192), (2384, 14864, 3200), (2088, 11760, 3200)],
+    [(n, k, 8192) for n, k in [(4096, 4096), (768, 3072), (3072, 768), (2048, 5384), (1000, 1001)]]
+    + [(2384, 14864, 3200), (2088, 11760, 3200)],
 )
-def test_200_sizes_of_m_compile_at_most_24_kernels(n, k, most):
+def test_200_sizes_of_m_compile_at_most_12_kernels_or_24_with_inline_ptx(n, k, most):
     x, weight = empty(8192, k), empty(n, k)
     with planning_for("sm_90") as plans:
         for m in [*range(1, 41), *random.Random(0).sample(range(41, most + 1), 160)]:
             tt.linear(x[:m], weight)
     assert len(plans) == 200
-    assert len({Variant.of(launch) for plan in plans for launch in plan.launches}) <= 24
+    assert len({Variant.of(launch) for plan in plans for launch in plan.launches}) <= (24 if ptx.AVAILABLE else 12)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +100,7 @@ def test_workspace_is_at_most_the_padded_operands_and_34_mib_of_partial_sums():
             used[dtype] += math.prod(shape) * dtype.itemsize
         assert used.pop(torch.bfloat16, 0) <= (m + n) * (2 * k + 127) * bool(k % 16)
         assert used.pop(torch.float32, 0) <= 34 << 20
-        assert used.pop(torch.int64, 0) <= 132 * 8  # stream-K's flags
+        assert used.pop(torch.int64, 0) <= 132 * 8 * ptx.AVAILABLE  # stream-K's flags
         assert not used
 
 

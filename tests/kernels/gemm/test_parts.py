@@ -1,5 +1,6 @@
 """A new scheduler, loader and backend, each added as docs/architecture.md says and with no change to a kernel."""
 
+import re
 from typing import NamedTuple
 from unittest import mock
 
@@ -96,4 +97,6 @@ def test_a_new_backend_takes_only_what_it_supports():
         tt.linear(x[:1], x)
         tt.linear(x, x)
     assert kernels_of(plans) == ["portable_gemm", "hopper_gemm"]
-    assert [plan.launches[0].why.rpartition(": ")[2].partition(",")[0] for plan in plans] == ["M is 1", "M is 64"]
+    vector, matrix = (plan.launches[0].why.rpartition(": ")[2] for plan in plans)
+    assert vector == "M is 1"
+    assert re.fullmatch(r"M is 64, and the rules rank this first of \d+ configurations", matrix)

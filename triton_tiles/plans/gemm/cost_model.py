@@ -52,8 +52,8 @@ class Costs(NamedTuple):
     multicast_power: float = 0.98
 
 
-FITTED = Costs()  # to products with and without epilogues, under Triton 3.6
-FITTED_WITH_PTX = Costs(  # to plain products, under Triton 3.9
+FITTED = Costs()  # to products with and without epilogues, under Triton 3.6 on an H100 and an H200
+FITTED_WITH_PTX = Costs(  # to plain products, under Triton 3.9 on an H200
     launch=2.01,
     second_launch=1.05,
     extra_part=0.0974,
