@@ -1,5 +1,6 @@
 """The cost model's fit, on timings made up from known constants, and the configurations that it would time."""
 
+import itertools
 import json
 
 import pytest
@@ -15,7 +16,7 @@ from triton_tiles.runtime import ptx
 from triton_tiles.runtime.device import TARGETS
 
 H100 = TARGETS["sm_90"]
-TRUTH = FITTED._replace(fixup=0.3, fixup_kilo_element=0.015, ptx_step=1.4, multicast_power=0.85)
+TRUTH = FITTED._replace(fixup=0.3, fixup_kilo_element=0.015, ptx_step=1.4, multicast_fetch=0.7)
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +38,7 @@ def test_a_fit_mends_the_choices_for_products_that_it_did_not_see():
     costs = fit(fitted)
     assert judge(judges, FITTED).fastest[1] < 0.97
     assert judge(judges, costs).fastest[1] > 0.975  # a plan with a workspace must win by 2.5%
-    assert costs.multicast_power == pytest.approx(TRUTH.multicast_power, rel=0.03)
+    assert costs.ptx_step == pytest.approx(TRUTH.ptx_step, rel=0.03)
     assert costs.kilo_operation == FITTED.kilo_operation
 
 
@@ -48,7 +49,8 @@ def test_no_product_is_one_that_the_suite_judges_by():
 def test_every_configuration_to_time_has_a_plan_and_every_kind_is_among_them():
     configs = {x: plan_gemm(each.job, x) for each in timings.products(15, H100) for x in worth_timing(each, 20)}
     assert all(any(x.name in launch.why for launch in plan.launches) or x.tail for x, plan in configs.items())
-    assert len({(x.swapped, x.multicast, x.stream_k) for x in configs}) == 8
+    kinds = {(x.swapped, x.multicast, x.stream_k) for x in configs}
+    assert set(itertools.product([False, True], repeat=3)) - kinds == {(False, False, True)}  # which is not offered
 
 
 def test_timings_are_stored_whole(tmp_path):

@@ -119,6 +119,17 @@ def test_one_kernel_in_inline_ptx_has_four_widths_and_no_barrier_in_their_loops(
     assert resources(kernel).spilled_bytes == 0
 
 
+@pytest.mark.skipif(not ptx.AVAILABLE, reason="needs Triton 3.9")
+def test_a_trimmed_tile_whose_k_is_strided_expects_the_bytes_of_whole_boxes():
+    """Any other count would hang the kernel."""
+    with planning_for("sm_90") as plans, configured(HopperConfig(128, 136, 2, swapped=True, inline_ptx=True)):
+        tt.matmul(empty(512, 2000).mT, empty(512, 4096))
+    kernel = compile_all(plans, "sm_90")["hopper_gemm"]
+    assert plans[0].launches[0].arguments[1].value == kernel.asm["sass"].count("UTMALDG") * 64 * 128 == 40960
+    assert not waits_after_each_wgmma(kernel)
+    assert resources(kernel).spilled_bytes == 0
+
+
 @pytest.mark.parametrize(
     ("format", "block", "instruction"), [("int4", (1, 128), r"HGMMA\S+ R\d+, R\d+,"), ("fp8", (128, 128), "QGMMA")]
 )

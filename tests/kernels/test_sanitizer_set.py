@@ -196,6 +196,7 @@ CASES = [
     ),
     case("swapped", "hopper_gemm", fused_product, HopperConfig(128, 64, swapped=True), 264, 136),
     case("stream-K", "hopper_gemm", fused_product, HopperConfig(128, 128, stream_k=True), 264, 328),
+    *[case("trimmed, K strided", "hopper_gemm", product, parts.TRIMMED[2], 232, 136, 200, BRAIN, "tn")] * ptx.AVAILABLE,
     *[case("trimmed, multicast", "hopper_gemm", fused_product, parts.TRIMMED[1], 264, 328)] * ptx.AVAILABLE,
     case("mixed input", "hopper_gemm", quantized.mixed_input, "int4", (1, 32), BRAIN, BRAIN, True),
     case("mixed input, grouped", "hopper_gemm", quantized.experts),

@@ -32,13 +32,16 @@ ANY_LAYOUT = [
 TRIMMED = [
     HopperConfig(128, 104, swapped=True, splits=2, inline_ptx=True),
     HopperConfig(256, 152, swapped=True, stream_k=True, **MULTICAST),
+    HopperConfig(64, 200, swapped=True, inline_ptx=True),
+    HopperConfig(128, 144, consumers=2, swapped=True, **MULTICAST),
 ]
 EACH_CONFIG = pytest.mark.parametrize("config", [*map(needing, ANY_LAYOUT + TRIMMED)])
 
 
 @pytest.mark.parametrize(
     ("config", "layouts"),
-    [needing(x, layouts) for x in ANY_LAYOUT for layouts in ("nt", "tn")] + [needing(x, "nn") for x in TRIMMED],
+    [needing(x, layouts) for x in ANY_LAYOUT for layouts in ("nt", "tn")]
+    + [needing(x, layouts) for x in TRIMMED for layouts in ("nn", "tn")],
 )
 def test_ragged(config, layouts):
     for m, n, k in [(M, N, K), (8, 8, 8)]:
@@ -46,9 +49,10 @@ def test_ragged(config, layouts):
         assert torch.equal(run(config._replace(splits=1), a, b), (a.double() @ b.double()).bfloat16()), (m, n, k)
 
 
+@pytest.mark.parametrize(("m", "layout"), [(M + 3, "n"), (M, "t")])
 @pytest.mark.parametrize("config", [needing(HopperConfig(128, 96, swapped=True, **MULTICAST))])
-def test_every_width_of_one_kernel(config):
-    a, b = operand("n", M + 3, K), operand("t", K, N)
+def test_every_width_of_one_kernel(config, m, layout):
+    a, b = operand(layout, m, K), operand("t", K, N)
     for columns in (72, 80, 88, 96):
         assert torch.equal(run(config._replace(columns=columns), a, b), (a.double() @ b.double()).bfloat16()), columns
 
@@ -73,6 +77,15 @@ def test_in_place(config):
     expected = (c.double() + a.double() @ b.double()).bfloat16()
     with configured(config):
         assert torch.equal(tt.addmm(c, a, b, out=c), expected)
+
+
+@pytest.mark.parametrize("config", [*map(needing, TRIMMED[1:])])
+def test_arguments_and_reductions_of_a_weight_gradient(config):
+    """Along M it loads whole boxes, and so more columns than the tile has."""
+    a, b, args = operand("t", M, K), operand("n", K, N), (quarters(N), operand("n", M, N))
+    y, sums, peaks = statistics(a.double() @ b.double(), *args)
+    found = run(config, a, b, epilogue=statistics, args=args)
+    torch.testing.assert_close(found, (y.bfloat16(), sums.float(), peaks.float()), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("layout", "nt")
@@ -107,9 +120,10 @@ def test_tokens_that_are_not_loaded_reach_no_reduction(config):
     torch.testing.assert_close(found, (y.bfloat16(), sums.float(), peaks.float()), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("layout", "nt")
 @pytest.mark.parametrize("config", [needing(HopperConfig(128, 224, **MULTICAST))])
-def test_a_width_of_three_panels(config):
-    a, b = operand("n", M, K), operand("t", K, N)
+def test_a_width_of_three_panels(config, layout):
+    a, b = operand("n", M, K), operand(layout, K, N)
     assert torch.equal(run(config, a, b), (a.double() @ b.double()).bfloat16())
 
 

@@ -66,7 +66,7 @@ def _operand_shape(block: list, width: int, k_major: bool) -> list:
 
 @gluon.constexpr_function
 def _blocks_in(width: int, block: list, k_major: bool) -> int:
-    return width // block[-2 if k_major else -1]
+    return -(-width // block[-2 if k_major else -1])
 
 
 @aggregate
@@ -91,7 +91,7 @@ def make_buffer(panel: Panel, stages: gl.constexpr) -> PanelBuffer:
     source = panel.descriptors[0].descriptor if is_tuple(panel.descriptors[0]) else panel.descriptors[0]
     count: gl.constexpr = _blocks_in(panel.width, source.block_shape, panel.k_major)
     blocks = gl.allocate_shared_memory(source.dtype, stacked(stages * count, source.block_shape), source.layout)
-    if count & (count - 1) != 0:  # no tensor has that width
+    if panel.width & (panel.width - 1) != 0:  # no tensor has that width
         return PanelBuffer(panel, blocks, blocks, count)
     else:
         shape: gl.constexpr = stacked(stages, _operand_shape(source.block_shape, panel.width, panel.k_major))

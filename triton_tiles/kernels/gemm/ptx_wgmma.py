@@ -24,7 +24,8 @@ def _zeros(rows: gl.constexpr, columns: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def _at(buffer: PanelBuffer, first: gl.tensor, state: PipelineState) -> gl.tensor:
-    return first + state.stage * (buffer.panel.width * ptx.SLAB // 64)
+    rows: gl.constexpr = buffer.blocks_per_stage * buffer.blocks.shape[-2 if buffer.panel.k_major else -1]
+    return first + state.stage * (rows * ptx.SLAB // 64)
 
 
 @gluon.jit

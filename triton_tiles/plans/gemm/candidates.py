@@ -5,8 +5,17 @@ from collections.abc import Iterable, Iterator
 
 from ...runtime import ptx
 from ...runtime.device import Device
-from ..strided import CACHE_LINE_BYTES, VECTOR_BYTES, ceil_div
-from .cost_model import FITTED, FITTED_WITH_PTX, Costs, estimate, full_size, is_nearly_plain, row_alignment
+from ..strided import VECTOR_BYTES, ceil_div
+from .cost_model import (
+    FITTED,
+    FITTED_WITH_PTX,
+    Costs,
+    estimate,
+    fetch_alignments,
+    full_size,
+    is_nearly_plain,
+    row_alignment,
+)
 from .problem import Problem
 from .sm90 import obstacle
 from .sm90_config import MOST_BATCH_AXES, WIDTH_STEP, HopperConfig
@@ -18,9 +27,16 @@ _TWO_PANELS, _LARGE = HopperConfig(128, 192), HopperConfig(128, 256)
 _LONG_K = 16384  # past which an even split of _TWO_PANELS is worth its compile
 _LEADING = 4  # half of those that the tuner times
 _FEW_TOKENS = HopperConfig(64, 16, swapped=True)
-_OTHER_WIDTHS = [HopperConfig(128, columns, inline_ptx=True) for columns in (96, 224)]
-_SWAPPED_WIDTHS = {128: (72, 256), 256: (136, 160)}  # by a tile's rows. Its accumulators must fit in registers.
-_STREAM_K_WIDTHS = {False: (64, 256), True: (16, 192, 256)}  # by whether the tile is swapped
+_FOR_MULTICAST = [config._replace(inline_ptx=True) for config in (_LARGE, _TWO_PANELS, _PING_PONG)]
+_OTHER_WIDTHS = [HopperConfig(128, 224, inline_ptx=True)]
+# By a tile's rows and consumers. Its accumulators must fit in registers.
+_SWAPPED_WIDTHS = {(64, 1): (72, 224), (128, 1): (72, 256), (128, 2): (136, 160), (256, 1): (104, 160)}
+_STREAM_K = [
+    _FEW_TOKENS,
+    *_FOR_MULTICAST[:2],
+    *(HopperConfig(128, x, swapped=True, inline_ptx=True) for x in (192, 224)),
+]
+_MULTICAST_ALIGNMENT = 32  # bytes. Rows with more are fetched about as fast without multicast.
 
 # A plan that needs a workspace or a second launch must be clearly better.
 _WORKSPACE_MARGIN, _TAIL_MARGIN = 1.025, 1.01
@@ -112,36 +128,38 @@ def _with_a_tail(device: Device, problem: Problem, config: HopperConfig) -> Iter
 def _finer_candidates(device: Device, problem: Problem) -> Iterator[HopperConfig]:
     """Those with other widths, swapped operands, multicast or stream-K. Some may have an `obstacle`."""
     for tile in _finer_tiles(device, problem):
-        # Multicast pays where the shared rows straddle cache lines. That does not depend on M, so it adds no compile.
-        straddles = row_alignment(problem.a if tile.swapped else problem.bs[0]) < CACHE_LINE_BYTES
-        config = tile._replace(multicast=tile.inline_ptx and straddles)
-        yield config
-        if config == _FEW_TOKENS:
-            yield from _with_k_split(device, problem, config)
-        may_stream = config.tiles(problem) % device.multiprocessors and not problem.store.program.is_bit_sensitive
-        if may_stream and config.compiled_columns in _STREAM_K_WIDTHS[config.swapped]:
-            yield config._replace(stream_k=True)
+        # Multicast pays where the shared rows straddle cache lines, which seldom depends on M and so adds no compile.
+        multicast = tile.inline_ptx and fetch_alignments(problem, tile)[1] <= _MULTICAST_ALIGNMENT
+        if multicast or tile not in _FOR_MULTICAST:
+            yield tile._replace(multicast=multicast)
+        if tile == _FEW_TOKENS:
+            yield from _with_k_split(device, problem, tile)
+        may_stream = tile.tiles(problem) % device.multiprocessors and not problem.store.program.is_bit_sensitive
+        if may_stream and tile._replace(columns=tile.compiled_columns) in _STREAM_K:
+            # It pays here too: programs at different places along K would share no fetch without it.
+            yield tile._replace(stream_k=True, multicast=tile.inline_ptx)
 
 
 def _finer_tiles(device: Device, problem: Problem) -> Iterator[HopperConfig]:
-    for config in _whole_k(problem):
-        yield config
-        # Where rows straddle cache lines, these too are bound by their fetches, and so gain by multicast.
-        if config.rows > 64 and row_alignment(problem.bs[0]) < CACHE_LINE_BYTES:
-            yield config._replace(inline_ptx=True)
-    if not problem.store.has_groups:
-        yield from [_FEW_TOKENS] if problem.mnk[0] <= _FEW_TOKENS.columns else _swapped_tiles(device, problem)
-        yield from _OTHER_WIDTHS
+    yield from (x for x in _FOR_MULTICAST if x._replace(inline_ptx=False) in _whole_k(problem))
+    if problem.store.has_groups:
+        return
+    yield from [_FEW_TOKENS] if problem.mnk[0] <= _FEW_TOKENS.columns else _swapped_tiles(device, problem)
+    yield from _OTHER_WIDTHS
 
 
 def _swapped_tiles(device: Device, problem: Problem) -> Iterator[HopperConfig]:
     """The widths at which the tokens just fill the fewest waves, or one or two more."""
     m, n, _ = problem.mnk
-    step = WIDTH_STEP if problem.a.suits_tma else 64
-    for rows, (narrowest, widest) in _SWAPPED_WIDTHS.items():
+    steps = [WIDTH_STEP] if problem.a.suits_tma else [WIDTH_STEP, 2 * WIDTH_STEP, 4 * WIDTH_STEP]  # for alignment
+    for (rows, consumers), (narrowest, widest) in _SWAPPED_WIDTHS.items():
         per_column = math.prod(problem.batch) * ceil_div(n * len(problem.bs), rows)
-        fewest = ceil_div(m, widest // step * step)
+        fewest = ceil_div(m, widest)
         waves = ceil_div(fewest * per_column, device.multiprocessors)
-        for columns in (fewest, *((waves + more) * device.multiprocessors // per_column for more in range(3))):
-            if (width := ceil_div(m, columns * step) * step) >= narrowest:
-                yield HopperConfig(rows, width, swapped=True, inline_ptx=True)
+        counts = [fewest, *((waves + more) * device.multiprocessors // per_column for more in range(3))]
+        for width in dict.fromkeys(ceil_div(m, count * step) * step for count in counts for step in steps):
+            config = HopperConfig(rows, width, consumers, swapped=True, inline_ptx=True)
+            # Tiles of 64 rows are only for filling one wave, in which a ping-pong has no second tile to overlap.
+            pays = consumers == 1 if config.tiles(problem) <= device.multiprocessors else rows > 64
+            if width >= narrowest and pays:
+                yield config

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ...runtime.device import Device
 from ..store import Store
 from ..strided import CACHE_LINE_BYTES, Strided, ceil_div
-from .panels import sides
+from .panels import is_k_major, sides
 from .problem import Problem
 from .scheduling import k_tiles, stream_k_shares
 from .sm90_config import HopperConfig
@@ -44,45 +44,49 @@ class Costs(NamedTuple):
     cluster_start: float = 0.3
     fixup: float = 1.0  # each partial sum of stream-K that a program writes or reads
     fixup_kilo_element: float = 0.05
+    kilo_rows_multicast: float = 0.5  # at the least
     # And factors on:
     ptx_step: float = 1.0
     ping_pong: float = 1.0
     swapped_store: float = 1.0
     multicast_fetch: float = 0.5  # of the operand that is shared
-    multicast_power: float = 0.98
+    shared_fetch: float = 1.0  # of the columns that both SMs of a TPC fetch
+    stream_k_fetch: float = 1.0  # without multicast: its programs are at different places along K
 
 
 FITTED = Costs()  # to products with and without epilogues, under Triton 3.6 on an H100 and an H200
 FITTED_WITH_PTX = Costs(  # to plain products, under Triton 3.9 on an H200
-    launch=2.01,
-    second_launch=1.05,
-    extra_part=0.0974,
-    shared_kib=0.00325,
-    shortest_step=0.118,
-    stored_kilo_element=0.0728,
+    launch=1.88,
+    second_launch=1.12,
+    extra_part=0.0903,
+    shared_kib=0.0032,
+    shortest_step=0.13,
+    stored_kilo_element=0.0805,
     kilo_operation=0.00701,
-    kilo_rows_at_128=0.569,
-    kilo_rows_at_64=0.802,
-    kilo_rows_at_32=0.85,
-    kilo_rows_at_16=1.38,
-    memory_megabyte=0.263,
-    copy_launch=1.27,
-    copied_megabyte=0.551,
-    partial_megabyte=0.163,
-    gigaflop=1.48,
-    shared_port=1.08,
-    l2_saturated_by=80.8,
-    idle_bandwidth=0.168,
-    idle_power=0.357,
-    overlap=3.91,
-    cluster_start=0.187,
-    fixup=0.375,
-    fixup_kilo_element=0.0492,
-    ptx_step=1.07,
-    ping_pong=0.979,
-    swapped_store=1.07,
-    multicast_fetch=0.472,
-    multicast_power=1.01,
+    kilo_rows_at_128=0.757,
+    kilo_rows_at_64=0.867,
+    kilo_rows_at_32=0.895,
+    kilo_rows_at_16=1.4,
+    memory_megabyte=0.258,
+    copy_launch=1.02,
+    copied_megabyte=0.692,
+    partial_megabyte=0.25,
+    gigaflop=1.49,
+    shared_port=1.37,
+    l2_saturated_by=98.8,
+    idle_bandwidth=0.116,
+    idle_power=0.409,
+    overlap=4.46,
+    cluster_start=0.259,
+    fixup=0.28,
+    fixup_kilo_element=0.052,
+    kilo_rows_multicast=0.67,
+    ptx_step=1.05,
+    ping_pong=0.977,
+    swapped_store=1.15,
+    multicast_fetch=0.618,
+    shared_fetch=0.67,
+    stream_k_fetch=1.11,
 )
 
 _COLUMN_REDUCTION, _PREFETCHED_BYTE = 10, 10  # an epilogue's operations that each is worth
@@ -114,19 +118,43 @@ def estimate(device: Device, problem: Problem, config: HopperConfig, costs: Cost
     )
 
 
-def _step_times(problem: Problem, config: HopperConfig, costs: Costs) -> tuple[float, float]:
-    """For 128 bytes along K: to multiply them, and to fetch them."""
+def fetch_alignments(problem: Problem, config: HopperConfig) -> tuple[int, int]:
+    """Of what a tile fetches along its rows, and along its columns."""
+    terms = sides(problem, config)
+    down, across = (
+        CACHE_LINE_BYTES if name in config.realigned else row_alignment(operands[0][0])
+        for name, operands in zip("ba" if config.swapped else "ab", terms, strict=True)
+    )
+    if config.inline_ptx and not is_k_major(terms[1]):  # its tiles may start in the middle of a cache line
+        across = math.gcd(across, config.columns * problem.a.dtype.itemsize)
+    return down, across
+
+
+def _step_time(problem: Problem, config: HopperConfig, costs: Costs) -> float:
+    """To multiply 128 bytes along K."""
     rows = config.rows if config.swapped else min(config.rows, problem.mnk[0])
     widths = [config.columns] if config.inline_ptx else config.panel_widths
     kib = (config.rows // 64 * sum(64 + width for width in widths) + rows + config.columns) / 8
     step = max(costs.shared_kib * kib, costs.shortest_step * 128 / config.step_bytes(problem))
+    return step * (costs.ptx_step if config.inline_ptx else 1)
 
-    columns = min(config.columns, problem.mnk[0]) if config.swapped else config.columns
-    fetch, counts = 0.0, (rows, columns * (costs.multicast_fetch if config.multicast else 1))
-    for name, terms, count in zip("ba" if config.swapped else "ab", sides(problem, config), counts, strict=True):
-        alignment = CACHE_LINE_BYTES if name in config.realigned else row_alignment(terms[0][0])
-        fetch += count / 1000 * getattr(costs, f"kilo_rows_at_{alignment}")
-    return step * (costs.ptx_step if config.inline_ptx else 1), fetch
+
+def _fetch_time(device: Device, problem: Problem, config: HopperConfig, costs: Costs) -> float:
+    """To fetch them."""
+    m, alignments = problem.mnk[0], fetch_alignments(problem, config)
+    rows, columns = config.rows, config.columns
+    if config.inline_ptx and not is_k_major(sides(problem, config)[1]):
+        columns = config.stage_columns(problem)
+    rows, columns = (rows, min(columns, m)) if config.swapped else (min(rows, m), columns)
+    down, across = (getattr(costs, f"kilo_rows_at_{alignment}") for alignment in alignments)
+    programs = min(config.tiles(problem), device.multiprocessors)
+    if config.multicast:
+        across = max(across * costs.multicast_fetch, costs.kilo_rows_multicast)
+    elif config.stream_k:
+        down, across = down * costs.stream_k_fetch, across * costs.stream_k_fetch
+    elif alignments[1] == CACHE_LINE_BYTES and config.splits == 1 and config.shares_columns(device, problem, programs):
+        across *= costs.shared_fetch
+    return (rows * down + columns * across) / 1000
 
 
 def _arithmetic(store: Store) -> int:
@@ -168,7 +196,8 @@ def _product_time(device: Device, problem: Problem, config: HopperConfig, costs:
         share, in_use = (whole + taken / k_tiles(problem, config)) / waves, clusters * config.cluster / sms
         fixups = 1 + (k_tiles(problem, config) - 1) // taken
 
-    (step, fetch), storing = _step_times(problem, config, costs), _store_time(problem, config, costs)
+    step, storing = _step_time(problem, config, costs), _store_time(problem, config, costs)
+    fetch = _fetch_time(device, problem, config, costs)
     main_loop = math.ceil(steps * share) * max(step, fetch * (costs.shared_port if in_use > 0.5 else 1))
     program = waves * (main_loop + storing)
     if config.consumers == 2:
@@ -180,7 +209,6 @@ def _product_time(device: Device, problem: Problem, config: HopperConfig, costs:
     memory = costs.memory_megabyte * moved / 1e6 * (1 + costs.idle_bandwidth * (1 - in_use))
     gigaflops, busy = tiles * steps * config.rows * config.columns * 128 / 1e9, tiles / (waves * share * sms)
     power = costs.gigaflop * gigaflops * (1 + costs.idle_power * (1 / busy - 1))
-    power *= costs.multicast_power if config.multicast else 1
     time = costs.launch + sum(limit**costs.overlap for limit in (program, l2, memory, power)) ** (1 / costs.overlap)
     time += costs.cluster_start * config.multicast
     time += fixups * (costs.fixup + costs.fixup_kilo_element * config.rows * config.columns / 1000)

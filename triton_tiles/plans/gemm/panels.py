@@ -13,7 +13,7 @@ from ...runtime import ptx
 from ...runtime.plan import Descriptor, Int, ParameterName, map_leaves
 from ..strided import Strided, ceil_div
 from .problem import Problem
-from .sm90_config import TRIMMED_BLOCK, WIDTH_STEP, HopperConfig
+from .sm90_config import SWIZZLE_COLUMNS, TRIMMED_BLOCK, WIDTH_STEP, HopperConfig
 
 _Terms = Sequence[Sequence[Any]]  # each term's operands, which are (*batch, M or N, K) or absent
 
@@ -30,8 +30,8 @@ def is_k_major(terms: _Terms) -> bool:
 
 
 def trimmed_width(problem: Problem, config: HopperConfig) -> Int | None:
-    """The columns in use, where the kernel takes them at run time. Other operands' rows would lose their alignment."""
-    return Int(config.columns, WIDTH_STEP) if config.inline_ptx and config.swapped and problem.a.suits_tma else None
+    """The columns in use, where the kernel takes them at run time."""
+    return Int(config.columns, WIDTH_STEP) if config.inline_ptx and config.swapped else None
 
 
 def k_ends(problem: Problem, depth: int) -> list[int]:
@@ -62,7 +62,7 @@ def make_panels(problem: Problem, config: HopperConfig) -> tuple[Panel, Int, tup
     elif problem.a.suits_tma and counts_bytes and (config.inline_ptx or len(config.panel_widths) == 1):
         columns = min(m, columns)
     a = make_panel(down, ends, 0, config.rows, depth, config.rows * (quarters % 4) // 4)
-    left_out = config.rows * (4 - quarters) // 4 + config.compiled_columns - columns
+    left_out = config.rows * (4 - quarters) // 4 + (config.compiled_columns - columns) * is_k_major(across)
     loaded = Int(config.stage_bytes(problem) - left_out * config.step_bytes(problem) if counts_bytes else quarters)
     if config.inline_ptx:
         return a, loaded, (_whole_panel(problem, config, across, ends, columns),)
@@ -88,7 +88,7 @@ def make_panel(terms: _Terms, ends: list[int], start: int, width: int, depth: in
 def _whole_panel(problem: Problem, config: HopperConfig, terms: _Terms, ends: list[int], moved: int) -> Panel:
     """One panel as wide as the tile. A block is a power of two, so it may take several."""
     is_one_box = is_k_major(terms) and len(terms[0]) == 1
-    block = TRIMMED_BLOCK if is_one_box else config.panel_widths[-1]
+    block = TRIMMED_BLOCK if is_one_box else max(config.panel_widths[-1], SWIZZLE_COLUMNS)
     panel = make_panel(terms, ends, 0, block, config.tile(problem)[2], moved * is_one_box)
     if config.multicast:
         panel = map_leaves(lambda x: Multicast(x, ParameterName()) if isinstance(x, Descriptor) else x, panel)

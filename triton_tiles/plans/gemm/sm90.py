@@ -16,10 +16,10 @@ from ..groups import launch_groups, through_workspace
 from ..names import kernel_name
 from ..store import store_stage
 from ..strided import Strided, ceil_div
-from .panels import is_k_major, make_panels, pipeline_maker, sides, trimmed_width
+from .panels import make_panels, pipeline_maker, sides
 from .problem import Problem, split_k
 from .scheduling import plan_scheduler
-from .sm90_config import WIDTH_STEP, HopperConfig
+from .sm90_config import SWIZZLE_COLUMNS, TRIMMED_BLOCK, WIDTH_STEP, HopperConfig
 from .staging import divide_memory, staged, unstaged
 
 _RESERVED_BYTES = 1024  # of shared memory, which the card keeps for each program
@@ -57,16 +57,14 @@ def launch_hopper(builder: PlanBuilder, problem: Problem, config: HopperConfig, 
     loaders = (chained_a_tiles, chained_b_tiles) if problem.later else (tma_a_tiles, tma_b_tiles)
     mma = ptx_wgmma.ANY_WIDTH if config.inline_ptx else wgmma.PROMOTED if problem.promotes else wgmma.PLAIN
     parts = Parts(make_scheduler, *loaders, mma, pipeline_maker(problem, config))
-    # Small tiles wait for their fetches, and the two SMs of a TPC wait less if they fetch the same columns.
-    shares_columns = config.rows == 64 and config.extent(problem)[0] > 64 and splits == 1
-    cluster = 2 if shares_columns and programs % 2 == 0 and 2 * programs > builder.device.multiprocessors else 1
+    shares_columns = splits == 1 and config.shares_columns(builder.device, problem, programs)
     main_loop = MainLoop(
         parts,
         partition,
         *make_panels(problem, config),
         programs,
         ("splitk" * (splits > 1), "promoted" * problem.promotes, "chained" * bool(problem.later)),
-        max(cluster, config.cluster),
+        2 if shares_columns else config.cluster,
     )
     with split_k(builder, problem, splits) as store:
         store, second = through_workspace(builder, store) if config.swapped and store.has_groups else (store, None)
@@ -78,8 +76,8 @@ def launch_hopper(builder: PlanBuilder, problem: Problem, config: HopperConfig, 
 def obstacle(problem: Problem, config: HopperConfig) -> str | None:
     """Why a configuration cannot run a problem, if it cannot."""
     across = sides(problem, config)[1]
-    step = WIDTH_STEP if trimmed_width(problem, config) else 32 if is_k_major(across) else 64
-    is_trimmable = len(across[0]) == 1 or (len(config.panel_widths) == 1 and config.columns >= 2 * step)
+    step = WIDTH_STEP if config.swapped else TRIMMED_BLOCK
+    is_trimmable = len(across[0]) == 1 or config.columns in (2 * SWIZZLE_COLUMNS, 4 * SWIZZLE_COLUMNS)
     rules = {
         "a swapped pair of weights needs 16 rows of each for every warp": config.swapped
         and config.tile(problem)[0] < 16 * config.consumer_warps,

@@ -11,6 +11,7 @@ from .problem import Problem
 MOST_BATCH_AXES = 3  # a descriptor has at most five axes. Splitting K takes one.
 WIDTH_STEP: int = TRIM_STEP.value
 TRIMMED_BLOCK: int = MOST_TRIMMED.value + WIDTH_STEP  # columns, of which a kernel in inline PTX can leave some out
+SWIZZLE_COLUMNS = 64  # of a 16-bit type. Where they are contiguous, TMA moves no fewer.
 
 
 class HopperConfig(NamedTuple):
@@ -22,8 +23,8 @@ class HopperConfig(NamedTuple):
     The operands named in `realigned`, out of "ab", are first copied to rows that start at cache lines.
 
     With `swapped` operands the tile is transposed: its rows are the result's columns, and its columns the tokens.
-    With `inline_ptx`, one wgmma spans the tile. Its width may then be any multiple of 64, or of 8 in a swapped tile of
-    tokens whose K is contiguous. That pipeline can also `multicast` the operand along the tile's columns.
+    With `inline_ptx`, one wgmma spans the tile. Its width may then be any multiple of 32, or of 8 if it is swapped.
+    That pipeline can also `multicast` the operand along the tile's columns.
     With `stream_k`, the programs share the steps of a last, partial wave equally.
     With an `occupancy` of 2, two programs of one consumer warpgroup each share a multiprocessor.
     """
@@ -91,6 +92,14 @@ class HopperConfig(NamedTuple):
         """How many programs run at once."""
         return device.multiprocessors * self.occupancy // self.cluster * self.cluster
 
+    def shares_columns(self, device: Device, problem: Problem, programs: int) -> bool:
+        """Whether to launch clusters of two, so that the SMs of a TPC fetch the same columns.
+
+        Only tiles of 64 rows wait for their fetches enough to gain by it.
+        """
+        fills_tpcs = programs % 2 == 0 and 2 * programs > device.multiprocessors
+        return self.rows == 64 and self.extent(problem)[0] > 64 and fills_tpcs
+
     def tile(self, problem: Problem) -> tuple[int, int, int]:
         """The rows, columns and depth that the kernel is compiled for, for each weight."""
         down, across = (len(problem.bs), 1) if self.swapped else (1, len(problem.bs))
@@ -114,7 +123,13 @@ class HopperConfig(NamedTuple):
     def stage_bytes(self, problem: Problem) -> int:
         step, quantized = self.step_bytes(problem), problem.quantized
         row_bytes = step * quantized.weights[0].bits // 16 if quantized and quantized.is_mixed else step
-        return self.rows * row_bytes + self.compiled_columns * step
+        return self.rows * row_bytes + self.stage_columns(problem) * step
+
+    def stage_columns(self, problem: Problem) -> int:
+        """The columns that a stage has room for. Where K is strided, all of them are loaded."""
+        across = problem.a if self.swapped else problem.bs[0].transposed()
+        is_padded = self.inline_ptx and not across.suits_tma
+        return ceil_div(self.columns, SWIZZLE_COLUMNS) * SWIZZLE_COLUMNS if is_padded else self.compiled_columns
 
     def step_bytes(self, problem: Problem) -> int:
         """How far one step goes along K, in bytes of `a`."""
