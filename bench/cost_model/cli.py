@@ -14,7 +14,7 @@ from triton_tiles.plans.gemm.cost_model import FITTED, FITTED_WITH_PTX
 from triton_tiles.runtime.device import describe_device
 
 NAME = "cost-model"
-_STORED = [RESULTS / f"{NAME}.json", RESULTS / f"{NAME}-more-tiles.json"]
+_STORED = sorted(RESULTS.glob(f"{NAME}*.json"))
 _FEWEST_PRODUCTS = 7
 
 

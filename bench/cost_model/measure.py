@@ -22,7 +22,7 @@ def worth_timing(product: Product, count: int) -> list[HopperConfig]:
     """The likeliest, the default first. They are dealt out by kind, so that a poor estimate keeps no kind untimed."""
     kinds: dict[Any, list[HopperConfig]] = {}
     for config in ranked_hopper_configs(product.device, product.problem):
-        kinds.setdefault((config.swapped, config.multicast, config.stream_k), []).append(config)
+        kinds.setdefault((config.swapped, config.rows, config.consumers, config.stream_k), []).append(config)
     places = {config: place for kind in kinds.values() for place, config in enumerate(kind)}
     return sorted(places, key=places.__getitem__)[:count]
 
