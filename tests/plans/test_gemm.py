@@ -71,6 +71,18 @@ def test_200_sizes_of_m_compile_at_most_12_kernels_or_24_with_inline_ptx(n, k, m
     assert len({Variant.of(launch) for plan in plans for launch in plan.launches}) <= (24 if ptx.AVAILABLE else 12)
 
 
+@pytest.mark.triton_version
+@pytest.mark.parametrize(("layout", "k", "n"), [("n", 5056, 4968), ("t", 3304, 2152), ("n", 14592, 2304)])
+def test_sizes_of_m_in_even_ratios_keep_that_limit_too(layout, k, n):
+    """These weights are among those that need the most kernels, of 240 drawn at random."""
+    x, weight = empty(16384, k), empty(k, n) if layout == "n" else empty(n, k).t()
+    with planning_for("sm_90") as plans:
+        for m in {round(2 ** (step / 20)) for step in range(281)}:
+            tt.matmul(x[:m], weight)
+    assert len(plans) >= 200
+    assert len({Variant.of(launch) for plan in plans for launch in plan.launches}) <= (24 if ptx.AVAILABLE else 12)
+
+
 @pytest.mark.parametrize(
     ("shape", "kernels"),
     [

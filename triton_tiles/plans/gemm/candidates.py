@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from ...runtime import ptx
 from ...runtime.device import Device
@@ -27,16 +28,33 @@ _TWO_PANELS, _LARGE = HopperConfig(128, 192), HopperConfig(128, 256)
 _LONG_K = 16384  # past which an even split of _TWO_PANELS is worth its compile
 _LEADING = 4  # half of those that the tuner times
 _FEW_TOKENS = HopperConfig(64, 16, swapped=True)
-_FOR_MULTICAST = [config._replace(inline_ptx=True) for config in (_LARGE, _TWO_PANELS, _PING_PONG)]
-_OTHER_WIDTHS = [HopperConfig(128, 224, inline_ptx=True)]
-# By a tile's rows and consumers. Its accumulators must fit in registers.
-_SWAPPED_WIDTHS = {(64, 1): (72, 224), (128, 1): (72, 256), (128, 2): (136, 160), (256, 1): (104, 160)}
-_STREAM_K = [
-    _FEW_TOKENS,
-    *_FOR_MULTICAST[:2],
-    *(HopperConfig(128, x, swapped=True, inline_ptx=True) for x in (192, 224)),
-]
-_MULTICAST_ALIGNMENT = 32  # bytes. Rows with more are fetched about as fast without multicast.
+_MULTICAST_ALIGNMENT = 32  # bytes. Better aligned rows are fetched about as fast without multicast.
+
+
+class _FinerMenu(NamedTuple):
+    """The tiles in inline PTX.
+
+    The basic tiles in `for_multicast` use it only to multicast. `swapped_widths` has the narrowest and the widest
+    for a tile's rows and consumers, whose accumulators must fit in registers.
+    """
+
+    for_multicast: list[HopperConfig]
+    swapped_widths: dict[tuple[int, int], tuple[int, int]]
+    stream_k: list[HopperConfig]
+
+
+_OTHER_WIDTH = HopperConfig(128, 224, inline_ptx=True)
+# Where M counts tokens, it varies from call to call, and 200 sizes may compile only 24 kernels.
+_FOR_TOKENS = _FinerMenu(
+    for_multicast=[_TWO_PANELS],
+    swapped_widths={(64, 1): (72, 224), (128, 1): (104, 256), (128, 2): (136, 160), (256, 1): (136, 160)},
+    stream_k=[_FEW_TOKENS, HopperConfig(128, 192, swapped=True)],
+)
+_FOR_WEIGHT_GRADIENTS = _FinerMenu(
+    for_multicast=[*_FOR_TOKENS.for_multicast, _PING_PONG, _LARGE],
+    swapped_widths=_FOR_TOKENS.swapped_widths | {(128, 1): (72, 256), (256, 1): (104, 160)},
+    stream_k=[*_FOR_TOKENS.stream_k, HopperConfig(128, 224, swapped=True), _TWO_PANELS, _LARGE],
+)
 
 # A plan that needs a workspace or a second launch must be clearly better.
 _WORKSPACE_MARGIN, _TAIL_MARGIN = 1.025, 1.01
@@ -53,6 +71,9 @@ def ranked_hopper_configs(device: Device, problem: Problem) -> list[HopperConfig
         return ranked(device, problem, basic)
     finer = [x for x in _finer_candidates(device, problem) if not obstacle(problem, x)]
     leading = [] if is_nearly_plain(problem) else ranked(device, problem, basic)[:_LEADING]
+    # A basic tile gives way to the same with multicast, which saves a compile.
+    replaced = {x._replace(inline_ptx=False, multicast=False) for x in finer if x.multicast and not x.stream_k}
+    basic = [x for x in basic if x not in replaced]
     by_name: dict[str, HopperConfig] = {}  # widths that share a kernel share a name, which the tuner stores
     for config in (*leading, *ranked(device, problem, basic + finer, FITTED_WITH_PTX)):
         by_name.setdefault(config.name, config)
@@ -127,39 +148,42 @@ def _with_a_tail(device: Device, problem: Problem, config: HopperConfig) -> Iter
 
 def _finer_candidates(device: Device, problem: Problem) -> Iterator[HopperConfig]:
     """Those with other widths, swapped operands, multicast or stream-K. Some may have an `obstacle`."""
-    for tile in _finer_tiles(device, problem):
-        # Multicast pays where the shared rows straddle cache lines, which seldom depends on M and so adds no compile.
+    menu = _FOR_TOKENS if problem.a.suits_tma else _FOR_WEIGHT_GRADIENTS
+    for tile in _finer_tiles(device, problem, menu):
+        kind = tile._replace(columns=tile.compiled_columns, inline_ptx=False)
+        # The shared rows' alignment does not depend on the number of tokens, so this choice adds no compile.
         multicast = tile.inline_ptx and fetch_alignments(problem, tile)[1] <= _MULTICAST_ALIGNMENT
-        if multicast or tile not in _FOR_MULTICAST:
+        if multicast or kind not in menu.for_multicast:
             yield tile._replace(multicast=multicast)
         if tile == _FEW_TOKENS:
             yield from _with_k_split(device, problem, tile)
-        may_stream = tile.tiles(problem) % device.multiprocessors and not problem.store.program.is_bit_sensitive
-        if may_stream and tile._replace(columns=tile.compiled_columns) in _STREAM_K:
-            # It pays here too: programs at different places along K would share no fetch without it.
-            yield tile._replace(stream_k=True, multicast=tile.inline_ptx)
+        if kind in menu.stream_k and not problem.store.program.is_bit_sensitive:
+            # Its programs are at different places along K, so they share no fetch unless they multicast.
+            streaming = tile._replace(stream_k=True, multicast=tile.inline_ptx)
+            if streaming.tiles(problem) % streaming.wave(device):
+                yield streaming
 
 
-def _finer_tiles(device: Device, problem: Problem) -> Iterator[HopperConfig]:
-    yield from (x for x in _FOR_MULTICAST if x._replace(inline_ptx=False) in _whole_k(problem))
-    if problem.store.has_groups:
-        return
-    yield from [_FEW_TOKENS] if problem.mnk[0] <= _FEW_TOKENS.columns else _swapped_tiles(device, problem)
-    yield from _OTHER_WIDTHS
+def _finer_tiles(device: Device, problem: Problem, menu: _FinerMenu) -> Iterator[HopperConfig]:
+    yield from (x._replace(inline_ptx=True) for x in _whole_k(problem) if x in menu.for_multicast)
+    if not problem.store.has_groups:
+        yield from [_FEW_TOKENS] if problem.mnk[0] <= _FEW_TOKENS.columns else _swapped_tiles(device, problem, menu)
+        yield _OTHER_WIDTH
 
 
-def _swapped_tiles(device: Device, problem: Problem) -> Iterator[HopperConfig]:
-    """The widths at which the tokens just fill the fewest waves, or one or two more."""
+def _swapped_tiles(device: Device, problem: Problem, menu: _FinerMenu) -> Iterator[HopperConfig]:
+    """The widths at which M just fills the fewest waves, or one or two more."""
     m, n, _ = problem.mnk
-    steps = [WIDTH_STEP] if problem.a.suits_tma else [WIDTH_STEP, 2 * WIDTH_STEP, 4 * WIDTH_STEP]  # for alignment
-    for (rows, consumers), (narrowest, widest) in _SWAPPED_WIDTHS.items():
+    # Where M is contiguous, a rounder width starts its tiles at better aligned addresses.
+    steps = [WIDTH_STEP] if problem.a.suits_tma else [WIDTH_STEP, 2 * WIDTH_STEP, 4 * WIDTH_STEP]
+    for (rows, consumers), (narrowest, widest) in menu.swapped_widths.items():
         per_column = math.prod(problem.batch) * ceil_div(n * len(problem.bs), rows)
         fewest = ceil_div(m, widest)
         waves = ceil_div(fewest * per_column, device.multiprocessors)
         counts = [fewest, *((waves + more) * device.multiprocessors // per_column for more in range(3))]
         for width in dict.fromkeys(ceil_div(m, count * step) * step for count in counts for step in steps):
             config = HopperConfig(rows, width, consumers, swapped=True, inline_ptx=True)
-            # Tiles of 64 rows are only for filling one wave, in which a ping-pong has no second tile to overlap.
+            # In one wave a ping-pong has no second tile to overlap. Over several, tiles of 64 rows fetch too much.
             pays = consumers == 1 if config.tiles(problem) <= device.multiprocessors else rows > 64
             if width >= narrowest and pays:
                 yield config

@@ -44,7 +44,7 @@ class Costs(NamedTuple):
     cluster_start: float = 0.3
     fixup: float = 1.0  # each partial sum of stream-K that a program writes or reads
     fixup_kilo_element: float = 0.05
-    kilo_rows_multicast: float = 0.5  # at the least
+    kilo_rows_multicast: float = 0.5  # the least that multicast brings `kilo_rows_at_…` down to
     # And factors on:
     ptx_step: float = 1.0
     ping_pong: float = 1.0
@@ -119,7 +119,7 @@ def estimate(device: Device, problem: Problem, config: HopperConfig, costs: Cost
 
 
 def fetch_alignments(problem: Problem, config: HopperConfig) -> tuple[int, int]:
-    """Of what a tile fetches along its rows, and along its columns."""
+    """The alignment in bytes of the operand along a tile's rows, and of the one along its columns."""
     terms = sides(problem, config)
     down, across = (
         CACHE_LINE_BYTES if name in config.realigned else row_alignment(operands[0][0])
@@ -131,7 +131,7 @@ def fetch_alignments(problem: Problem, config: HopperConfig) -> tuple[int, int]:
 
 
 def _step_time(problem: Problem, config: HopperConfig, costs: Costs) -> float:
-    """To multiply 128 bytes along K."""
+    """Microseconds for a tile to multiply 128 bytes along K."""
     rows = config.rows if config.swapped else min(config.rows, problem.mnk[0])
     widths = [config.columns] if config.inline_ptx else config.panel_widths
     kib = (config.rows // 64 * sum(64 + width for width in widths) + rows + config.columns) / 8
@@ -140,7 +140,7 @@ def _step_time(problem: Problem, config: HopperConfig, costs: Costs) -> float:
 
 
 def _fetch_time(device: Device, problem: Problem, config: HopperConfig, costs: Costs) -> float:
-    """To fetch them."""
+    """Microseconds for a tile to fetch 128 bytes along K."""
     m, alignments = problem.mnk[0], fetch_alignments(problem, config)
     rows, columns = config.rows, config.columns
     if config.inline_ptx and not is_k_major(sides(problem, config)[1]):

@@ -16,7 +16,7 @@ from ..groups import launch_groups, through_workspace
 from ..names import kernel_name
 from ..store import store_stage
 from ..strided import Strided, ceil_div
-from .panels import make_panels, pipeline_maker, sides
+from .panels import is_k_major, make_panels, pipeline_maker, sides
 from .problem import Problem, split_k
 from .scheduling import plan_scheduler
 from .sm90_config import SWIZZLE_COLUMNS, TRIMMED_BLOCK, WIDTH_STEP, HopperConfig
@@ -77,7 +77,8 @@ def obstacle(problem: Problem, config: HopperConfig) -> str | None:
     """Why a configuration cannot run a problem, if it cannot."""
     across = sides(problem, config)[1]
     step = WIDTH_STEP if config.swapped else TRIMMED_BLOCK
-    is_trimmable = len(across[0]) == 1 or config.columns in (2 * SWIZZLE_COLUMNS, 4 * SWIZZLE_COLUMNS)
+    fills_a_box = is_k_major(across) or config.compiled_columns >= SWIZZLE_COLUMNS
+    is_trimmable = fills_a_box if len(across[0]) == 1 else config.columns in (2 * SWIZZLE_COLUMNS, 4 * SWIZZLE_COLUMNS)
     rules = {
         "a swapped pair of weights needs 16 rows of each for every warp": config.swapped
         and config.tile(problem)[0] < 16 * config.consumer_warps,
