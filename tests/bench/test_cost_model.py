@@ -38,6 +38,7 @@ def test_a_fit_mends_the_choices_for_products_that_it_did_not_see():
     costs = fit(fitted)
     assert judge(judges, FITTED).fastest[1] < 0.97
     assert judge(judges, costs).fastest[1] > 0.975  # a plan with a workspace must win by 2.5%
+    assert costs.multicast_fetch == pytest.approx(TRUTH.multicast_fetch, rel=0.03)
     assert costs.ptx_step == pytest.approx(TRUTH.ptx_step, rel=0.03)
     assert costs.kilo_operation == FITTED.kilo_operation
 

@@ -56,6 +56,10 @@ def test_which_kernel(arch, dtype, k, kernel):
     assert kernels_of(plans) == [kernel]
 
 
+def assert_few_compiles(plans):
+    assert len({Variant.of(launch) for plan in plans for launch in plan.launches}) <= (24 if ptx.AVAILABLE else 12)
+
+
 @pytest.mark.triton_version
 @pytest.mark.parametrize(
     ("n", "k", "most"),
@@ -68,7 +72,7 @@ def test_200_sizes_of_m_compile_at_most_12_kernels_or_24_with_inline_ptx(n, k, m
         for m in [*range(1, 41), *random.Random(0).sample(range(41, most + 1), 160)]:
             tt.linear(x[:m], weight)
     assert len(plans) == 200
-    assert len({Variant.of(launch) for plan in plans for launch in plan.launches}) <= (24 if ptx.AVAILABLE else 12)
+    assert_few_compiles(plans)
 
 
 @pytest.mark.triton_version
@@ -80,7 +84,7 @@ def test_sizes_of_m_in_even_ratios_keep_that_limit_too(layout, k, n):
         for m in {round(2 ** (step / 20)) for step in range(281)}:
             tt.matmul(x[:m], weight)
     assert len(plans) >= 200
-    assert len({Variant.of(launch) for plan in plans for launch in plan.launches}) <= (24 if ptx.AVAILABLE else 12)
+    assert_few_compiles(plans)
 
 
 @pytest.mark.parametrize(

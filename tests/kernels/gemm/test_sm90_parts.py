@@ -22,6 +22,12 @@ def needing(config, *others):
     return pytest.param(config, *others, id=", ".join([config.name, *map(str, others)]), marks=skip)
 
 
+def assert_exact_statistics(config, a, b, args):
+    y, sums, peaks = statistics(a.double() @ b.double(), *args)
+    found = run(config, a, b, epilogue=statistics, args=args)
+    torch.testing.assert_close(found, (y.bfloat16(), sums.float(), peaks.float()), rtol=0, atol=0)
+
+
 ANY_LAYOUT = [
     HopperConfig(128, 128, swapped=True),
     HopperConfig(128, 256, stream_k=True),
@@ -60,9 +66,7 @@ def test_every_width_of_one_kernel(config, m, layout):
 @EACH_CONFIG
 def test_arguments_and_reductions(config):
     a, b, args = operand("n", M + 3, K), operand("t", K, N), (quarters(N), operand("n", M + 3, N))
-    y, sums, peaks = statistics(a.double() @ b.double(), *args)
-    found = run(config, a, b, epilogue=statistics, args=args)
-    torch.testing.assert_close(found, (y.bfloat16(), sums.float(), peaks.float()), rtol=0, atol=0)
+    assert_exact_statistics(config, a, b, args)
 
 
 @EACH_CONFIG
@@ -83,9 +87,7 @@ def test_in_place(config):
 def test_arguments_and_reductions_of_a_weight_gradient(config):
     """Along M it loads whole boxes, and so more columns than the tile has."""
     a, b, args = operand("t", M, K), operand("n", K, N), (quarters(N), operand("n", M, N))
-    y, sums, peaks = statistics(a.double() @ b.double(), *args)
-    found = run(config, a, b, epilogue=statistics, args=args)
-    torch.testing.assert_close(found, (y.bfloat16(), sums.float(), peaks.float()), rtol=0, atol=0)
+    assert_exact_statistics(config, a, b, args)
 
 
 @pytest.mark.parametrize("layout", "nt")
@@ -115,9 +117,7 @@ def test_tokens_that_are_not_loaded_reach_no_reduction(config):
     args, b = (quarters(N), operand("n", 5, N)), operand("t", K, N)
     run(config, torch.full_like(operand("n", 200, K), torch.nan), b)  # which stays in shared memory
     a = operand("n", 5, K)
-    y, sums, peaks = statistics(a.double() @ b.double(), *args)
-    found = run(config, a, b, epilogue=statistics, args=args)
-    torch.testing.assert_close(found, (y.bfloat16(), sums.float(), peaks.float()), rtol=0, atol=0)
+    assert_exact_statistics(config, a, b, args)
 
 
 @pytest.mark.parametrize("layout", "nt")
