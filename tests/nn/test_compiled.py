@@ -43,3 +43,18 @@ def test_under_autocast_only_a_weights_gradient_is_written_in_fp32():
         y = layer(randn(5, 16, grad=True))
     y.sum().backward()
     assert results == [((5, 16), torch.bfloat16), ((24, 16), torch.float32)]
+
+
+def test_a_bias_gradient_is_left_for_the_compiler_to_fuse():
+    targets = []
+
+    def backward(graph, _):
+        targets.extend(node.target for node in graph.graph.nodes)
+        return make_boxed_func(graph)
+
+    torch.compiler.reset()
+    backend = aot_autograd(fw_compiler=lambda graph, _: make_boxed_func(graph), bw_compiler=backward)
+    layer, gradient = tt.nn.Linear(16, 24, device=DEVICE), randn(2, 5, 24)
+    torch.compile(layer, fullgraph=True, backend=backend)(randn(2, 5, 16)).backward(gradient)
+    assert torch.ops.triton_tiles.pointwise.default not in targets
+    torch.testing.assert_close(layer.bias.grad, gradient.double().sum((0, 1)).float())

@@ -14,6 +14,7 @@ from ...epilogues.autodiff import derivative as derivatives
 from ...epilogues.autodiff.derivative import Wanted, derive
 from ...epilogues.ir.primitives import computed_in
 from ...epilogues.ir.program import FIRST_EXTREMES, Output, Program
+from . import torch_private
 from .op import Call, FusedOp, Needs
 from .pointwise import pointwise
 
@@ -115,11 +116,20 @@ class OpBackward(NamedTuple):
             used = [index for index in rest.used_inputs if index != anchor]
             operand = inputs[anchor].expand(program.shape_of(anchor, self.shape))
             call = Call([operand], [inputs[index] for index in used], rest.taking((anchor, *used)), self.order)
-            results = dict(zip(launched, pointwise(call), strict=True))
+            results = dict(zip(launched, _summed_by_compiler(call) or pointwise(call), strict=True))
         return [
             _expanded(inputs[x.value], program.shape_of(x.value, self.shape)) if passes_through(x) else results[name]
             for name, x in zip(names, program.outputs, strict=True)
         ]
+
+
+def _summed_by_compiler(call: Call) -> list[Tensor]:
+    """Bare sums, such as a bias's gradient, which a compiler can join to the kernel that makes the operand; or none."""
+    program, (operand,) = call.program, call.operands
+    are_bare = all(output.value == 0 and output.reduction == "sum" for output in program.outputs)
+    if not (are_bare and torch_private.is_fake(operand)):
+        return []
+    return [operand.sum(x.axes, x.keepdim, dtype=program.inputs[0]).to(x.dtype) for x in program.outputs]
 
 
 def _expanded(gradient: Tensor, shape: Sequence[int]) -> Tensor:

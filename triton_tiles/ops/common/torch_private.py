@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import is_grad_enabled, is_inference_mode_enabled
 from torch._functorch.utils import enable_single_level_autograd_function
+from torch._subclasses import fake_tensor
 from torch.autograd import forward_ad
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
@@ -24,6 +25,7 @@ transforms_are_active = torch._C._are_functorch_transforms_active
 any_autocast_is_enabled = torch._C._is_any_autocast_enabled
 sm_carve_out = torch._C._get_sm_carveout_experimental  # the SMs that products leave to other streams, or None
 dict_version = torch._C._dynamo.guards.dict_version  # type: ignore[attr-defined]
+is_fake = fake_tensor.is_fake  # as under a compiler, which traces backward passes with `is_compiling()` false
 is_zero_tensor = torch.Tensor._is_zerotensor  # some gradients are: they have no memory, yet a slice has an address
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack
