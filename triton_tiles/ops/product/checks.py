@@ -138,7 +138,7 @@ def check_spec(spec: GemmSpec) -> None:
 def _checked_term(spec: GemmSpec, term: Term) -> tuple[Any, ...]:
     """Returns what the sum's terms must share."""
     first, *others = term.operands[1:]
-    a = stand_in("a", term.a, torch.bfloat16)
+    a = stand_in("a", term.a, spec.dtype)
     bs = [stand_in("b", b, a.dtype) for b in (first, *others)]
     check_operands("a", a, "b", bs, casts=False)
     if any(b.packing != first.packing for b in others):
@@ -147,7 +147,8 @@ def _checked_term(spec: GemmSpec, term: Term) -> tuple[Any, ...]:
     if (spec.groups or any(x.storage for x in term.operands)) and (is_packed or a.dtype in EIGHT_BIT_TYPES):
         raise ValueError("a grouped or quantised product takes no packed operand, and none in 8 bits without scales")
     axis = spec._replace(terms=(Term(term.a, (first,)),)).ragged_axis
-    if any(b.storage for b in (first, *others)) and (axis != M if spec.groups else bs[0].ndim != 2):
+    ragged_axes = (M, K) if term.a.storage else (M,)
+    if any(b.storage for b in (first, *others)) and (axis not in ragged_axes if spec.groups else bs[0].ndim != 2):
         raise ValueError("a quantised weight must be a matrix, or with offsets, one matrix for each group of rows")
     gathered_axes = [K if term.a.is_transposed else M] if term.a.rows is not None else []
     gathered_axes += [N if b.is_transposed else K for b in (first, *others) if b.rows is not None]

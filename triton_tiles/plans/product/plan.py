@@ -18,7 +18,7 @@ from .backends import choose, is_supported
 from .problem import Problem, make_problem, padded, promotes, second_kernel
 from .quantized import dequantized_copy
 from .sm90.quantized import obstacle_to_quantized
-from .spec import GemmSpec, M, N, Operand, Term
+from .spec import GemmSpec, K, M, N, Operand, Term
 
 # With this many rows for each weight, a dequantised copy for the Hopper kernel is better than the portable kernel.
 _ROWS_FOR_A_COPY = 128
@@ -74,14 +74,15 @@ def _allocate_results(builder: PlanBuilder, job: Job) -> tuple[GemmSpec, Store]:
 def _reduced_to_one_problem(builder: PlanBuilder, job: Job, spec: GemmSpec, store: Store) -> Iterator[Problem]:
     """Launch what must come before and after the kernel that is launched inside."""
     first, *later = spec.terms
+    # Rounding part of a sum is no loss beside rounded operands, but block fp8 is exact in its dequantised copy.
+    partial_type = store.program.inputs[0] if first.a.storage or spec.dtype.itemsize == 1 else spec.dtype
     if first.a.storage and not is_supported(job.device, make_problem(job, spec._replace(terms=(first,)), store)):
-        first = first._replace(a=dequantized_copy(builder, first.a, spec.dtype))
-        spec = spec._replace(terms=(first, *later))
+        spec = _with_dense_first_term(builder, spec)
     with second_kernel(builder, store, spec.ragged_axis, _why_not_in_a_tile(spec, store)) as store:
-        if later and first.a.is_plain and not spec.groups and spec.shape[-2] >= _ROWS_FOR_A_COPY:
+        if later and spec.terms[0].a.is_plain and not spec.groups and spec.shape[-2] >= _ROWS_FOR_A_COPY:
             spec = _with_dense_weights(builder, spec)  # so that the terms can be chained
         if later and not _runs_as_a_chain(job, spec, store):
-            spec, store = _with_one_term(builder, job, spec, store)
+            spec, store = _with_one_term(builder, job, spec, store, partial_type)
         problem = make_problem(job, spec, store)
         if _takes_a_copy(job, problem):
             problem = make_problem(job, _with_dense_weights(builder, spec), store)
@@ -105,13 +106,15 @@ def _why_not_in_a_tile(spec: GemmSpec, store: Store) -> str | None:
 def _runs_as_a_chain(job: Job, spec: GemmSpec, store: Store) -> bool:
     """Whether one main loop can run through each term's K in turn: `[a1 a2] @ [b1; b2]`, uncopied."""
     are_matrices = all(x.is_plain and len(x.shape) == 2 for x in spec.operands)
+    are_matrices &= len({x.data.dtype for x in spec.operands}) == 1
     return are_matrices and is_supported(job.device, make_problem(job, spec, store))
 
 
-def _with_one_term(builder: PlanBuilder, job: Job, spec: GemmSpec, store: Store) -> tuple[GemmSpec, Store]:
-    """Launch the sum of the other terms for each accumulator, and have the store add those."""
+def _with_one_term(
+    builder: PlanBuilder, job: Job, spec: GemmSpec, store: Store, dtype: torch.dtype
+) -> tuple[GemmSpec, Store]:
+    """Launch the sum of the other terms for each accumulator, in `dtype`, and have the store add those."""
     accumulator, counts, addends = store.program.inputs[0], [], list[Strided]()
-    dtype = spec.dtype if spec.dtype.itemsize > 1 else accumulator
     groups = spec.groups and spec.groups._replace(biases=())
     for index in range(store.accumulators):
         terms = tuple(Term(a, (bs[index],)) for a, bs in spec.terms[1:] if bs[index])
@@ -139,8 +142,23 @@ def _takes_a_copy(job: Job, problem: Problem) -> bool:
     return rows > _MOST_ROWS_IN_REGISTERS[len(problem.bs)] if is_one_launch else rows >= _ROWS_FOR_A_COPY
 
 
+def _with_dense_first_term(builder: PlanBuilder, spec: GemmSpec) -> GemmSpec:
+    """Its `a` is dequantised to bfloat16, whose range holds any scale, unless another term is of a wider type.
+
+    The weights are left to the product's loader, which cannot start within a ragged K.
+    """
+    (a, bs), *later = spec.terms
+    dtype = spec.dtype if spec.dtype.itemsize > 2 else torch.bfloat16
+    if spec.ragged_axis == K:
+        bs = tuple(dequantized_copy(builder, b, dtype) for b in bs)
+    return spec._replace(terms=(Term(dequantized_copy(builder, a, dtype), bs), *later))
+
+
 def _with_dense_weights(builder: PlanBuilder, spec: GemmSpec) -> GemmSpec:
-    terms = [Term(a, tuple(b and dequantized_copy(builder, b, spec.dtype) for b in bs)) for a, bs in spec.terms]
+    terms = []
+    for term in spec.terms:
+        dtype = spec._replace(terms=(term,)).dtype
+        terms.append(term._replace(bs=tuple(b and dequantized_copy(builder, b, dtype) for b in term.bs)))
     return spec._replace(terms=tuple(terms))
 
 

@@ -106,6 +106,7 @@ class Groups(NamedTuple):
     """`offsets` cut one axis of a product into groups. Each of `biases` is (groups, N), for one accumulator.
 
     Rows or columns past the last offset get accumulators of zero. With `skips_rest` they are not written at all.
+    Where the offsets cut the K of quantised operands, each must be a multiple of their blocks' width.
     """
 
     offsets: Any
@@ -130,9 +131,8 @@ class GemmSpec(NamedTuple):
 
     @property
     def dtype(self) -> torch.dtype:
-        """The type that is multiplied. A quantised `a` stands for bfloat16, and a quantised `b` for `a`'s type."""
-        a = self.terms[0].a
-        return torch.bfloat16 if a.storage else a.data.dtype
+        """The type that is multiplied, and that quantised operands stand for: any plain `a`'s, or else bfloat16."""
+        return next((term.a.data.dtype for term in self.terms if not term.a.storage), torch.bfloat16)
 
     @property
     def ragged_axis(self) -> int | None:

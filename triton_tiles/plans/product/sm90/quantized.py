@@ -6,7 +6,7 @@ from ....runtime.device import Device
 from ...strided import ceil_div, dense_strides, power_of_two
 from ..problem import Problem
 from ..quantized import batched_tensors
-from ..spec import FORMATS, Storage
+from ..spec import FORMATS, K, Storage
 from .config import MOST_BATCH_AXES, HopperConfig
 
 SCALED_BLOCK = 128  # a step of fp8 along K, and the widest tile that has registers for two accumulators
@@ -33,6 +33,7 @@ def obstacle_to_quantized(problem: Problem) -> str | None:
     if problem.mixed:
         return None if problem.a.dtype.itemsize == 2 else f"it dequantises only to 16 bits, not to {problem.a.dtype}"
     are_dense = all(x.strides == dense_strides(x.shape) for x in a.tensors) and not a.is_transposed
+    are_dense &= problem.ragged_axis != K
     if storage.name != "fp8" or a.storage != activation_storage(problem.mnk[2]) or not are_dense:
         return f"it scales only fp8 weights, and dense fp8 inputs in blocks of 1 by {SCALED_BLOCK}"
     fits = storage.block_rows % SCALED_BLOCK == storage.block_columns % SCALED_BLOCK == 0
