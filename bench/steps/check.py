@@ -67,7 +67,8 @@ def disagreement(case: StepCase, entry: Entry, reference: Entry) -> str | None:
 
 def _truths(case: StepCase, workload: Workload) -> list[Tensor]:
     model = copy.deepcopy(without_dropout(workload.model)).float().train(case.has_gradients)
-    batch = workload.batch
+    inputs, labels, mask, others = workload.batch
+    batch = Batch(_widened(inputs), labels, mask, {name: _widened(x) for name, x in others.items()})
     # TF32 has three more bits than bf16. cuDNN would take many seconds to plan.
     with _tf32(), torch.backends.cudnn.flags(enabled=False):
         step = Step(case, Workload(model, batch), model, autocast=False)
@@ -77,6 +78,10 @@ def _truths(case: StepCase, workload: Workload) -> list[Tensor]:
         sequences = zip(batch.inputs.split(1), batch.labels.split(1), strict=True)
         losses = [step(Batch(*sequence)) for sequence in sequences]
     return [torch.stack(losses).mean(), *(gradient.div_(len(losses)) for gradient in gradients_of(model))]
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.float() if x.is_floating_point() else x
 
 
 @contextmanager

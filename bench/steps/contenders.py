@@ -1,7 +1,7 @@
 """One contender's step on one model."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,6 +19,7 @@ from bench.steps.plain_gpt import PlainGPT
 from bench.suite import BASELINE, OURS
 
 PROMPT_TOKENS, DECODED_TOKENS = 512, 16
+_ENDS = ("embeddings", "norm", "ln_f", "layer_norm", "final_layer_norm", "merger")
 
 Loss = Callable[[Batch], Tensor]
 
@@ -106,40 +107,53 @@ def step_of(contender: str, case: StepCase, workload: Workload, model: nn.Module
 
 
 def _is_from_transformers(model: nn.Module) -> bool:
-    return hasattr(model, "config")
+    return hasattr(model, "main_input_name")
+
+
+def _arguments(model: Any, batch: Batch) -> dict[str, Any]:
+    """Of a model of transformers, but for the labels."""
+    given = {model.main_input_name: batch.inputs, "attention_mask": batch.attention_mask}
+    return {**given, **batch.others, "use_cache": False}
 
 
 def _loss(model: Any, batch: Batch) -> Tensor:
     if _is_from_transformers(model):
-        return model(
-            input_ids=batch.inputs, attention_mask=batch.attention_mask, labels=batch.labels, use_cache=False
-        ).loss
+        return model(**_arguments(model, batch), labels=batch.labels).loss
     if isinstance(model, PlainGPT):
         return model(batch.inputs, batch.labels)
+    if batch.labels.is_floating_point():  # a diffusion model's targets
+        return F.mse_loss(model(batch.inputs, **batch.others).sample.float(), batch.labels)
     return F.cross_entropy(model(batch.inputs).float(), batch.labels)
 
 
 def _compile_by_layer(model: Any, length: int | None) -> Loss:
-    """Compile each layer and the last norm in place, and return a loss that has the head in its graph.
+    """Compile each layer and the norms after them in place, and return a loss that has the head in its graph.
 
     Compiled whole, a model of transformers builds an attention mask and loses flash attention.
     """
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
-    body = model.base_model
-    layers = next(module for module in body.modules() if isinstance(module, nn.ModuleList))
-    ends = [getattr(body, name) for name in ("embeddings", "norm", "ln_f") if hasattr(body, name)]
-    for module in (*layers, *ends):
+    for module in _compiled_parts(model.base_model):
         module.forward = compile_model(module.forward, length)
+    head = model.cls if hasattr(model, "cls") else model.get_output_embeddings()
+    is_shifted = model.can_generate() and not model.config.is_encoder_decoder
 
     def head_and_loss(hidden: Tensor, labels: Tensor) -> Tensor:
-        if hasattr(model, "cls"):
-            return F.cross_entropy(model.cls(hidden).flatten(0, 1), labels.flatten())
-        return loss_function(model.lm_head(hidden), labels, model.config.vocab_size)
+        logits = logits_of(hidden)
+        if is_shifted:
+            return loss_function(logits, labels, logits.shape[-1])
+        return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
-    loss_function, compiled = model.loss_function, compile_model(head_and_loss, length)
+    logits_of, loss_function, compiled = head.forward, model.loss_function, compile_model(head_and_loss, length)
+    head.forward = lambda hidden: hidden  # so the model's logits are the head's input
+    return lambda batch: compiled(model(**_arguments(model, batch)).logits, batch.labels)
 
-    def loss(batch: Batch) -> Tensor:
-        output = body(input_ids=batch.inputs, attention_mask=batch.attention_mask, use_cache=False)
-        return compiled(output.last_hidden_state, batch.labels)
 
-    return loss
+def _compiled_parts(module: nn.Module) -> Iterator[nn.Module]:
+    """The layers of every stack, and what begins and ends one."""
+    for name, child in module.named_children():
+        if isinstance(child, nn.ModuleList):
+            yield from child
+        elif name in _ENDS:
+            yield child
+        else:
+            yield from _compiled_parts(child)

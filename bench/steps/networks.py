@@ -1,14 +1,13 @@
 """The models, with random weights and a random batch. Each also comes in a tiny size, for a CPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-
-from bench.steps.plain_gpt import PlainGPT
 
 LAYERS = 4
 IGNORED = -100
@@ -19,6 +18,8 @@ class Batch(NamedTuple):
     inputs: Tensor
     labels: Tensor
     attention_mask: Tensor | None = None
+    others: Mapping[str, Tensor] = MappingProxyType({})
+    """The model's further arguments, by name."""
 
 
 class Workload(NamedTuple):
@@ -131,21 +132,6 @@ def classifier(name: str, batch: int, options: dict[str, Any], tiny_options: dic
     return Workload(model.to(memory_format=torch.channels_last), batch_of_images)
 
 
-def plain_gpt(tiny: bool) -> Workload:
-    layers, width, heads, vocabulary = (1, 32, 2, 64) if tiny else (LAYERS, 1280, 10, cut_vocabulary(65536, 20))
-    tokens = torch.randint(vocabulary, (2, 8) if tiny else (8, 2048))
-    return Workload(PlainGPT(layers, width, heads, vocabulary, tokens.shape[1]), Batch(tokens, tokens.roll(-1, 1)))
-
-
-def gemma4(tiny: bool) -> Workload:
-    """Its last layer reads the keys and values of the one before."""
-    kinds = ["full_attention"] if tiny else ["sliding_attention"] * 2 + ["full_attention"] * 2
-    options: dict[str, Any] = {"layer_types": kinds, "num_kv_shared_layers": 0 if tiny else 1}
-    options |= {"global_head_dim": 16 if tiny else 512, "hidden_size_per_layer_input": 16 if tiny else 256}
-    options["vocab_size_per_layer_input"] = 64 if tiny else cut_vocabulary(262144, 35)
-    return decoder("gemma4_text", 35, 262144, (1536, 6144, 8, 1, 256), tiny, tied=True, **options)
-
-
 def convnext_tiny(name: str, batch: int) -> Network:
     options = {"ls_init_value": 0.1}  # at its initial scale of 1e-6 no block would show in the result, right or wrong
     tiny_options = {"depths": (0, 0, 1, 0), "dims": (8,) * 4}
@@ -175,12 +161,6 @@ DENSE = [
     VIT,
     convnext_tiny("ConvNeXt-T", 128),
     Network("EfficientNet-B0", CONVNETS, partial(classifier, "efficientnet_b0", 256, {}, {})),
-]
-
-OTHERS = [
-    _decoder("GPT in plain torch", build=plain_gpt),
-    _decoder("Gemma-4-E2B", build=gemma4),
-    _decoder("Qwen3.5-2B", build=partial(decoder, "qwen3_5_text", 24, 248320, (2048, 6144, 8, 2, 256), tied=True)),
 ]
 
 _mixture = partial(_decoder, group=MIXTURES)

@@ -1,6 +1,6 @@
 """Whole models, converted, against eager, torch.compile and Liger."""
 
-from bench.steps import networks
+from bench.steps import networks, other_models
 from bench.steps.batches import Padding
 from bench.steps.cases import (
     BOTH_PASSES,
@@ -80,9 +80,9 @@ SUITES = [
     ),
     Suite(
         "other-models",
-        "Both passes of a GPT written in plain torch, of Gemma 4, and of Qwen3.5 with transformers' own linear "
-        "attention, cut as in the steps suite.",
-        [StepCase(network, BOTH_PASSES, (OURS, EAGER, COMPILED), network.group) for network in networks.OTHERS],
+        "Both passes of models other than Llama's relatives, cut as in the steps suite. Qwen3.5 runs transformers' own "
+        "linear attention.",
+        [StepCase(network, BOTH_PASSES, (OURS, EAGER, COMPILED)) for network in other_models.OTHERS],
         unit="ms",
     ),
     Suite(

@@ -11,7 +11,7 @@ from torch._functorch import config as autograd_config
 import triton_tiles as tt
 from bench import cli, inductor
 from bench.results import Entry, Result
-from bench.steps import batches, check, contenders, networks, process, profiles, run
+from bench.steps import batches, check, contenders, networks, other_models, process, profiles, run
 from bench.steps.run import _side_by_side
 from bench.suite import find_suites
 from bench.suites.steps import PROMPTS, SENTENCES
@@ -90,6 +90,19 @@ def test_the_compiled_peer_is_right_and_a_new_length_does_not_compile_it_again(c
         torch.testing.assert_close(check.results(compiled, batch), check.results(eager, batch), atol=0.01, rtol=0.05)
         graphs.append(counters["stats"]["unique_graphs"])
     assert graphs[0] < graphs[1] == graphs[2]
+
+
+@pytest.mark.parametrize("network", [other_models.QWEN3_VL, other_models.WHISPER], ids=lambda x: x.name)
+@pytest.mark.usefixtures("bench")
+def test_the_compiled_peer_of_a_model_with_two_stacks_is_right(network, monkeypatch):
+    compiled_functions = []
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compiled_functions.append(function) or function)
+    case = next(x for x in SUITES["other-models"].cases if x.network is network)
+    workload = contenders.build(network, DEVICE, tiny=True)
+    steps = (contenders.step_of(x, case, workload, contenders.twin(workload.model)) for x in ("compiled", "eager"))
+    torch.testing.assert_close(*(check.results(step, workload.batch) for step in steps))
+    kinds = [type(getattr(x, "__self__", None)).__name__ for x in compiled_functions]
+    assert sum(kind.endswith(("Layer", "Block")) for kind in kinds) == 2
 
 
 @pytest.mark.parametrize(
