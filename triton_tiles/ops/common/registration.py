@@ -1,6 +1,6 @@
 """Makes torch custom ops: with fake kernels, autograd and vmap."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,12 +18,14 @@ library = torch.library.Library("triton_tiles", "DEF")
 CALL_SCHEMA = "Tensor[] operands, Tensor[] args, str program, int[] settings"
 
 
-def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any] | None = None) -> Any:
+def define(
+    schema: str, kernel: Callable[..., Any], fake: Callable[..., Any] | None = None, tags: Sequence[torch.Tag] = ()
+) -> Any:
     """Define an op in `torch.ops.triton_tiles`.
 
     Without a fake kernel the op is composite: `kernel` calls other ops, and autograd and vmap see those.
     """
-    name = library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+    name = library.define(schema, tags=[torch.Tag.pt2_compliant_tag, *tags])
     op = getattr(torch.ops.triton_tiles, name).default
     if fake:
         library.impl(name, kernel, "CompositeExplicitAutograd")
@@ -42,11 +44,11 @@ def _composite(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         unchecked.reset(token)
 
 
-def register(name: str, op: FusedOp) -> None:
-    """Define `name`, and `name_out`, which writes into a given tensor."""
+def register(name: str, op: FusedOp, tags: Sequence[torch.Tag] = ()) -> None:
+    """Define `name` with these tags, and `name_out`, which writes into a given tensor."""
     op.name, op.run_with_autograd = name, partial(run_with_autograd, op)
     schema = f"{name}({CALL_SCHEMA}, ScalarType? operand_dtype=None) -> Tensor[]"
-    op.op = define(schema, partial(_run, op), partial(_fake, op))
+    op.op = define(schema, partial(_run, op), partial(_fake, op), tags)
     op.out_op = define(
         f"{name}_out({CALL_SCHEMA}, Tensor(a!) out) -> ()",
         lambda *call: op.run_into(checked(op, *call[:-1]), call[-1]),

@@ -118,7 +118,8 @@ class Gemm(FusedOp):
 
 
 gemm = Gemm()
-register("gemm", gemm)
+# For exact strides Inductor would compute an operand once more for each product, and for the backward pass.
+register("gemm", gemm, [torch.Tag.flexible_layout])
 
 
 def gradient_terms(
