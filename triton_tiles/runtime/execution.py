@@ -14,7 +14,7 @@ from .device import Device
 from .instructions import Alias, Allocate, MakeView, Place, Release, Start, instructions_for
 from .interpreter import interpret
 from .launcher import NativeCode, launch_through_triton, loading
-from .plan import Buffer, Plan
+from .plan import Buffer, Launch, Plan
 from .sizes import Symbols, evaluated
 
 # Shared by all threads, because autograd runs a GPU backward pass on a thread of its own.
@@ -152,11 +152,13 @@ class LaunchList:
                 case Release(slot):
                     slots[slot] = None
                 case Start(launch, places) if not is_postponed and self.device.type != "meta":
-                    buffers = [_Address(slots[slot], offset) if offset else slots[slot] for slot, offset in places]
-                    if self.device.type == "cuda":
-                        launch_through_triton(launch, buffers, self.device)
-                    else:
-                        interpret(launch, buffers)
+                    self._start(launch, [_Address(slots[slot], at) if at else slots[slot] for slot, at in places])
+
+    def _start(self, launch: Launch, buffers: Sequence[Any]) -> None:
+        if self.device.type == "cuda":
+            launch_through_triton(launch, buffers, self.device)
+        else:
+            interpret(launch, buffers)
 
 
 class _Address(NamedTuple):
