@@ -5,18 +5,34 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
+from bench.lanes import probes
 from bench.lanes.comparison import Figures, judge, with_lane_bits_swapped
 from triton_tiles import lanes
-from triton_tiles.inspection import TileCopy, probes
+from triton_tiles.inspection import TileCopy
+from triton_tiles.inspection.tile_copy import run
 from triton_tiles.lanes.analysis import BankConflicts, Sectors
 from triton_tiles.layouts import ColumnMajor
 from triton_tiles.runtime.compiler import Variant
 from triton_tiles.runtime.device import describe_device
+from triton_tiles.runtime.gluon import barrier
 from triton_tiles.runtime.listings import memory_instructions
 from triton_tiles.runtime.plan import Launch
 
 _PITCH = 512
+
+
+@gluon.jit
+def _await(values: gl.tensor) -> None:
+    """Wait until every warp has its values, which keeps global traffic out of the banks while they are counted.
+
+    A barrier alone lets loads stay in flight, so each is first looked at.
+    """
+    look: gl.constexpr = "{ .reg .pred rare; setp.eq.b32 rare, $1, 1; @rare nanosleep.u32 1; } // $0"
+    gl.inline_asm_elementwise(look, "=r,r", [values.to(gl.float32)], gl.int32, is_pure=False, pack=1)
+    barrier()
 
 
 @dataclass(frozen=True)
@@ -33,7 +49,7 @@ class Map:
         return whole[:, self.offset : self.offset + columns]
 
     def counted_launch(self, x: torch.Tensor) -> Launch:
-        return self.copy._launch(x, isolated=True)
+        return self.copy._launch(x, between=_await)
 
 
 _vectors = lanes.PitchLinearStripminedThreadMap((64, 32), 128, 4)
@@ -83,7 +99,7 @@ def check_copy(name: str) -> Figures:
     case = MAPS[name]
     x = case.source("cuda", tiles=(2, 3))
     launch, counted = case.counted_launch(x), x.new_empty(x.shape)
-    probes.run(launch, [x, counted])
+    run(launch, [x, counted])
     (loaders, storers), _ = probes.accessing_threads(launch, [x, counted])
     parts = {
         "copied": {"passed": all(torch.equal(y.cpu(), x.cpu()) for y in (case.copy(x), counted))},

@@ -10,7 +10,7 @@ import torch
 
 from bench.lanes.comparison import Figures
 from bench.lanes.copies import MAPS
-from triton_tiles.inspection import probes
+from triton_tiles.inspection.tile_copy import run
 
 # Other traffic through the same banks can only add to a counter, so the least of a few launches is compared.
 REPEATS = 3
@@ -70,7 +70,7 @@ def launch_all() -> None:
     for case in MAPS.values():
         x = case.source("cuda")
         for _ in range(REPEATS):
-            probes.run(case.counted_launch(x), [x, x.new_empty(x.shape)])
+            run(case.counted_launch(x), [x, x.new_empty(x.shape)])
     torch.cuda.synchronize()
 
 

@@ -2,10 +2,11 @@
 
 import torch
 
+from bench.lanes import probes
 from bench.lanes.comparison import Figures, judge
 from bench.lanes.owners import model_for
 from triton_tiles.epilogues.ir.composition import identity
-from triton_tiles.inspection import probes
+from triton_tiles.inspection.tile_copy import run
 from triton_tiles.plans.job import Job
 from triton_tiles.plans.product.plan import plan_gemm
 from triton_tiles.plans.product.sm90.config import HopperConfig
@@ -48,7 +49,7 @@ def check_gather(name: str) -> Figures:
         torch.zeros(x.shape, dtype=x.dtype, device="cuda") for x in planned.results + planned.workspaces
     ]
     listing, product = planned.launches
-    probes.run(listing, buffers)
+    run(listing, buffers)
     threads, (*_, result, _) = probes.accessing_threads(product, buffers)
     model = model_for(Variant.of(product).compile(device.arch), "load", CASES[name][2])
     source, other, _, index = (x.cpu() for x in tensors)

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from bench.lanes import probes
 from bench.lanes.comparison import Figures, judge
 from triton_tiles import lanes
 from triton_tiles.epilogues.ir.composition import identity
-from triton_tiles.inspection import probes
 from triton_tiles.inspection.compiled_layouts import compiled_layouts
+from triton_tiles.inspection.tile_copy import run
 from triton_tiles.plans.job import Job
 from triton_tiles.plans.product.plan import plan_gemm
 from triton_tiles.plans.product.portable.config import PortableConfig
@@ -149,7 +150,7 @@ def check_accumulators(name: str) -> Figures:
     launch = CASES[name].launch(buffers, device)
     probe = probes.with_accumulator_probe(launch)
     original, probed = (Variant.of(each).compile(device.arch) for each in (launch, probe))
-    probes.run(probe, buffers)
+    run(probe, buffers)
     product, threads = np.divmod(buffers[-1].cpu().numpy().astype(np.int64), probes.THREAD_LIMIT)
     model = model_for(original, "accumulator")
     if getattr(CASES[name].config, "swapped", False):

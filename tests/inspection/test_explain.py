@@ -10,7 +10,7 @@ from rich.console import Console
 import triton_tiles as tt
 from tests.support import configured, kernels_of, recording
 from triton_tiles import lanes
-from triton_tiles.inspection import probes
+from triton_tiles.inspection.tile_copy import run
 from triton_tiles.plans.product.sm90.config import HopperConfig
 from triton_tiles.runtime import ptx
 from triton_tiles.runtime.device import TARGETS
@@ -142,7 +142,7 @@ def fill(pointer, size: tl.constexpr):
 def test_any_kernel_is_described_and_its_text_stays_text():
     why = "[/bold] <script>alert(1)</script> &amp;"
     launch = Launch(fill, 1, (Pointer(0, torch.float32, 16), 256), (), why)
-    explanation = tt.explain(probes.run, launch, [torch.empty(256)])
+    explanation = tt.explain(run, launch, [torch.empty(256)])
     assert explanation.launches[0].settings == {"size": 256}
 
     terminal = io.StringIO()

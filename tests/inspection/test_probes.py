@@ -5,13 +5,12 @@ import re
 import numpy as np
 import pytest
 
-from bench.lanes import comparison, copies, counters, gathers, owners
+from bench.lanes import comparison, copies, counters, gathers, owners, probes
+from bench.lanes.instrumentation import sign_accesses
 from triton_tiles import lanes
-from triton_tiles.inspection import probes
 from triton_tiles.inspection.compiled_layouts import model_of
 from triton_tiles.runtime.compiler import Variant
 from triton_tiles.runtime.device import TARGETS
-from triton_tiles.runtime.instrumentation import sign_accesses
 from triton_tiles.runtime.listings import placements
 
 

@@ -18,9 +18,9 @@ from ..ops.common.checks import check_tensor
 from ..plans.strided import VECTOR_BYTES
 from ..runtime.compiler import Variant
 from ..runtime.device import TARGETS
+from ..runtime.execution import Executable
 from ..runtime.listings import memory_instructions
-from ..runtime.plan import Int, Launch, Pointer
-from .probes import run
+from ..runtime.plan import Int, Launch, Plan, Pointer
 from .tile_copy_kernel import tile_copy
 
 _MOST_THREADS, _MOST_REGISTERS = 1024, 256
@@ -135,7 +135,7 @@ class TileCopy:
             raise ValueError(f"target must be one of {', '.join(targets)}, got {target!r}")
         return memory_instructions(Variant.of(self._launch(x)).compile(target))
 
-    def _launch(self, x: torch.Tensor, isolated: bool = False) -> Launch:
+    def _launch(self, x: torch.Tensor, between: Any = None) -> Launch:
         check_tensor("x", x)
         if x.ndim != 2 or x.stride(1) != 1 or not x.numel():
             raise ValueError(f"x must be a matrix with contiguous rows; it has shape {x.shape}, strides {x.stride()}")
@@ -156,7 +156,12 @@ class TileCopy:
         writer, reader = self._layouts
         arguments = (source, target, source_pitch, target_pitch, Int(across), self.tile, writer, self._shared, reader)
         options = (("num_warps", self.writer.warps),)
-        return Launch(tile_copy, down * across, (*arguments, isolated), options, f"tile copy by {self.writer!r}")
+        return Launch(tile_copy, down * across, (*arguments, between), options, f"tile copy by {self.writer!r}")
+
+
+def run(launch: Launch, buffers: Sequence[torch.Tensor]) -> None:
+    """Launch on a tensor for every slot, those of the results too."""
+    Executable(Plan((), (), (launch,), len(buffers)), buffers[0].device)(buffers)
 
 
 def _run_length(layout: gl.DistributedLinearLayout) -> int:

@@ -16,14 +16,6 @@ def _offsets(pitch: gl.tensor, tile: gl.constexpr, layout: gl.constexpr) -> gl.t
 
 
 @gluon.jit
-def _await(values: gl.tensor) -> None:
-    """Wait until every warp has its values. A barrier alone lets loads stay in flight, so each is first looked at."""
-    look: gl.constexpr = "{ .reg .pred rare; setp.eq.b32 rare, $1, 1; @rare nanosleep.u32 1; } // $0"
-    gl.inline_asm_elementwise(look, "=r,r", [values.to(gl.float32)], gl.int32, is_pure=False, pack=1)
-    barrier()
-
-
-@gluon.jit
 def tile_copy(
     source: gl.tensor,
     target: gl.tensor,
@@ -34,17 +26,17 @@ def tile_copy(
     writer: gl.constexpr,
     shared: gl.constexpr,
     reader: gl.constexpr,
-    isolated: gl.constexpr,
+    between: gl.constexpr,
 ) -> None:
-    """Copy a tile through shared memory. `isolated` keeps global traffic out of the banks meanwhile, for counters."""
+    """Copy a tile through shared memory. Any jit function `between` gets the values on their way in and out."""
     row = (gl.program_id(0) // tiles_across).to(gl.int64) * tile[0]
     column = (gl.program_id(0) % tiles_across).to(gl.int64) * tile[1]
     values = gl.load(source + (row * source_pitch + column) + _offsets(source_pitch, tile, writer))
-    if isolated:
-        _await(values)
+    if between is not None:
+        between(values)
     staged = gl.allocate_shared_memory(values.dtype, values.shape, shared, values)
     barrier()
     values = staged.load(reader)
-    if isolated:
-        _await(values)
+    if between is not None:
+        between(values)
     gl.store(target + (row * target_pitch + column) + _offsets(target_pitch, tile, reader), values)

@@ -10,8 +10,8 @@ import re
 
 from triton.runtime.cache import get_cache_manager
 
-from .compiler import Variant
-from .plan import Launch
+from triton_tiles.runtime.compiler import Variant
+from triton_tiles.runtime.plan import Launch
 
 SIGNATURE_BYTES = 2
 

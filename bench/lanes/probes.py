@@ -9,11 +9,11 @@ import torch
 import triton
 import triton.language as tl
 
-from ..language import StoreStage
-from ..runtime.device import describe_device
-from ..runtime.execution import Executable
-from ..runtime.instrumentation import SIGNATURE_BYTES, signing
-from ..runtime.plan import Launch, Plan
+from bench.lanes.instrumentation import SIGNATURE_BYTES, signing
+from triton_tiles.inspection.tile_copy import run
+from triton_tiles.language import StoreStage
+from triton_tiles.runtime.device import describe_device
+from triton_tiles.runtime.plan import Launch
 
 THREAD_LIMIT = 1024
 _ALIGNMENT = 256
@@ -62,8 +62,3 @@ def with_accumulator_probe(launch: Launch) -> Launch:
     """The launch with an epilogue that gives `THREAD_LIMIT * accumulator + thread`. It must store one fp32 result."""
     arguments = (x._replace(epilogue=_sign_accumulator) if isinstance(x, StoreStage) else x for x in launch.arguments)
     return dataclasses.replace(launch, arguments=tuple(arguments))
-
-
-def run(launch: Launch, buffers: Sequence[torch.Tensor]) -> None:
-    """Launch on a tensor for every slot, those of the results too."""
-    Executable(Plan((), (), (launch,), len(buffers)), buffers[0].device)(buffers)
