@@ -50,7 +50,7 @@ FUSED = {
     "distilbert": NORMS_AFTER,
     "modernbert": "3 | 1 | norm gated 1",
     "convnext": "norm 1 1",
-    "gpt_neox": "norm 1 | norm 1 1 | 1",
+    "gpt_neox": "norm 1 | norm | norm | norm 1 1 | 1",
     "opt": "norm 3 | 1 | norm 1 1",
     "mixtral": "3",
     "swin": "1 1",

@@ -130,7 +130,7 @@ PRODUCTS = {
     "one matrix twice": (lambda s, x: (F.silu(x @ s.a) * (x @ s.a.T)) @ s.a, "gated 1"),
     "a stack as one matrix": (lambda s, x: F.glu(F.linear(x, s.stacked.flatten(0, 1)).tanh()), "1"),
     "a weight computed after an earlier result": (apart, "2"),
-    "three that read one another": (lambda s, x: (y := norm(x)) @ s.a * (y @ s.b + y @ s.a.T), "norm 3"),
+    "three that read one another": (lambda s, x: (y := norm(x)) @ s.a * (y @ s.b + y @ s.a.T), "norm 3 | norm"),
     "a pair among three": (lambda s, x: x @ s.a * (x @ s.b + x @ s.a.T), "gated | 1"),
     "detached": (lambda s, x: (x @ s.a.detach().T).tanh() @ s.b.data, "1 1"),
     "rounded on purpose": (lambda s, x: (x @ s.a.bfloat16().float()).tanh(), "1"),

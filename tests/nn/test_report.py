@@ -57,8 +57,8 @@ def test_a_block_that_is_not_fused_has_its_reason_and_its_parts_are_listed(capsy
 
 
 def test_what_a_fused_block_leaves_out_is_named(capsys):
-    lines = printed_by_a_call(tt.nn.convert(tiny("gpt_neox"), report=True), capsys)
-    assert lines[1].endswith("(gpt_neox.layers.0): all but mul, neg, cat, add, attention")
+    lines = printed_by_a_call(tt.nn.convert(tiny("glm4"), report=True), capsys)
+    assert lines[1].endswith("(model.layers.0): all but repeat_interleave, cat, attention")
 
 
 def test_the_loss_is_reported_as_each_call_computed_it(capsys):

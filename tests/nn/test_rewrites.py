@@ -269,7 +269,7 @@ def test_a_long_chain_after_a_layer(length, operation, monkeypatch):
     with torch.no_grad():
         for _ in range(2):
             torch.testing.assert_close(ours(x), theirs(x), rtol=1e-4, atol=1e-4)
-    assert fused_steps(ours) == "1"
+    assert fused_steps(ours).partition(" | ")[0] == "1"
     assert 0 < sum(counts) <= 2 * length
 
 
@@ -282,8 +282,8 @@ def test_a_call_that_no_epilogue_has_early_in_a_long_chain(monkeypatch):
 
     (ours, theirs), x, counts = twins(body), quarters(5, WIDTH), calls_traced(monkeypatch)
     assert_alike(ours, theirs, x)
-    assert fused_steps(ours) == "1"
-    assert 0 < sum(counts) <= 3 * 40
+    assert fused_steps(ours) == "1 | norm"
+    assert 0 < sum(counts) - 40 <= 3 * 40  # the 40 after it are traced as a kernel of their own
 
 
 def test_hundreds_of_residual_layers():

@@ -31,6 +31,7 @@ from .calls import (
     may_move,
 )
 from .graph import Monomial, is_parameter, is_view, leaves, mapped, name_of, value_of
+from .views import views_an_argument
 
 MOST_CALLS = 256  # in a region. Each is one or two of the operations that an epilogue may have.
 
@@ -60,10 +61,25 @@ def lowered(
     sources: Sequence[Node], calls: list[Node], leading: Sequence[int], dtype: torch.dtype, is_norm: bool
 ) -> Region | None:
     """The `calls` as a function of the `sources` that computes in `dtype`, if an epilogue can do that."""
-    # Arithmetic on parameters, such as `1 + weight`, would otherwise be launches of its own.
-    nodes = [*_parameter_arithmetic(calls, dtype), *calls]
+    # Arithmetic on the arguments, such as `1 + scale` or `silu(gate)`, would otherwise be launches of its own.
+    readers = _argument_arithmetic(sources, calls, dtype)
+    region = _lowered(sources, calls, readers, leading, dtype, is_norm)
+    return _lowered(sources, calls, {}, leading, dtype, is_norm) if readers and not region else region
+
+
+def _lowered(
+    sources: Sequence[Node],
+    calls: list[Node],
+    readers: dict[Node, Node],
+    leading: Sequence[int],
+    dtype: torch.dtype,
+    is_norm: bool,
+) -> Region | None:
+    """The keys of `readers` join the region too. Each broadcasts to its value, which is one of the `calls`."""
+    nodes = [*_parameter_arithmetic(calls, dtype), *sorted(readers), *calls]
     result, inside = [*sources, *calls][-1], {*sources, *nodes}
-    read = {(x, node): _external(x, node, leading) for node in nodes for x in node.all_input_nodes if x not in inside}
+    outside = [(x, node) for node in nodes for x in node.all_input_nodes if x not in inside]
+    read = {(x, node): _external(x, readers.get(node, node), leading) for x, node in outside}
     if None in read.values():
         return None
     externals: list[Any] = list(dict.fromkeys(read.values()))
@@ -182,6 +198,31 @@ def _counting_from_the_end(node: Node, args: tuple[Any, ...], kwargs: dict[str, 
 
 def _shapes(node: Node, leading: Sequence[int]) -> tuple[tuple[int, ...], ...]:
     return tuple((_ROWS, *layout_of(x.shape, leading).columns) for x in leaves(value_of(node)))
+
+
+def _argument_arithmetic(sources: Sequence[Node], calls: Sequence[Node], dtype: torch.dtype) -> dict[Node, Node]:
+    """Functions of one tensor each that only the `calls` read, with the call that each leads to."""
+    readers, inside = dict[Node, Node](), {*sources, *calls}
+    has_a_norm = not REDUCTIONS.isdisjoint(map(name_of, calls))
+    for call in calls:
+        for node in [x for x in call.all_input_nodes if x not in inside]:
+            chain = []
+            while node not in inside and _is_function_of_one(node) and can_compute_in(node, dtype):
+                chain.append(node)
+                (node,) = node.all_input_nodes
+            # The backward pass reads the chain's start. Of a block's arguments, only a norm's must be left unchanged.
+            if node not in inside and (has_a_norm or not views_an_argument(node)):
+                readers |= dict.fromkeys(chain, call)
+    return readers if len(readers) + len(calls) <= MOST_CALLS else {}
+
+
+def _is_function_of_one(node: Node) -> bool:
+    if is_parameter(node) or len(node.users) != 1 or len(node.all_input_nodes) != 1 or not may_move(node):
+        return False
+    x, y = value_of(node.all_input_nodes[0]), value_of(node)
+    if not (isinstance(x, Tensor) and is_elementwise(node)) or x is y or name_of(node) in ("clone", "contiguous"):
+        return False
+    return x.is_floating_point() and y.is_floating_point() and (x.shape, x.device) == (y.shape, y.device)
 
 
 def _parameter_arithmetic(calls: Sequence[Node], dtype: torch.dtype) -> list[Node]:

@@ -1,4 +1,7 @@
-"""Cuts a graph into branches: an optional norm, then steps of linear layers, each with the calls after it."""
+"""Cuts a graph into branches: an optional norm, then steps of linear layers, each with the calls after it.
+
+The arithmetic that this leaves, such as a rotation of a part of each head, then becomes branches without a layer.
+"""
 
 import itertools
 import math
@@ -23,8 +26,10 @@ from .calls import (
     suits_an_epilogue,
 )
 from .graph import Symbols, exits_of, is_parameter, is_view, name_of, value_of
+from .lowering import Region
 from .regions import MOST_CALLS_IN_A_NORM, RegionFinder
 from .replacement import Found, Piece, draw_seeds_together, replace_by_branch
+from .views import views_an_argument
 
 _MOST_TRIED_IN_PAIRS = 4
 
@@ -38,8 +43,40 @@ def partition(graph: Graph, symbols: Symbols) -> list[Branch]:
             leading = _leading_sizes(x, symbols)
             if leading and (steps := finder.steps(sources[0], node, leading)):
                 fused |= replace_by_branch(steps, sources[0], leading)
+    _fuse_arithmetic(graph, symbols)
     draw_seeds_together(graph)
     return [x.meta["branch"] for x in graph.nodes if "branch" in x.meta]
+
+
+def _fuse_arithmetic(graph: Graph, symbols: Symbols) -> None:
+    """Second, since an epilogue costs less than a kernel of its own."""
+    finder, taken = _Finder(graph), _router_scores(graph)
+    for node in [x for x in graph.nodes if x.op == "call_function" and suits_an_epilogue(x)]:
+        for source in [] if node in taken else node.all_input_nodes:
+            # The caller may overwrite an argument that torch would not have saved.
+            if is_parameter(source) or views_an_argument(source) or not (leading := _token_sizes(source, symbols)):
+                continue
+            if region := finder.arithmetic(source, node, leading, taken):
+                taken |= replace_by_branch([[Found((), region)]], source, leading)
+                break
+
+
+def _router_scores(graph: Graph) -> set[Node]:
+    """The calls between a product and `topk`. Left as they are, the scores round, and tie, as they did."""
+    scores, pending = set[Node](), [x for x in graph.nodes if name_of(x) == "topk"]
+    while pending:
+        if (node := pending.pop()) not in scores and "branch" not in node.meta:
+            scores.add(node)
+            pending += node.all_input_nodes
+    return scores
+
+
+def _token_sizes(node: Node, symbols: Symbols) -> tuple[int, ...]:
+    """As `_leading_sizes`, but the heads' axis may lie between them."""
+    if not (isinstance(x := value_of(node), Tensor) and x.is_floating_point() and x.ndim):
+        return ()
+    leading = tuple(size for size in x.shape if symbols.monomial(size).symbols)
+    return leading if len(set(leading)) == len(leading) and x.shape[-1] not in leading else ()
 
 
 def _leading_sizes(x: Tensor, symbols: Symbols) -> tuple[int, ...]:
@@ -96,6 +133,11 @@ class _Finder:
                 break
             source = products[0].region.result
         return [] if _is_one_plain_layer(steps) else steps
+
+    def arithmetic(self, source: Node, first: Node, leading: tuple[int, ...], excluded: set[Node]) -> Region | None:
+        """The calls that read `source`, from `first` on, if one kernel would replace several."""
+        regions = RegionFinder(leading, accumulator_type(value_of(source).dtype), self._keeps_strides)
+        return regions.arithmetic(source, first, _independent_of([source]), excluded)
 
     def _layers(self, source: Node, leading: tuple[int, ...]) -> list[Node]:
         """All that read an earlier step's result, if they can be one step."""

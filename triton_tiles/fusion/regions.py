@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..ops.common.arguments import OPERAND_TYPES
-from .calls import PERMUTES, REDUCTIONS, can_compute_in, is_unused_item, layout_of, suits_an_epilogue
-from .graph import leaves, name_of, value_of
+from .calls import PERMUTES, REDUCTIONS, RESHAPES, can_compute_in, is_unused_item, layout_of, suits_an_epilogue
+from .graph import is_view, leaves, name_of, value_of
 from .lowering import MOST_CALLS, Region, lowered
 
 MOST_CALLS_IN_A_NORM = 64
@@ -35,6 +35,17 @@ class RegionFinder(NamedTuple):
         """The largest region from `first` on that holds a reduction, and reads `source` and what `is_available`."""
         closed = self._closed([source], [first], is_available, MOST_CALLS_IN_A_NORM)
         candidates = [calls for calls in closed if REDUCTIONS.intersection(map(name_of, calls))]
+        return self._largest([source], candidates, is_norm=True)
+
+    def arithmetic(
+        self, source: Node, first: Node, is_available: Callable[[Node], bool], excluded: set[Node]
+    ) -> Region | None:
+        """As `norm`, with or without a reduction. It holds at least two calls that compute, and no `excluded` one."""
+        closed = self._closed([source], [first], is_available, MOST_CALLS_IN_A_NORM)
+        candidates = [calls for calls in closed if excluded.isdisjoint(calls) and sum(map(_computes, calls)) > 1]
+        candidates = [calls for calls in candidates if self._can_end(calls[-1], self._width(source))]
+        if not self._largest([source], candidates[:1], is_norm=True):  # often `first` is what ended an epilogue
+            return None
         return self._largest([source], candidates, is_norm=True)
 
     def _closed(
@@ -101,3 +112,7 @@ class RegionFinder(NamedTuple):
 
     def _width(self, node: Node) -> int:
         return value_of(node).numel() // math.prod(self.leading)
+
+
+def _computes(node: Node) -> bool:
+    return not is_view(node) and name_of(node) not in RESHAPES | {"contiguous"}

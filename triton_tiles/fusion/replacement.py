@@ -65,6 +65,8 @@ def replace_by_branch(found: list[list[Found]], source: Node, leading: tuple[int
     fused |= {user for node in fused for user in node.users if is_unused_item(user)}
     others = [x for x in source.users if x not in fused and value_of(x) is not None and not is_view(x)]
     residuals = [x for x in others if any(node in results for node in ancestors_from(place, [x]))]
+    if value_of(source).shape[: len(leading)] != leading:  # a branch passes on only an input that it does not permute
+        residuals = []
 
     with graph.inserting_before(place):
         builder = _Builder(source, leading)
@@ -123,7 +125,7 @@ class _Builder:
         if passes_input:
             self._place(self._source)
         else:
-            self._place_before_views(self._source, range(value_of(self._source).ndim))
+            self._place_before_views(self._source, layout_of(value_of(self._source).shape, self._leading).order)
         steps = tuple(self._step(step, is_last=step is found[-1]) for step in found)
         layouts = [layout_of(value_of(x.region.result).shape, self._leading) for x in found[-1]]
         results = tuple(ResultView(x.columns, tuple(map(x.order.index, range(len(x.order))))) for x in layouts)
@@ -173,7 +175,7 @@ class _Builder:
 
     def _external(self, external: External) -> int:
         node, (order, _), has_rows = external
-        if node is self._source and order == tuple(range(value_of(node).ndim)):
+        if node is self._source and order == layout_of(value_of(node).shape, self._leading).order:
             return INPUT
         missing = len(order) - value_of(node).ndim  # the axes that broadcasting puts in front
         absent = [axis for axis, size in enumerate(self._leading) if has_rows and size not in value_of(node).shape]

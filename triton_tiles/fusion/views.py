@@ -23,7 +23,7 @@ def _earlier_order(node: Node, base: Tensor, order: Sequence[int]) -> list[int] 
     x, name = value_of(node), name_of(node)
     if name not in PERMUTES | RESHAPES | {"getitem", "contiguous"} or x.numel() != base.numel():
         return None
-    if name in COPY_IF_NEEDED and _views_an_argument(node.all_input_nodes[0]):
+    if name in COPY_IF_NEEDED and views_an_argument(node.all_input_nodes[0]):
         return None  # torch would save the copy, and so the caller may overwrite the argument
     axes = [axis for axis in order if x.shape[axis] > 1]
     if name not in PERMUTES and name != "getitem" and axes == sorted(axes):
@@ -36,7 +36,7 @@ def _earlier_order(node: Node, base: Tensor, order: Sequence[int]) -> list[int] 
     return [*earlier, *(axis for axis in range(base.ndim) if axis not in earlier)]
 
 
-def _views_an_argument(node: Node) -> bool:
+def views_an_argument(node: Node) -> bool:
     while is_view(node):
         node = node.all_input_nodes[0]
     return node.op == "placeholder" and not is_parameter(node)
