@@ -48,11 +48,12 @@ def check_ours(
 
 
 def check_model(
-    results: Sequence[Tensor], references: Sequence[Tensor], truths: Sequence[Tensor]
+    results: Sequence[Tensor], references: Sequence[Tensor], truths: Sequence[Tensor], factor: float = 2
 ) -> list[dict[str, float]]:
     """As `check_ours`, but in the 2-norm of many results together: one value's error in a deep model is erratic.
 
     Vectors, matrices, depthwise filters and other filters are judged apart, so that the large do not hide the small.
+    Ours may have `factor` times torch's error.
     """
 
     def norm(tensors: Iterable[Tensor]) -> float:
@@ -65,7 +66,7 @@ def check_model(
     for kind in kinds.values():
         size = norm(truth for *_, truth in kind)
         ours, torchs = (norm(found[2] - found[side] for found in kind) / size for side in (0, 1))
-        limit = 2 * torchs + torch.finfo(torch.bfloat16).eps / 2
+        limit = factor * torchs + torch.finfo(torch.bfloat16).eps / 2
         if not ours <= limit:
             raise WrongResultError(
                 f"our results are off by {ours:.3g} and torch's by {torchs:.3g}, among those like "

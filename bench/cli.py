@@ -20,7 +20,7 @@ from bench.race import Race
 from bench.results import RESULTS, Result, Row, describe_environment
 from bench.steps import run as steps
 from bench.steps.batches import MOST_ROUNDS
-from bench.steps.cases import LIGER, StepCase
+from bench.steps.cases import LIBRARIES, StepCase
 from bench.suite import OURS, Case, Suite, find_suites
 from bench.workers import package_alone
 
@@ -83,7 +83,11 @@ def _departures(options: argparse.Namespace, suite: Suite) -> list[str]:
 
 def _narrowed(case: Case | StepCase, options: argparse.Namespace) -> Any:
     names = options.contenders or case.contender_names()
-    return case.against([name for name in names if name != LIGER or find_spec("liger_kernel")])
+    return case.against([name for name in names if _is_installed(name)])
+
+
+def _is_installed(contender: str) -> bool:
+    return contender not in LIBRARIES or bool(find_spec(LIBRARIES[contender]))
 
 
 def _measure_models(
@@ -99,8 +103,9 @@ def _measure_models(
     for suite in suites:
         results[suite.name].rows = [Row(case.name, group=case.group) for case in suite.cases]
         cases += zip([_narrowed(case, options) for case in suite.cases], results[suite.name].rows, strict=True)
-        if "without liger" in results[suite.name].departures and not find_spec("liger_kernel"):
-            console.print(f"{suite.name}: Liger is not installed, and is left out: pip install liger-kernel")
+        for name, library in LIBRARIES.items():
+            if f"without {name}" in results[suite.name].departures and not _is_installed(name):
+                console.print(f"{suite.name}: {name} is not installed, and is left out: pip install {library}")
 
     def progress(text: str) -> None:
         for suite in suites:

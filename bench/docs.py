@@ -13,7 +13,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 BEGIN, END = "<!-- results: made by python -m bench.docs -->", "<!-- end of results -->"
 OLDER_TRITON = "triton-3.6"  # a folder of results, for the suites whose plans differ there
 MEMORY_PEERS = ("compiled", "torch.compile")
-_NO_SUITES = ("lanes", "cost-model")  # checks of the lane models, and the timings that the cost model is fitted to
+_NO_SUITES = ("lanes", "cost-model", "convergence")  # the results of commands of their own
 
 
 def result_files(directory: Path) -> list[Path]:

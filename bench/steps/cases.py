@@ -7,9 +7,13 @@ from bench.steps.batches import Padding
 from bench.steps.networks import Network
 
 TRAINING, BOTH_PASSES, PREFILL, DECODING = "training", "both passes", "prefill", "decoding"
-OURS_LOGITS, OURS_COMPILED = "ours-logits", "ours-compiled"
+OURS_LOGITS, OURS_COMPILED, OURS_FP8 = "ours-logits", "ours-compiled", "ours-fp8"
 EAGER, COMPILED, LIGER = "eager", "compiled", "liger"
-PEERS = (EAGER, COMPILED, LIGER)
+TORCHAO_RECIPES = {"torchao-tensorwise": "tensorwise", "torchao-rowwise": "rowwise"}
+PEERS = (EAGER, COMPILED, LIGER, *TORCHAO_RECIPES)
+UNDER_COMPILE = (COMPILED, OURS_COMPILED, *TORCHAO_RECIPES)
+LIBRARIES = {LIGER: "liger_kernel", **dict.fromkeys(TORCHAO_RECIPES, "torchao")}
+"""What these contenders import. Without it they are left out."""
 
 
 @dataclass(frozen=True)

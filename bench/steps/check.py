@@ -9,12 +9,13 @@ from torch import Tensor, nn
 
 from bench import accuracy
 from bench.results import Entry
-from bench.steps.cases import EAGER, StepCase
+from bench.steps.cases import EAGER, OURS_FP8, StepCase
 from bench.steps.contenders import Step, step_of, twin
 from bench.steps.networks import DECODERS, MIXTURES, Batch, Workload
 
 # With random weights any first loss is near the logarithm of the vocabulary. The job's mean shows what was learnt.
 FIRST_LOSS_LIMIT, MEAN_LOSS_LIMIT = 0.01, 0.03
+FP8_FACTOR = torch.finfo(torch.float8_e4m3fn).eps / torch.finfo(torch.bfloat16).eps  # how much coarser it rounds
 
 
 def has_dropout(model: nn.Module) -> bool:
@@ -41,11 +42,12 @@ def gradients_of(model: nn.Module) -> list[Tensor]:
     return [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
 
 
-def against_fp32(case: StepCase, workload: Workload, step: Step) -> list[dict[str, float]]:
+def against_fp32(case: StepCase, workload: Workload, step: Step, contender: str) -> list[dict[str, float]]:
     """The errors of a step without dropout, and eager's. Raises if the step is wrong."""
     truths = _truths(case, workload)
     references = results(step_of(EAGER, case, workload, without_dropout(workload.model)), workload.batch)
-    return accuracy.check_model(results(step, workload.batch), references, truths)
+    factor = FP8_FACTOR if contender == OURS_FP8 else 2
+    return accuracy.check_model(results(step, workload.batch), references, truths, factor)
 
 
 def disagreement(case: StepCase, entry: Entry, reference: Entry) -> str | None:

@@ -13,7 +13,16 @@ from torch import Tensor, nn
 import triton_tiles as tt
 from bench.inductor import compile_model
 from bench.steps import networks
-from bench.steps.cases import COMPILED, DECODING, OURS_COMPILED, OURS_LOGITS, PREFILL, StepCase
+from bench.steps.cases import (
+    DECODING,
+    OURS_COMPILED,
+    OURS_FP8,
+    OURS_LOGITS,
+    PREFILL,
+    TORCHAO_RECIPES,
+    UNDER_COMPILE,
+    StepCase,
+)
 from bench.steps.networks import Batch, Network, Workload
 from bench.steps.plain_gpt import PlainGPT
 from bench.suite import BASELINE, OURS
@@ -93,17 +102,32 @@ def step_of(contender: str, case: StepCase, workload: Workload, model: nn.Module
     model.train(case.has_gradients)
     if contender == BASELINE:
         contender = case.contenders[0]
+    fuse_loss = case.network.is_language_model and case.has_gradients
     if contender == OURS:
-        tt.nn.convert(model, fuse_loss=case.network.is_language_model and case.has_gradients)
+        tt.nn.convert(model, fuse_loss=fuse_loss)
+    elif contender == OURS_FP8:
+        tt.nn.convert(model, fuse_loss=fuse_loss, precision="fp8")
+    elif contender in TORCHAO_RECIPES:
+        _swap_for_torchao(model, TORCHAO_RECIPES[contender])
     elif contender in (OURS_LOGITS, OURS_COMPILED):
         tt.nn.convert(model)
     loss = None
-    if contender in (COMPILED, OURS_COMPILED):
+    if contender in UNDER_COMPILE:
         length = workload.batch.inputs.shape[1] if case.padding else None
         loss = (
             _compile_by_layer(model, length) if _is_from_transformers(model) else compile_model(partial(_loss, model))
         )
     return Step(case, workload, model, case.network.autocast, loss)
+
+
+def _swap_for_torchao(model: nn.Module, recipe: str) -> None:
+    """Every linear layer but the head and the adapters. Experts are no linear layers, and stay in bf16."""
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    config = Float8LinearConfig.from_recipe_name(recipe)
+    convert_to_float8_training(
+        model, config=config, module_filter_fn=lambda _, name: "lm_head" not in name and "lora_" not in name
+    )
 
 
 def _is_from_transformers(model: nn.Module) -> bool:

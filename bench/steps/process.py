@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from bench import accuracy, inductor
 from bench.steps import batches, check, contenders, profiles
-from bench.steps.cases import COMPILED, LIGER, OURS_COMPILED, PEERS, TRAINING, StepCase
+from bench.steps.cases import LIGER, PEERS, TRAINING, UNDER_COMPILE, StepCase
 from bench.steps.contenders import Step
 from bench.steps.networks import Batch, Network, Workload
 from bench.workers import Outcome, release_gpu
@@ -86,7 +86,7 @@ class Runner:
         if case.network.quantize:
             workload = contenders.dequantized(case.network, workload, self._setup.tiny)
         try:
-            figures: Figures = {"errors": check.against_fp32(case, workload, step)}
+            figures: Figures = {"errors": check.against_fp32(case, workload, step, self._setup.contender)}
         except accuracy.WrongResultError as error:
             figures = {"wrong": str(error)}
         del workload, step
@@ -255,7 +255,7 @@ class Runner:
 
         compilers = max(FEWEST_COMPILERS, 2 * len(os.sched_getaffinity(0)) // at_once)
         precompile.MOST_PROCESSES = compilers
-        if self._setup.contender in (COMPILED, OURS_COMPILED):
+        if self._setup.contender in UNDER_COMPILE:
             inductor.limit_compilers(compilers)
             inductor.take_turns(self._setup.locks)
 

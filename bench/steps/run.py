@@ -14,7 +14,7 @@ from typing import Any
 
 from bench.results import Entry, Row
 from bench.steps import check, profiles
-from bench.steps.cases import COMPILED, EAGER, OURS_COMPILED, PEERS, StepCase
+from bench.steps.cases import EAGER, PEERS, UNDER_COMPILE, StepCase
 from bench.steps.process import Setup, serve
 from bench.suite import BASELINE, Measurement
 from bench.workers import Worker
@@ -93,7 +93,7 @@ class Wave:
         self._report(f"started {len(processes)} processes")
 
         # Jobs that share the machine do so with their like, and the longest start first.
-        processes.sort(key=lambda process: (process.contender not in (COMPILED, OURS_COMPILED), process.contender))
+        processes.sort(key=lambda process: (process.contender not in UNDER_COMPILE, process.contender))
         jobs = [process for process in processes if process.cases[0][0].padding]
         self._warm_up_all(jobs, self._settings.jobs_at_once)
         self._warm_up_all([process for process in processes if process not in jobs], self._settings.processes)
