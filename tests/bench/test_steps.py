@@ -222,7 +222,7 @@ def test_timed_batches_have_lengths_of_their_own_and_rounds_are_alike(padding, r
 
 
 def test_padding_is_masked_and_has_no_labels():
-    tokens, labels, mask = batches.batch_of([3, 5], 50, False, "cpu", torch.Generator())
+    tokens, labels, mask, _ = batches.batch_of([3, 5], 50, False, "cpu", torch.Generator())
     assert mask.tolist() == [[1, 1, 1, 0, 0], [1] * 5]
     assert torch.equal(labels, tokens.masked_fill(mask == 0, networks.IGNORED))
 
