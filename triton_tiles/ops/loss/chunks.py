@@ -1,6 +1,5 @@
 """The gradients of a function of a linear layer's logits in three products, one chunk of tokens at a time."""
 
-import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -8,7 +7,6 @@ from torch import Tensor
 
 from ...epilogues.decorator import epilogue
 from ...epilogues.ir.composition import identity, preceded_by
-from ...epilogues.ir.program import Builder, Output, Program
 from ...kernels.loss.tokens import TokenVectors
 from ...plans.loss import LOSS_CHUNKS, chunk_rows
 from ...plans.strided import CACHE_LINE_BYTES, ceil_div
@@ -91,15 +89,10 @@ def gradients_in_chunks(
 
 
 def _multiply_into(out: Tensor, a: Tensor, b: Tensor, scale: Tensor, adds: bool = False) -> None:
-    gemm.run(Call([a, b], [scale, out] if adds else [scale], _scaling(scale.dtype, out.dtype, adds)), out)
-
-
-@functools.lru_cache(16)
-def _scaling(dtype: torch.dtype, out_dtype: torch.dtype, adds: bool) -> Program:
-    """`accumulator * scale`, and if it `adds`, plus a third input."""
-    builder = Builder((dtype,) * (2 + adds))
-    scaled = builder.emit("mul", dtype, 0, 1)
-    return builder.finish([Output(builder.emit("add", dtype, scaled, 2) if adds else scaled, out_dtype)])
+    """`out = a @ b * scale`, and if it `adds`, plus what `out` holds."""
+    program = identity(scale.dtype, out.dtype)
+    program = preceded_by(preceded_by(program, "add", 1) if adds else program, "mul", 1)
+    gemm.run(Call([a, b], [scale, out] if adds else [scale], program), out)
 
 
 def _add_into(out: Tensor, addends: Sequence[Tensor]) -> None:

@@ -6,8 +6,6 @@ token's statistics are known by then, so the product's epilogue gives the logits
 
 import math
 from collections.abc import Sequence
-from functools import partial
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,10 +17,9 @@ from ...plans.loss import LOG_PROB_CHUNKS
 from ..common.arguments import accumulator_type
 from ..common.op import Call
 from ..common.pointwise import pointwise
-from ..common.replay import replay
 from . import steps
 from .chunks import gradients_in_chunks
-from .passes import head_of, number
+from .passes import number, replay_pass
 from .scores import Head, capped, class_indices, product, program_of, stored_columns
 from .spec import LossSpec
 
@@ -102,50 +99,29 @@ def _logits_gradient(
     return gradient if softcap is None else gradient * (1 - (logits * reciprocal).square())
 
 
-class _Given(NamedTuple):
-    """What both passes read. The tokens have one axis."""
-
-    x: Tensor
-    head: Head
-    inverse_temperature: Tensor
-    label: Tensor
-    counted: Tensor
-
-
-def _replay(function: Any, spec: LossSpec, temperature: float, by_token: Sequence[Any], *others: Any) -> None:
-    """`function(given, *by_token, *others)`. The tensors `by_token` start with the axes of the target."""
-    count, axes = spec.target.numel(), spec.target.ndim
-    tensors = [None if x is None else x.reshape(count, *x.shape[axes:]) for x in (spec.input, spec.target, *by_token)]
-    with_tokens, settings = range(len(tensors)), (function, len(tensors) + len(others), int(spec.ignore_index))
-    tensors += [*others, number(1 / temperature), *head_of(spec)]
-    replay(settings, partial(_with_labels, *settings), tensors, (count,), with_tokens)
-
-
-def _with_labels(function: Any, own: int, ignore_index: int, tensors: Sequence[Any]) -> list[Tensor]:
-    (x, target, *others), (inverse_temperature, *rest) = tensors[:own], tensors[own:]
-    head, dtype = Head(*rest), accumulator_type(x.dtype)
-    counted, label_weight = (x.new_empty(x.shape[:1], dtype=dtype) for _ in range(2))
+def _labels(head: Head, x: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
+    """Each token's label, and whether it counts."""
+    counted, label_weight = (x.new_empty(x.shape[:1], dtype=accumulator_type(x.dtype)) for _ in range(2))
     tokens, no_options = TokenVectors(counted=counted, label_weight=label_weight), [None] * 5
     (label,) = steps.weigh_tokens((head.classes, ignore_index), [target, *no_options, *tokens])
-    function(_Given(x, head, inverse_temperature, label, counted), *others)
-    return []
+    return label, counted
 
 
 def compute_log_probs(spec: LossSpec, temperature: float, results: LogProbResults) -> None:
     """Fill the results, which are contiguous."""
-    if spec.target.numel():
-        _replay(_forward, spec, temperature, results)
+    replay_pass(_forward, (int(spec.ignore_index),), spec, results, (), number(1 / temperature))
 
 
-def _forward(given: _Given, *results: Tensor) -> None:
-    x, head, sums = given.x, given.head, []
-    indices, whole = class_indices(given.label, head.classes), head.classes - head.classes % _GROUP
+def _forward(ignore_index: int, head: Head, x: Tensor, target: Tensor, *tensors: Tensor) -> None:
+    *results, inverse_temperature = tensors
+    (label, counted), sums = _labels(head, x, target, ignore_index), []
+    indices, whole = class_indices(label, head.classes), head.classes - head.classes % _GROUP
     for start, stop in ((0, whole), (whole, head.classes)):  # the last few classes are one narrower group
         if group := min(stop - start, _GROUP):
-            arguments = (given.label[:, None], given.inverse_temperature, head.softcap, head.reciprocal)
-            program, args = program_of(_group_sums, given.counted.dtype, indices[start:stop], *arguments, group=group)
+            arguments = (label[:, None], inverse_temperature, head.softcap, head.reciprocal)
+            program, args = program_of(_group_sums, counted.dtype, indices[start:stop], *arguments, group=group)
             sums += product(x, head, slice(start, stop), program, args)
-    steps.finish_log_probs((), [given.counted, given.inverse_temperature, *results, *sums])
+    steps.finish_log_probs((), [counted, inverse_temperature, *results, *sums])
 
 
 def compute_gradients(
@@ -156,30 +132,21 @@ def compute_gradients(
     gradients: Sequence[Tensor | None],
 ) -> None:
     """Fill those of the gradients of the input, the linear weight and the bias that are not None."""
-    if spec.target.numel():
-        dense = [x.contiguous() for x in result_gradients]  # so that their strides decide no recording
-        _replay(_backward, spec, temperature, [statistics, *dense, gradients[0]], *gradients[1:])
-        return
-    for gradient in gradients:
-        if gradient is not None:
-            gradient.zero_()
+    dense = [x.contiguous() for x in result_gradients]  # so that their strides decide no recording
+    replay_pass(_backward, (int(spec.ignore_index),), spec, [statistics, *dense], gradients, number(1 / temperature))
 
 
-def _backward(
-    given: _Given, statistics: Tensor, of_log_probs: Tensor, of_entropy: Tensor, *gradients: Tensor | None
-) -> None:
-    x, head = given.x, given.head
+def _backward(ignore_index: int, head: Head, x: Tensor, target: Tensor, *tensors: Tensor) -> None:
+    statistics, of_log_probs, of_entropy, *gradients, inverse_temperature = tensors
+    label, counted = _labels(head, x, target, ignore_index)
     peak, log_total, log_probs, entropy = (statistics[:, index : index + 1] for index in range(statistics.shape[1]))
-    arguments = (log_probs, entropy, of_log_probs[:, None], of_entropy[:, None], given.inverse_temperature)
+    arguments = (log_probs, entropy, of_log_probs[:, None], of_entropy[:, None], inverse_temperature)
     program, args = program_of(_row_terms, statistics.dtype, *arguments)
-    row_scale, *terms = pointwise.run(Call([given.counted[:, None]], args, program))
-    indices, numbers = (
-        class_indices(given.label, head.classes),
-        (given.inverse_temperature, head.softcap, head.reciprocal),
-    )
+    row_scale, *terms = pointwise.run(Call([counted[:, None]], args, program))
+    indices, numbers = class_indices(label, head.classes), (inverse_temperature, head.softcap, head.reciprocal)
 
     def write(rows: slice, padded: Tensor) -> Tensor:
-        chunk, of_rows = padded[:, : head.classes], [y[rows] for y in (given.label[:, None], peak, log_total, *terms)]
+        chunk, of_rows = padded[:, : head.classes], [y[rows] for y in (label[:, None], peak, log_total, *terms)]
         for columns in stored_columns(chunk):
             program, args = program_of(_logits_gradient, x.dtype, indices[columns], *numbers, *of_rows)
             product(x[rows], head, columns, program, args, chunk[:, columns])

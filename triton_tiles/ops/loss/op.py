@@ -6,6 +6,7 @@ backward pass calls the op again.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,50 +20,33 @@ from .spec import LOSS_SCHEMA, LossSpec
 _TENSORS = 5  # the leading fields of a `LossSpec`
 
 
-def _check(spec: LossSpec, loss_gradient: Tensor | None, needs: Sequence[bool]) -> None:
-    """The call may come from a stored model, so nothing about it is taken on trust."""
+def _loss_and_gradients(
+    spec: LossSpec, loss_gradient: Tensor | None, needs: Sequence[bool], computes: bool = True
+) -> tuple[Tensor, list[Tensor | None]]:
+    gradients = spec.new_gradients(needs, spec.gradient_type)
+    loss = spec.input.new_empty(spec.shape, dtype=spec.loss_type)
+    if computes:
+        spec.check_targets_on_cpu()
+        compute_loss(spec, loss_gradient, loss, gradients)
+    return loss, gradients
+
+
+def _kernel(*arguments: Any, computes: bool = True) -> tuple[Tensor, ...]:
+    """A stored model may call it, so nothing is taken on trust. A gradient that is not needed has no elements."""
+    spec, (loss_gradient, needs) = LossSpec(*arguments[:-2]), arguments[-2:]
     spec.check(casts=False)
     spec.check_needs(needs)
     if loss_gradient is not None and (loss_gradient.shape, loss_gradient.device) != (spec.shape, spec.input.device):
         raise ValueError(f"loss_gradient must have shape {tuple(spec.shape)} and be on {spec.input.device}")
-
-
-def _allocate(spec: LossSpec, needs: Sequence[bool]) -> tuple[Tensor, list[Tensor | None]]:
-    gradients = spec.new_gradients(needs, spec.gradient_type)
-    return spec.input.new_empty(spec.shape, dtype=spec.loss_type), gradients
-
-
-def _computed(
-    spec: LossSpec, loss_gradient: Tensor | None, needs: Sequence[bool]
-) -> tuple[Tensor, list[Tensor | None]]:
-    loss, gradients = _allocate(spec, needs)
-    spec.check_targets_on_cpu()
-    compute_loss(spec, loss_gradient, loss, gradients)
-    return loss, gradients
-
-
-def _as_results(spec: LossSpec, loss: Tensor, gradients: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
-    """A gradient that is not needed has no elements."""
+    loss, gradients = _loss_and_gradients(spec, loss_gradient, needs, computes)
     return loss, *(loss.new_empty(0, dtype=spec.gradient_type) if x is None else x for x in gradients)
-
-
-def _fake(*arguments: Any) -> tuple[Tensor, ...]:
-    spec, (loss_gradient, needs) = LossSpec(*arguments[:-2]), arguments[-2:]
-    _check(spec, loss_gradient, needs)
-    return _as_results(spec, *_allocate(spec, needs))
-
-
-def _compute(*arguments: Any) -> tuple[Tensor, ...]:
-    spec, (loss_gradient, needs) = LossSpec(*arguments[:-2]), arguments[-2:]
-    _check(spec, loss_gradient, needs)
-    return _as_results(spec, *_computed(spec, loss_gradient, needs))
 
 
 loss_and_gradients = define(
     f"linear_cross_entropy_and_gradients({LOSS_SCHEMA}, Tensor? loss_gradient, bool[] needs)"
     " -> (Tensor, Tensor, Tensor, Tensor)",
-    _compute,
-    _fake,
+    _kernel,
+    partial(_kernel, computes=False),
 )
 
 
@@ -77,7 +61,7 @@ class _LossFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         spec = LossSpec(*arguments[:-1])
-        loss, gradients = _computed(spec, None, arguments[-1])
+        loss, gradients = _loss_and_gradients(spec, None, arguments[-1])
         _save(ctx, spec, gradients)
         return loss
 

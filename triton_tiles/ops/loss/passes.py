@@ -1,9 +1,9 @@
 """The two passes of a linear cross-entropy. Each is recorded once for a range of lengths, and then replayed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -16,84 +16,75 @@ from .scores import Head, statistics_alone
 from .spec import LossSpec
 
 
-class _Tensors(NamedTuple):
-    """What the forward pass reads and writes, but for its `Head`. The tokens have one axis, and numbers are tensors."""
-
-    x: Tensor
-    target: Tensor
-    loss: Tensor
-    loss_gradient: Tensor | None
-    x_gradient: Tensor | None
-    weight_gradient: Tensor | None
-    bias_gradient: Tensor | None
-    label_smoothing: Tensor | None
-    z_loss: Tensor | None
-
-
-_WITH_TOKENS = [_Tensors._fields.index(name) for name in ("x", "target", "loss_gradient", "x_gradient")]
-_WITH_TOKENS_UNREDUCED = [*_WITH_TOKENS, _Tensors._fields.index("loss")]
-
-
-def compute_loss(
-    spec: LossSpec, loss_gradient: Tensor | None, loss: Tensor, gradients: Sequence[Tensor | None]
+def replay_pass(
+    function: Callable[..., None],
+    settings: tuple[Any, ...],
+    spec: LossSpec,
+    by_token: Sequence[Any],
+    gradients: Sequence[Tensor | None],
+    *others: Any,
 ) -> None:
-    """Fill the loss, and those of the gradients of the input, the linear weight and the bias that are not None."""
-    count, (x_gradient, weight_gradient, bias_gradient) = spec.target.numel(), gradients
+    """`function(*settings, head, input, target, *by_token, *gradients, *others)`, with the target's axes as one.
+
+    The `gradients` are those of the input, the linear weight and the bias, if any. With no tokens, they are zeroed.
+    """
+    count, axes = spec.target.numel(), spec.target.ndim
     if not count:
-        loss.fill_(math.nan if spec.reduction == "mean" else 0)
         for gradient in gradients:
             if gradient is not None:
                 gradient.zero_()
         return
-    matrix = (count, spec.input.shape[-1])
-    tensors = _Tensors(
-        spec.input.reshape(matrix),
-        spec.target.reshape(count),
-        loss.view(-1),
-        None if loss_gradient is None else loss_gradient.to(loss.dtype).expand(spec.target.shape).reshape(count),
-        None if x_gradient is None else x_gradient.view(matrix),
-        weight_gradient,
-        bias_gradient,
-        number(spec.label_smoothing),
-        number(spec.z_loss),
-    )
-    head, settings = head_of(spec), (spec.reduction, int(spec.ignore_index))
-    with_tokens = _WITH_TOKENS_UNREDUCED if spec.reduction == "none" else _WITH_TOKENS
-    replay((_forward, *settings), partial(_forward, *settings), [*tensors, *head], (count,), with_tokens)
-
-
-def head_of(spec: LossSpec) -> Head:
+    with_tokens = [spec.input, spec.target, *by_token, *gradients[:1]]
+    rows = [None if x is None else x.reshape(count, *x.shape[axes:]) for x in with_tokens]
     class_weights = None if spec.weight is None else spec.weight.to(spec.loss_type).contiguous()
     softcap = number(spec.softcap), number(spec.softcap and 1 / spec.softcap)
-    return Head(spec.linear_weight, spec.linear_bias, class_weights, *softcap)
+    tensors = [*rows, *gradients[1:], *others, spec.linear_weight, spec.linear_bias, class_weights, *softcap]
+    replay((function, *settings), partial(_with_head, function, settings), tensors, (count,), range(len(rows)))
+
+
+def _with_head(function: Callable[..., None], settings: tuple[Any, ...], tensors: Sequence[Any]) -> list[Tensor]:
+    own = len(tensors) - len(Head._fields)
+    function(*settings, Head(*tensors[own:]), *tensors[:own])
+    return []
 
 
 def number(value: float | None) -> Tensor | None:
     return as_tensor("an option", float(value)) if value else None
 
 
-def _forward(reduction: str, ignore_index: int, tensors: Sequence[Any]) -> list[Tensor]:
-    given, head = _Tensors(*tensors[: len(_Tensors._fields)]), Head(*tensors[len(_Tensors._fields) :])
-    x, gradients = given.x, (given.x_gradient, given.weight_gradient, given.bias_gradient)
-    trains = any(gradient is not None for gradient in gradients)
+def compute_loss(
+    spec: LossSpec, loss_gradient: Tensor | None, loss: Tensor, gradients: Sequence[Tensor | None]
+) -> None:
+    """Fill the loss, and those of the gradients of the input, the linear weight and the bias that are not None."""
+    if not spec.target.numel():
+        loss.fill_(math.nan if spec.reduction == "mean" else 0)
+    if loss_gradient is not None:
+        loss_gradient = loss_gradient.to(loss.dtype).expand(spec.target.shape)
+    losses, total = (loss, None) if spec.reduction == "none" else (None, loss.view(1))
+    others = total, number(spec.label_smoothing), number(spec.z_loss)
+    replay_pass(_forward, (spec.reduction, int(spec.ignore_index)), spec, [loss_gradient, losses], gradients, *others)
+
+
+def _forward(reduction: str, ignore_index: int, head: Head, x: Tensor, target: Tensor, *tensors: Any) -> None:
+    loss_gradient, losses, *gradients, total, label_smoothing, z_loss = tensors
+    loss, trains = losses if total is None else total, any(gradient is not None for gradient in gradients)
 
     def vector(is_needed: bool = True) -> Tensor | None:
-        return x.new_empty(x.shape[:1], dtype=given.loss.dtype) if is_needed else None
+        return x.new_empty(x.shape[:1], dtype=loss.dtype) if is_needed else None
 
     tokens = TokenVectors(
         counted=vector(),
         label_weight=vector(),
-        smoothing_weight=vector(given.label_smoothing is not None),
-        z_weight=vector(given.z_loss is not None),
+        smoothing_weight=vector(label_smoothing is not None),
+        z_weight=vector(z_loss is not None),
         loss_gradient=vector(trains),
     )
-    divisor = x.new_empty((1,), dtype=given.loss.dtype) if reduction == "mean" else None
-    inputs = [given.target, head.class_weights, given.loss_gradient, given.label_smoothing, given.z_loss]
+    divisor = x.new_empty((1,), dtype=loss.dtype) if reduction == "mean" else None
+    inputs = [target, head.class_weights, loss_gradient, label_smoothing, z_loss]
     (label,) = steps.weigh_tokens((head.classes, ignore_index), [*inputs, divisor, *tokens])
     tokens = tokens._replace(label=label)
     tokens = statistics_and_gradients(x, head, tokens, gradients) if trains else statistics_alone(x, head, tokens)
-    steps.sum_losses((head.classes, int(reduction != "none")), [given.loss, head.class_weights, divisor, *tokens])
-    return []
+    steps.sum_losses((head.classes, int(reduction != "none")), [loss, head.class_weights, divisor, *tokens])
 
 
 def scale_in_place(gradients: Sequence[Tensor | None], factor: Tensor) -> None:

@@ -109,13 +109,9 @@ def stored_columns(out: Tensor) -> list[slice]:
 
 
 def class_indices(label: Tensor, classes: int) -> Tensor:
-    return pointwise.run(Call([label[:1].expand(classes)], [], _indices()))[0]
-
-
-@functools.cache
-def _indices() -> Program:
     builder = Builder([torch.int32])
-    return builder.finish([Output(builder.index([-1], dtype=torch.int32), torch.int32)])
+    counting = builder.finish([Output(builder.index([-1], dtype=torch.int32), torch.int32)])
+    return pointwise.run(Call([label[:1].expand(classes)], [], counting))[0]
 
 
 def statistics_alone(x: Tensor, head: Head, tokens: TokenVectors) -> TokenVectors:
