@@ -1,7 +1,9 @@
 """CUTLASS's four iterators that carry SIMT accumulators into row-major shared memory. Pairs are (row, column)."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from math import prod
+from typing import ClassVar
 
 import numpy as np
 
@@ -13,19 +15,23 @@ from .core import LaneMap, TileCursor, call_text
 _ELEMENT_BYTES = 4
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class _SimtIterator(TileCursor):
     """Lanes form a `lanes` grid numbered by `lane_layout`, and each owns blocks of `lane_mma` accumulators."""
 
-    shape: Pair
-    fragment_elements: int
-    _pointer: np.ndarray
-    _vector_stores = False
+    lanes: Pair
+    lane_layout: MatrixLayout
+    lane_mma: Pair
+    stride: int
+    _vector_stores: ClassVar[bool] = False
 
-    def __init__(self, lanes: Sequence[int], lane_layout: MatrixLayout, lane_mma: Sequence[int], stride: int) -> None:
-        if not isinstance(lane_layout, MatrixLayout):
-            raise ValueError(f"lane_layout must be a matrix layout, such as RowMajor(), got {lane_layout!r}")
-        self.lanes, self.lane_layout, self.lane_mma = pair("lanes", lanes), lane_layout, pair("lane_mma", lane_mma)
-        self.stride = integer("stride", stride)
+    def __post_init__(self) -> None:
+        if not isinstance(self.lane_layout, MatrixLayout):
+            raise ValueError(f"lane_layout must be a matrix layout, such as RowMajor(), got {self.lane_layout!r}")
+        self.lanes, self.lane_mma = pair("lanes", self.lanes), pair("lane_mma", self.lane_mma)
+        self.stride = integer("stride", self.stride)
+        self.shape: Pair
+        self._pointer: np.ndarray
         width = self.lane_mma[1]
         self.padding = 0, 0 if self._vector_stores else 4 * width + 1
         # C++ counts its pointer in accesses, so strides and offsets round to whole ones.
@@ -71,20 +77,15 @@ class _SimtIterator(TileCursor):
         return truncate(integer("pointer_offset", elements, None), self._unit) * self._unit
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class _RowIterator(_SimtIterator):
     """Moves one accumulator row of each lane at a time; a warp's tile takes `iterations` of them."""
 
-    def __init__(
-        self,
-        *,
-        warp_shape: Sequence[int],
-        lanes: Sequence[int],
-        lane_layout: MatrixLayout,
-        lane_mma: Sequence[int],
-        stride: int,
-    ) -> None:
-        super().__init__(lanes, lane_layout, lane_mma, stride)
-        rows, columns = self.warp_shape = pair("warp_shape", warp_shape)
+    warp_shape: Pair
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        rows, columns = self.warp_shape = pair("warp_shape", self.warp_shape)
         self.iterations = divide("the warp's rows", rows, "the lane rows", self.lanes[0])
         self.fragment_elements = divide("the warp's columns", columns, "the lane columns", self.lanes[1])
         self.shape = self.lanes[0], columns
@@ -137,44 +138,31 @@ class TileIteratorSimt(_RowIterator):
         return self._at(self._register * self.lanes[1], self._register < vectors, pointer_offset)
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class TileIteratorSimtDirectConv(_RowIterator):
     """Vector stores into unpadded rows. Elements are 4 bytes, and only `store` adds `smem_base_bytes`."""
 
+    smem_base_bytes: int = 0
     _vector_stores = True
 
-    def __init__(
-        self,
-        *,
-        warp_shape: Sequence[int],
-        lanes: Sequence[int],
-        lane_layout: MatrixLayout,
-        lane_mma: Sequence[int],
-        stride: int,
-        smem_base_bytes: int = 0,
-    ) -> None:
-        super().__init__(warp_shape=warp_shape, lanes=lanes, lane_layout=lane_layout, lane_mma=lane_mma, stride=stride)
-        self._set_base(smem_base_bytes)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set_base(self.smem_base_bytes)
 
     def load_access(self, pointer_offset: int = 0) -> Access:
         """The addresses that `load` reads, without the base address."""
         return self._at(self._steps, self._stored, pointer_offset)
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class TileIteratorSimtCanonical(_RowIterator):
     """Writes the warp's tile in matrix order, one row per lane and step, masking each element by `extent`."""
 
-    def __init__(
-        self,
-        *,
-        warp_shape: Sequence[int],
-        lanes: Sequence[int],
-        lane_layout: MatrixLayout,
-        lane_mma: Sequence[int],
-        stride: int,
-        extent: Sequence[int] | None = None,
-    ) -> None:
-        super().__init__(warp_shape=warp_shape, lanes=lanes, lane_layout=lane_layout, lane_mma=lane_mma, stride=stride)
-        self.extent = None if extent is None else pair("extent", extent, 0)
+    extent: Pair | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.extent = None if self.extent is None else pair("extent", self.extent, 0)
         self._row *= self.shape[0]
         self._pointer = self._row * self.stride + self._column
 
@@ -210,38 +198,32 @@ class TileIteratorSimtCanonical(_RowIterator):
         return np.stack(np.broadcast_arrays(self._row[:, None], self._column[:, None] + self._steps), axis=-1)
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class TileIteratorSimtDirect2dConv(_SimtIterator):
     """Stores each thread's (N, H, W, C) patch of a depthwise convolution; shared memory has one row per pixel.
 
     Register i of `access()` carries fragment element `fragment_index[i]`. There is no load.
     """
 
+    thread_output: Sequence[int]
+    threadblock_output: Sequence[int]
+    threads: int
+    smem_base_bytes: int = 0
     _vector_stores = True
 
-    def __init__(
-        self,
-        *,
-        thread_output: Sequence[int],
-        threadblock_output: Sequence[int],
-        lanes: Sequence[int],
-        lane_layout: MatrixLayout,
-        lane_mma: Sequence[int],
-        threads: int,
-        stride: int,
-        smem_base_bytes: int = 0,
-    ) -> None:
-        super().__init__(lanes, lane_layout, lane_mma, stride)
-        self._set_base(smem_base_bytes)
-        images, height, width, channels = integers("thread_output", thread_output, 4)
-        _, block_height, block_width, block_channels = integers("threadblock_output", threadblock_output, 4)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set_base(self.smem_base_bytes)
+        images, height, width, channels = integers("thread_output", self.thread_output, 4)
+        _, block_height, block_width, block_channels = integers("threadblock_output", self.threadblock_output, 4)
         vector = self._unit
         vectors = divide("the thread's channels", channels, "the lane_mma columns", vector)
         self.iterations = images * height * width, vectors
         self.fragment_elements = images * height * width * channels
         self.shape = block_height * block_width, block_channels
-        limit_size("the accumulator", integer("threads", threads) * self.fragment_elements)
+        limit_size("the accumulator", integer("threads", self.threads) * self.fragment_elements)
 
-        thread = np.arange(threads)
+        thread = np.arange(self.threads)
         patch = thread // divide_at_least_once("the block's channels", block_channels, "the thread's", channels)
         down, across = np.divmod(patch, divide_at_least_once("the block's width", block_width, "the thread's", width))
         _, lane_column = self._lane_positions(thread % WARP_SIZE)

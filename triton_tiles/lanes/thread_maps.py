@@ -25,7 +25,6 @@ class ThreadMap(LaneMap):
     def __init__(
         self,
         name: str,
-        *,
         shape: Pair,
         threads: int,
         access_shape: Pair,
@@ -61,16 +60,23 @@ def _positions(shape: Pair) -> np.ndarray:
     return np.stack([contiguous, strided], axis=-1)
 
 
-def _checked(model: ThreadMap, shape: Sequence[int], threads: int, vector: int) -> tuple[str, Pair, int, int]:
-    shape, threads, vector = pair("shape", shape), integer("threads", threads), integer("elements_per_access", vector)
-    return call_text(model, shape=shape, threads=threads, elements_per_access=vector), shape, threads, vector
-
-
-class PitchLinearStripminedThreadMap(ThreadMap):
-    """Consecutive threads take consecutive vectors, wrapping to the next strided line. Coalesces by construction."""
+class _VectorThreadMap(ThreadMap):
+    """Each access is a vector along a line. A subclass gives the iterations, the delta and where a thread starts."""
 
     def __init__(self, shape: Sequence[int], threads: int, elements_per_access: int = 1) -> None:
-        name, shape, threads, vector = _checked(self, shape, threads, elements_per_access)
+        shape, threads = pair("shape", shape), integer("threads", threads)
+        vector = integer("elements_per_access", elements_per_access)
+        name = call_text(self, shape=shape, threads=threads, elements_per_access=vector)
+        super().__init__(name, shape, threads, (vector, 1), *self._walk(shape, threads, vector))
+
+    def _walk(self, shape: Pair, threads: int, vector: int) -> tuple[Pair, Pair, Start]:
+        raise NotImplementedError
+
+
+class PitchLinearStripminedThreadMap(_VectorThreadMap):
+    """Consecutive threads take consecutive vectors, wrapping to the next strided line. Coalesces by construction."""
+
+    def _walk(self, shape: Pair, threads: int, vector: int) -> tuple[Pair, Pair, Start]:
         across = divide("the contiguous extent", shape[0], "elements_per_access", vector)
         if threads >= across:
             lines = divide("threads", threads, "the vectors in a line", across)
@@ -79,49 +85,23 @@ class PitchLinearStripminedThreadMap(ThreadMap):
             iterations = divide("the vectors in a line", across, "threads", threads), shape[1]
             delta = threads * vector, 1
         self.storage_shape = shape[0], iterations[1] * delta[1]
-        super().__init__(
-            name,
-            shape=shape,
-            threads=threads,
-            access_shape=(vector, 1),
-            iterations=iterations,
-            delta=delta,
-            start=lambda thread: (thread % across * vector, thread // across),
-        )
+        return iterations, delta, lambda thread: (thread % across * vector, thread // across)
 
 
-class PitchLinearTilePolicyStripminedThreadContiguous(ThreadMap):
+class PitchLinearTilePolicyStripminedThreadContiguous(_VectorThreadMap):
     """Each thread takes its own stretch of every line. Delta is 1 even with vectors, which then overlap."""
 
-    def __init__(self, shape: Sequence[int], threads: int, elements_per_access: int = 1) -> None:
-        name, shape, threads, vector = _checked(self, shape, threads, elements_per_access)
+    def _walk(self, shape: Pair, threads: int, vector: int) -> tuple[Pair, Pair, Start]:
         each = divide("the contiguous extent", shape[0], "threads * elements_per_access", threads * vector)
-        super().__init__(
-            name,
-            shape=shape,
-            threads=threads,
-            access_shape=(vector, 1),
-            iterations=(each, shape[1]),
-            delta=(1, 1),
-            start=lambda thread: (thread * each * vector, 0),
-        )
+        return (each, shape[1]), (1, 1), lambda thread: (thread * each * vector, 0)
 
 
-class PitchLinearTilePolicyStripminedThreadStrided(ThreadMap):
+class PitchLinearTilePolicyStripminedThreadStrided(_VectorThreadMap):
     """Each thread takes whole lines. Delta is 1 even with vectors, which then overlap."""
 
-    def __init__(self, shape: Sequence[int], threads: int, elements_per_access: int = 1) -> None:
-        name, shape, threads, vector = _checked(self, shape, threads, elements_per_access)
+    def _walk(self, shape: Pair, threads: int, vector: int) -> tuple[Pair, Pair, Start]:
         lines = divide("the strided extent", shape[1], "threads", threads)
-        super().__init__(
-            name,
-            shape=shape,
-            threads=threads,
-            access_shape=(vector, 1),
-            iterations=(shape[0] // vector, lines),
-            delta=(1, 1),
-            start=lambda thread: (0, thread * lines),
-        )
+        return (shape[0] // vector, lines), (1, 1), lambda thread: (0, thread * lines)
 
 
 class PitchLinear2DThreadTileStripminedThreadMap(ThreadMap):
