@@ -22,7 +22,7 @@ _LONGEST_SETTING = 160  # some are whole tables
 _MOST_PICTURES = 12  # each takes a moment to draw, and a model's worth would swell a notebook
 
 
-class Entry(NamedTuple):
+class Row(NamedTuple):
     label: str
     lines: list[str]
     model: LaneMap | None = None
@@ -30,7 +30,7 @@ class Entry(NamedTuple):
 
 class Section(NamedTuple):
     title: str
-    entries: list[Entry]
+    rows: list[Row]
 
 
 def section(number: int, report: LaunchReport, repeats: int) -> Section:
@@ -39,17 +39,17 @@ def section(number: int, report: LaunchReport, repeats: int) -> Section:
         f"{name}={textwrap.shorten(str(value), _LONGEST_SETTING, placeholder=' …')}"
         for name, value in report.settings.items()
     )
-    entries = [
-        Entry("why", [report.why]),
-        Entry("grid", [f"{report.programs:,} × {report.warps} warps"]),
-        Entry("tiles", [_tiles(tiling) for tiling in report.tiling]),
-        Entry("resources", [f"{report.registers} registers, {spills}, {report.shared_bytes:,} bytes of shared memory"]),
-        Entry("settings", [settings] if settings else []),
-        Entry("TMA", list(report.transfers)),
+    rows = [
+        Row("why", [report.why]),
+        Row("grid", [f"{report.programs:,} × {report.warps} warps"]),
+        Row("tiles", [_tiles(tiling) for tiling in report.tiling]),
+        Row("resources", [f"{report.registers} registers, {spills}, {report.shared_bytes:,} bytes of shared memory"]),
+        Row("settings", [settings] if settings else []),
+        Row("TMA", list(report.transfers)),
         *map(_layout, report.layouts),
     ]
     title = f"{number}. {report.kernel}" + f", {repeats} times" * (repeats > 1)
-    return Section(title, [entry for entry in entries if entry.lines])
+    return Section(title, [row for row in rows if row.lines])
 
 
 def _tiles(tiling: Tiling) -> str:
@@ -57,19 +57,19 @@ def _tiles(tiling: Tiling) -> str:
     return f"{tiling.axis}: {tiling.extent:,} = {tiling.whole:,} × {tiling.tile}{residue}"
 
 
-def _layout(layout: CompiledLayout) -> Entry:
+def _layout(layout: CompiledLayout) -> Row:
     lines = [f"{times(layout.shape)} {layout.dtype}: {layout.model or layout.encoding}"]
     if layout.cutlass:
         lines.append(f"= CUTLASS's {layout.cutlass}")
-    return Entry(layout.role, lines, layout.model)
+    return Row(layout.role, lines, layout.model)
 
 
 def for_terminal(summary: str, sections: Sequence[Section]) -> RenderableType:
     panels = []
-    for title, entries in sections:
+    for title, rows in sections:
         table = Table.grid(Column(style="cyan", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
-        for entry in entries:
-            table.add_row(Text(entry.label), Text("\n".join(entry.lines)))
+        for row in rows:
+            table.add_row(Text(row.label), Text("\n".join(row.lines)))
         panels.append(Panel(table, title=Text(title, "bold"), title_align="left"))
     return Group(Text(summary), *panels)
 
@@ -84,9 +84,9 @@ def as_html(summary: str, sections: Sequence[Section]) -> str:
     """The explanation for a notebook, where each two-dimensional lane model expands into its picture."""
     cell = 'style="text-align: left; vertical-align: top"'
     parts, pictures = [f"<p>{escape(summary)}</p>"], 0
-    for title, entries in sections:
+    for title, rows in sections:
         parts.append(f'<table style="margin: 1em 0"><tr><th colspan="2" {cell}>{escape(title)}</th></tr>')
-        for label, lines, model in entries:
+        for label, lines, model in rows:
             text = "<br>".join(map(escape, lines))
             if model and len(model.tile) == 2 and pictures < _MOST_PICTURES and (png := model._repr_png_()):
                 image = (

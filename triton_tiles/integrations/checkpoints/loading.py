@@ -18,7 +18,7 @@ from ...ops.quantized.tensor import Quantized
 from ..quantizable import needing_parameters, quantizable
 from .reading import quantized_sources
 from .routes import Route, dense_weights, find_routes, quantized_weight
-from .schemes import Settings
+from .schemes import QuantSettings
 
 _BYTES = {"fp8": 1.0, "int4": 0.55, "mxfp4": 0.55}  # for each element, with its share of a scale
 _OF_ACTIVATIONS = re.compile(r"(input|output|activation|\.[qkv]|\.kv)_(scale|zero_point)$")
@@ -32,7 +32,7 @@ class Loader:
         model: Any,
         files: Sequence[str],
         conversions: Sequence[Any],
-        settings: Settings | None,
+        settings: QuantSettings | None,
         choice: Choice | None,
         exclude: Sequence[str],
     ) -> None:

@@ -12,14 +12,14 @@ from ...nn.quantized_parameter import PermutedParameter
 from ...ops.quantized.repacking import packed, unpacked
 from ...ops.quantized.tensor import Quantized
 from ...plans.strided import ceil_div
-from .schemes import WHOLE, Scheme, Settings
+from .schemes import WHOLE, QuantSettings, Scheme
 
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of a word's eight columns lies
 _ONE_IN_EACH_NIBBLE = 0x11111111
 _FORMATS = {torch.int32: "int4", torch.uint8: "mxfp4", torch.float8_e4m3fn: "fp8"}
 
 
-class Source(NamedTuple):
+class StoredWeight(NamedTuple):
     """A quantised weight of a checkpoint. `read` takes a device.
 
     A packed one has a row for each output. Plain fp8 lies as the parameter would.
@@ -46,7 +46,7 @@ class _Parts:
         raise ValueError(f"the checkpoint has no {self.stem + endings[0]}")
 
 
-def quantized_sources(tensors: Mapping[str, Tensor], settings: Settings) -> dict[str, Source]:
+def quantized_sources(tensors: Mapping[str, Tensor], settings: QuantSettings) -> dict[str, StoredWeight]:
     """By the key that each weight would have in a 16-bit checkpoint."""
     found = {}
     for key, tensor in tensors.items():
@@ -64,7 +64,7 @@ def quantized_sources(tensors: Mapping[str, Tensor], settings: Settings) -> dict
         else:
             continue
         keys = [stem + ending for ending in endings if stem + ending in tensors]
-        found[name] = Source(keys, partial(_read, reader, tensors, stem, settings), is_packed=key != name)
+        found[name] = StoredWeight(keys, partial(_read, reader, tensors, stem, settings), is_packed=key != name)
     return found
 
 
@@ -72,14 +72,14 @@ def _is_weight(key: str, tensor: Tensor) -> bool:
     return key.endswith(".weight") or key == "weight" or (tensor.is_floating_point() and "scale" not in key)
 
 
-def _read(reader: Any, tensors: Mapping[str, Tensor], stem: str, settings: Settings, device: Any) -> Quantized:
+def _read(reader: Any, tensors: Mapping[str, Tensor], stem: str, settings: QuantSettings, device: Any) -> Quantized:
     try:
         return reader(_Parts(tensors, stem, device), settings)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{stem.rstrip('.')} cannot be read as {settings.method}: {error}") from error
 
 
-def _scaled(parts: _Parts, settings: Settings) -> Quantized:
+def _scaled(parts: _Parts, settings: QuantSettings) -> Quantized:
     """compressed-tensors, and transformers' fp8. The data lies as `Quantized` takes it."""
     data, scales = parts.get("_packed", ""), parts.get("_scale_inv", "_scale")
     format = _FORMATS.get(data.dtype)
@@ -98,11 +98,11 @@ def _scaled(parts: _Parts, settings: Settings) -> Quantized:
     return _sorted_by_group(weight, parts.get("_g_idx")) if "_g_idx" in parts else weight
 
 
-def _gpt_oss(parts: _Parts, settings: Settings) -> Quantized:
+def _gpt_oss(parts: _Parts, settings: QuantSettings) -> Quantized:
     return Quantized(parts.get("_blocks"), parts.get("_scales"), "mxfp4", (1, 32))
 
 
-def _awq(parts: _Parts, settings: Settings) -> Quantized:
+def _awq(parts: _Parts, settings: QuantSettings) -> Quantized:
     """Words run along N, in AWQ's own order."""
     codes, zeros = (
         unpacked(_words(parts, ending)).unflatten(-1, (-1, 8))[..., _AWQ_NIBBLES].flatten(-2)
@@ -111,7 +111,7 @@ def _awq(parts: _Parts, settings: Settings) -> Quantized:
     return _asymmetric(packed(codes.t(), torch.int32), zeros, parts, settings, columns=codes.shape[0])
 
 
-def _gptq(parts: _Parts, settings: Settings) -> Quantized:
+def _gptq(parts: _Parts, settings: QuantSettings) -> Quantized:
     """Words run along K, as ours do. The first version of the format stores each zero point less one."""
     data, words = _words(parts, "qweight").t().contiguous(), _words(parts, "qzeros")
     if settings.zero_offset == "word":
@@ -128,7 +128,7 @@ def _words(parts: _Parts, ending: str) -> Tensor:
     return words
 
 
-def _asymmetric(data: Tensor, zeros: Tensor, parts: _Parts, settings: Settings, columns: int) -> Quantized:
+def _asymmetric(data: Tensor, zeros: Tensor, parts: _Parts, settings: QuantSettings, columns: int) -> Quantized:
     """`zeros` and the scales have a row for each group. Zero points that are all in the middle need no storing."""
     scales, shape = parts.get("scales").t().contiguous(), (data.shape[0], columns)
     zero_points = zeros.t()[: shape[0]].to(torch.int8).contiguous() - 8
@@ -136,7 +136,7 @@ def _asymmetric(data: Tensor, zeros: Tensor, parts: _Parts, settings: Settings, 
     return Quantized(data, scales, "int4", block, shape=shape, zero_points=zero_points if zero_points.any() else None)
 
 
-def _block(settings: Settings, key: str, format: str, shape: Sequence[int], scales: Tensor) -> tuple[int, ...]:
+def _block(settings: QuantSettings, key: str, format: str, shape: Sequence[int], scales: Tensor) -> tuple[int, ...]:
     """Of the config's blocks, the one that gives these scales. Names decide only between two that both do."""
     fitting: list[tuple[Scheme, tuple[int, ...]]] = []
     for scheme in settings.schemes:

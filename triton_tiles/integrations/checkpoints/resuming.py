@@ -9,7 +9,7 @@ from ...ops.quantized.repacking import coarsened
 from ...ops.quantized.tensor import Quantized
 from ...plans.strided import ceil_div
 from .reading import quantized_sources
-from .schemes import COMPRESSED_TENSORS, Scheme, Settings
+from .schemes import COMPRESSED_TENSORS, QuantSettings, Scheme
 
 _ONLY_IN_FOLDERS = ("_scale_inv", "_zero_point", "_g_idx")
 
@@ -31,7 +31,7 @@ def take_saved_weight(state: dict[str, Any], key: str, held: Quantized) -> Quant
     if not (is_fp8 or is_reblocked or any(key + x in tensors for x in _ONLY_IN_FOLDERS)):
         return None
     even = (1, ceil_div(held.shape[-1], scales.shape[-1]))  # for readers whose groups must divide a row
-    settings = Settings(COMPRESSED_TENSORS, [Scheme(held.format, held.block), Scheme(held.format, even)])
+    settings = QuantSettings(COMPRESSED_TENSORS, [Scheme(held.format, held.block), Scheme(held.format, even)])
     weight = quantized_sources(tensors, settings)[key].read(data.device)
     for each in tensors:
         state.pop(each, None)

@@ -19,7 +19,7 @@ from ...nn.quantized_parameter import PermutedParameter
 from ...ops.quantized.repacking import are_alike, concatenated, stacked
 from ...ops.quantized.storage import BLOCK_STEP
 from ...ops.quantized.tensor import Quantized
-from .reading import Source
+from .reading import StoredWeight
 
 # Quantisers that know only linear layers save each expert apart, even where the model's own checkpoints do not.
 _EACH_EXPERT = [
@@ -68,7 +68,7 @@ def find_routes(model: Any, keys: Iterable[str], conversions: Sequence[Any]) -> 
 
 
 def quantized_weight(
-    route: Route, sources: Mapping[str, Source], device: Any, shape: Sequence[int], is_transposed: bool
+    route: Route, sources: Mapping[str, StoredWeight], device: Any, shape: Sequence[int], is_transposed: bool
 ) -> Quantized | None:
     """With a row for each output. None if the parts cannot be put together as they are. `shape` is the parameter's."""
     if len(route.targets) > 1 or not all(key in sources for key in route.all_keys):

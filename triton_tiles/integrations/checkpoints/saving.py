@@ -124,7 +124,8 @@ def _checkpoint(model: Any, state: dict[str, Tensor], as_published: bool) -> Che
 
 
 def _in_best_format(model: Any, entries: list[Entry], blocks: list[tuple[int, ...]]) -> Checkpoint:
-    quantized = {*quantized_modules(model).values()}
+    modules = quantized_modules(model)
+    quantized = set(modules.values())
     layers = {name: x for name, x in model.named_modules() if isinstance(x, nn.Linear) or is_experts(x)}
     if model.config.model_type == "gpt_oss" and quantized == set(filter(is_experts, layers.values())):  # noqa: SIM102
         if checkpoint := as_gpt_oss(entries):
@@ -134,7 +135,7 @@ def _in_best_format(model: Any, entries: list[Entry], blocks: list[tuple[int, ..
     if len(blocks) == 1 and blocks[0][0] > 1 and not is_rebuilt:
         names_of = _other_names(model)
         unquantized = {each for name, x in layers.items() if x not in quantized for each in names_of(name)}
-        is_clear = all(should_convert_module(name, list(unquantized)) for name in quantized_modules(model))
+        is_clear = all(should_convert_module(name, list(unquantized)) for name in modules)
         if is_clear and (checkpoint := as_fp8(entries, blocks[0], unquantized)):
             return checkpoint
     return as_compressed_tensors(entries, others_can_read=not (is_rebuilt or _initializes_packed(model)))

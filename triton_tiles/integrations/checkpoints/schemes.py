@@ -18,7 +18,7 @@ class Scheme(NamedTuple):
     targets: Sequence[str] = ()
 
 
-class Settings(NamedTuple):
+class QuantSettings(NamedTuple):
     """`zero_offset` says whether GPTQ took its 1 from each "nibble" of the zero points, or from the whole "word".
 
     `blocks` are those that we held the weights in, if we saved them. Other readers may have needed smaller ones.
@@ -30,7 +30,7 @@ class Settings(NamedTuple):
     blocks: Sequence[Sequence[int]] = ()
 
 
-def settings_of(config: Mapping[str, Any]) -> Settings:
+def settings_of(config: Mapping[str, Any]) -> QuantSettings:
     method = "bitsandbytes" if config.get("load_in_4bit") or config.get("load_in_8bit") else config.get("quant_method")
     method = _text(method)
     if method not in _METHODS:
@@ -46,29 +46,29 @@ def settings_of(config: Mapping[str, Any]) -> Settings:
     return settings._replace(blocks=config.get(NAME, {}).get("blocks", ()))
 
 
-def _fp8(config: Mapping[str, Any]) -> Settings:
+def _fp8(config: Mapping[str, Any]) -> QuantSettings:
     for key, spellings in (("fmt", ("e4m3", "float8_e4m3fn")), ("expert_dtype", ("fp8",))):
         if config.get(key) and _text(config[key]) not in spellings:
             _refuse(f"fp8 with the {key} {config[key]!r}", f"it must be {spellings[0]!r}")
     if config.get("weight_block_size"):
-        return Settings("fp8", [Scheme("fp8", _pair(config["weight_block_size"]))])
-    return Settings("fp8", [Scheme("fp8", (1, WHOLE)), Scheme("fp8", (WHOLE, WHOLE))])
+        return QuantSettings("fp8", [Scheme("fp8", _pair(config["weight_block_size"]))])
+    return QuantSettings("fp8", [Scheme("fp8", (1, WHOLE)), Scheme("fp8", (WHOLE, WHOLE))])
 
 
-def _mxfp4(config: Mapping[str, Any]) -> Settings:
-    return Settings("mxfp4", [Scheme("mxfp4", (1, 32))])
+def _mxfp4(config: Mapping[str, Any]) -> QuantSettings:
+    return QuantSettings("mxfp4", [Scheme("mxfp4", (1, 32))])
 
 
-def _awq(config: Mapping[str, Any]) -> Settings:
+def _awq(config: Mapping[str, Any]) -> QuantSettings:
     for key in ("version", "format"):
         if _text(config.get(key) or "gemm") != "gemm":
             _refuse(f"AWQ in the {key} {config[key]!r}", "it must be 'gemm'")
     if _text(config.get("backend")) == "llm-awq":
         _refuse("AWQ with the backend 'llm-awq'", "it must be packed as AutoAWQ packs it")
-    return Settings("awq", [_four_bits("AWQ", config.get("bits", config.get("w_bit", 4)), config)])
+    return QuantSettings("awq", [_four_bits("AWQ", config.get("bits", config.get("w_bit", 4)), config)])
 
 
-def _gptq(config: Mapping[str, Any]) -> Settings:
+def _gptq(config: Mapping[str, Any]) -> QuantSettings:
     version = _text(config.get("checkpoint_format") or config.get("format") or "gptq")
     if config.get("is_marlin_format"):
         version = "marlin"
@@ -77,7 +77,7 @@ def _gptq(config: Mapping[str, Any]) -> Settings:
     overrides = [{**config, **each} for each in (config.get("dynamic") or {}).values() if isinstance(each, Mapping)]
     schemes = [_four_bits("GPTQ", each.get("bits", 4), each) for each in (config, *overrides)]
     by_gptqmodel = "gptqmodel" in _text((config.get("meta") or {}).get("quantizer"))
-    return Settings("gptq", schemes, None if version == "gptq_v2" else "word" if by_gptqmodel else "nibble")
+    return QuantSettings("gptq", schemes, None if version == "gptq_v2" else "word" if by_gptqmodel else "nibble")
 
 
 def _four_bits(method: str, bits: Any, config: Mapping[str, Any]) -> Scheme:
@@ -86,7 +86,7 @@ def _four_bits(method: str, bits: Any, config: Mapping[str, Any]) -> Scheme:
     return Scheme("int4", (1, config.get("group_size", config.get("q_group_size", 128))))
 
 
-def _compressed_tensors(config: Mapping[str, Any]) -> Settings:
+def _compressed_tensors(config: Mapping[str, Any]) -> QuantSettings:
     if (sparsity := _text((config.get("sparsity_config") or {}).get("format", "dense"))) != "dense":
         _refuse(f"compressed-tensors with the sparsity format {sparsity!r}", "it must be 'dense'")
     if (config.get("transform_config") or {}).get("config_groups"):
@@ -97,7 +97,7 @@ def _compressed_tensors(config: Mapping[str, Any]) -> Settings:
             _refuse(f"compressed-tensors with the preset scheme {name!r}", "config_groups must spell it out")
         if group.get("weights"):
             schemes.append(_scheme(group, _text(group.get("format") or config.get("format"))))
-    return Settings(COMPRESSED_TENSORS, schemes)
+    return QuantSettings(COMPRESSED_TENSORS, schemes)
 
 
 def _scheme(group: Mapping[str, Any], packing: str) -> Scheme:

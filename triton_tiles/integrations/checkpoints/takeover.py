@@ -18,7 +18,7 @@ from ..import_hook import NAME
 from ..quantizable import needing_parameters
 from .reading import quantized_sources
 from .records import record
-from .schemes import COMPRESSED_TENSORS, Settings, settings_of
+from .schemes import COMPRESSED_TENSORS, QuantSettings, settings_of
 
 _FP8 = ("transformers.integrations.finegrained_fp8.FP8Linear", "transformers.integrations.finegrained_fp8.FP8Experts")
 _ROWWISE_FP8 = "transformers.integrations.compressed_tensors.CompressedTensorsFP8Linear"
@@ -97,7 +97,7 @@ def _can_be_taken(module: nn.Module) -> bool:
     return is_whole and (type(module) is nn.Linear or type_name(type(module)) in (*_FP8, _ROWWISE_FP8, _MXFP4))
 
 
-def _settings(name: str, module: Any) -> Settings:
+def _settings(name: str, module: Any) -> QuantSettings:
     config: dict[str, Any] = {"quant_method": "fp8", "weight_block_size": getattr(module, "block_size", None)}
     if "quantization_scheme" in vars(module):
         config = {"quant_method": COMPRESSED_TENSORS, "config_groups": {name: module.quantization_scheme.model_dump()}}

@@ -52,7 +52,7 @@ class Window:
 
 
 @dataclass(frozen=True)
-class Read:
+class PixelLoad:
     """One load of `width` neighbouring pixels."""
 
     offset: int
@@ -69,7 +69,7 @@ class Strip:
 
     outputs: int
     step: int
-    reads: tuple[Read, ...]
+    reads: tuple[PixelLoad, ...]
     pixel_of: tuple[tuple[int, ...], ...]
 
 
@@ -124,7 +124,7 @@ def make_strip(axis: Axis, transposed: bool, outputs: int, vector: int, tiles: i
         inside = [offset for offset in needed if offset // vector == group]
         size = 1 << (inside[0] ^ inside[-1]).bit_length()  # the narrowest aligned load that covers them
         start = inside[0] // size * size
-        reads.append(Read(start, size, start >= certain or not certain))
+        reads.append(PixelLoad(start, size, start >= certain or not certain))
     loaded = [read.offset + index for read in reads for index in range(read.width)]
     pixel_of = tuple(tuple(-1 if offset is None else loaded.index(offset) for offset in row) for row in table)
     return Strip(outputs, step, tuple(reads), pixel_of)
