@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from rich.console import RenderableType
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..ops.copy.packing import Packed
 from ..ops.quantized.tensor import Quantized
@@ -16,7 +17,6 @@ from ..runtime.execution import Executable, observing
 from ..runtime.plan import Plan
 from . import rendering
 from .launch_report import LaunchReport, report_launch
-from .rehearsal import Rehearsal
 
 _DEFAULT_TARGET = "sm_90"
 
@@ -31,9 +31,19 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Explanatio
         raise TypeError(f"explain takes a function and then its arguments, not {type(fn).__name__}")
     on_meta = _holds_meta((args, kwargs, getattr(fn, "__self__", fn)))
     executables: list[Executable] = []
-    with observing(executables.append), Rehearsal() if on_meta else contextlib.nullcontext():
+    with observing(executables.append), _PlanningOnMeta() if on_meta else contextlib.nullcontext():
         result = fn(*args, **kwargs)
     return Explanation(result, executables)
+
+
+class _PlanningOnMeta(TorchDispatchMode):
+    """Sends our ops to their real kernels, in place of the fake ones that meta tensors get. Nothing is launched."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace != "triton_tiles":
+            return func(*args, **(kwargs or {}))
+        with self:  # an op may call others
+            return func.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **(kwargs or {}))
 
 
 def _holds_meta(value: Any) -> bool:
