@@ -56,6 +56,22 @@ def divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def next_power_of_2(x: tl.tensor) -> tl.tensor:
+    """The least one that is no less than `x`, which is a positive and normal fp32 number, infinity or NaN."""
+    power = ((x.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+    return maximum(power, x)  # NaN's bits would carry into the sign
+
+
+@triton.jit
+def reciprocal_of_power_of_2(x: tl.tensor) -> tl.tensor:
+    """Exact up to 2**126, in one instruction."""
+    if compiling_for_nvidia():
+        return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    else:
+        return 1 / x
+
+
+@triton.jit
 def sqrt(x: tl.tensor) -> tl.tensor:
     return tl.sqrt_rn(x) if x.dtype == tl.float32 else tl.sqrt(x)
 

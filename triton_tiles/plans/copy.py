@@ -49,6 +49,8 @@ def plan_copy(job: Job, config: CopyConfig | None = None) -> Plan:
         plan_empty(builder, store)
     elif job.program.group:
         launch_groups(builder, store, f"groups of {job.operands[0].shape[-1]} columns")
+    elif store.has_blocks:
+        launch_groups(builder, store, f"blocks of {store.block[0]}x{store.block[1]}")
     else:
         _launch(builder, _simplified(store), "elementwise", config)
     return builder.finish()
@@ -57,7 +59,7 @@ def plan_copy(job: Job, config: CopyConfig | None = None) -> Plan:
 def copy_candidates(job: Job) -> dict[str, CopyConfig]:
     """What the autotuner times: the chosen kernel with other warp counts and, if it takes any tile, larger tiles."""
     builder, shape = PlanBuilder(job.device, job.slots), job.operands[0].shape
-    if 0 in shape or job.program.group:
+    if 0 in shape or job.program.group or job.program.from_blocks:
         return {}
     store = make_store(builder, job.program, shape, job.operands + job.arguments, job.out, job.settings)
     chosen = choose_copy(_simplified(store))

@@ -12,9 +12,13 @@ from .strided import Strided, ceil_div, power_of_two
 
 Tiling = tuple[tuple[int, int], int]
 
+_BLOCK_TILE = 8192  # elements
+
 
 def pointwise_tiling(store: Store, sums_partials: bool = False) -> Tiling:
     """The tile and the number of warps. A tall tile leaves few partial column sums."""
+    if store.has_blocks:
+        return _block_tiling(store)
     m, n = store.shape[-2:]
     transposes = any(tensor.strides[-2] == 1 and tensor.strides[-1] > 1 for tensor in store.tensors)
     reduces_rows = m > 1 and any(result.strides[-2] == 0 for result in store.results)
@@ -30,6 +34,18 @@ def pointwise_tiling(store: Store, sums_partials: bool = False) -> Tiling:
     most_rows = elements // power_of_two(n, 1, widest)
     rows = most_rows if sums_partials else power_of_two(m, 1, most_rows)  # a product's M varies from call to call
     return (rows, power_of_two(n, 1, elements // rows)), warps
+
+
+def _block_tiling(store: Store) -> Tiling:
+    """One block, or several side by side along an axis on which a block has one element."""
+    rows, columns = store.block
+    if rows == 1:
+        rows = max(_BLOCK_TILE // 2 // columns, 1)
+    elif columns == 1:
+        columns = max(store.group, power_of_two(store.shape[-1], 1, min(_BLOCK_TILE // rows, 512)))
+    inputs = len(store.program.inputs) - sum(not all(x.strides[-2:]) for x in store.arguments)
+    per_lane = 64 if inputs == 1 else 32
+    return (rows, columns), power_of_two(rows * columns // (32 * per_lane), 4 if rows * columns > 2048 else 1, 16)
 
 
 def launch_pointwise(

@@ -8,22 +8,25 @@ from typing import Any, NamedTuple
 import torch
 
 from ..epilogues.codegen.lowering import lower, spans_row
-from ..epilogues.codegen.source import jit_function
-from ..epilogues.ir.program import Node, Output, Program
+from ..epilogues.codegen.source import Precision, jit_function
+from ..epilogues.ir.program import NO_BLOCK, Node, Output, Program
+from ..epilogues.ir.splitting import block_programs, results_from_blocks
 from ..kernels.finish_reduction import finish_reduction
-from ..language import Result, StoreStage
+from ..language import Result, StoreStage, View
+from ..language.store_stage import BlockEpilogue
 from ..runtime.plan import Int
 from ..runtime.sizes import at_longest
 from .builder import PlanBuilder
 from .column_groups.columns import as_columns, distinct_elements
 from .names import kernel_name
-from .strided import COUNTING, Strided, ceil_div, dense_strides, extent, power_of_two
+from .strided import CACHE_LINE_BYTES, COUNTING, Strided, ceil_div, dense_strides, extent, power_of_two
 
 
 class Store(NamedTuple):
     """An epilogue and its tensors, all broadcast to one shape. A reduced result has stride 0 on its reduced axes.
 
-    A tile must hold whole groups of `group` columns, of which the accumulators fill the first `filled`.
+    A tile must hold whole groups of `group` columns, of which the accumulators fill the first `filled`. A result
+    with one element for each block has the strides from one block to the next.
     """
 
     program: Program
@@ -47,6 +50,18 @@ class Store(NamedTuple):
     @property
     def has_groups(self) -> bool:
         return self.group > 1 or any(x.grouping for x in self.tensors)
+
+    @property
+    def block(self) -> tuple[int, int]:
+        return self.program.block
+
+    @property
+    def has_blocks(self) -> bool:
+        return self.block != NO_BLOCK
+
+    def is_one_block(self, tile: Sequence[int]) -> bool:
+        """Whether a tile is as long as a block, along each axis on which that has several elements."""
+        return all(size in (1, length) for size, length in zip(self.block, tile, strict=False))
 
     @property
     def options(self) -> dict[str, Any]:
@@ -101,13 +116,29 @@ def allocate_results(
         assert output.dtype is not None
         full = program.shape_of(output.value, seen)
         if not output.reduction:
-            return builder.result(full, output.dtype, dense_strides(full, order))
+            strides = result_strides(program, output, seen, order)
+            return builder.result(program.result_shape(output, seen), output.dtype, strides)
         if _partial(output.reduction) in ("amax", "amin") and any(full[axis] == 0 for axis in output.axes):
             raise ValueError(f"the epilogue takes {output.reduction} over an empty axis of shape {tuple(shape)}")
         kept = output._replace(keepdim=True).shape(full)
         return builder.result(output.shape(full), output.dtype)._replace(shape=kept, strides=dense_strides(kept))
 
     return [*outs, *map(allocate, program.outputs[len(outs) :])]
+
+
+def result_strides(
+    program: Program, output: Output, shape: Sequence[int], order: Sequence[int] | None = None
+) -> tuple[int, ...]:
+    """A transposed result's columns start at cache lines, unless it has one row for each block."""
+    sizes = [*program.result_shape(output, shape)]
+    if not output.transposed:
+        return dense_strides(sizes, order if len(sizes) == len(shape) and not output.reduction else None)
+    assert output.dtype is not None
+    rows = len(shape) + program.row_axis
+    if output.block[0] == 1:
+        step = CACHE_LINE_BYTES // output.dtype.itemsize
+        sizes[rows] = (sizes[rows] + step - 1) // step * step
+    return dense_strides(sizes, [*range(rows), *range(rows + 1, len(sizes)), rows])
 
 
 def store_into(
@@ -132,13 +163,15 @@ def _grouped_store(
     read = [as_columns(x, program.shape_of(value, shape), size, repeats[value]) for value, x in numbered]
     read.append(as_columns(Strided(COUNTING, torch.int32, (size,), (1,), 0), (*shape[:-1], size), size, 1))
     read += [as_columns(_counting(node, shape), per_group, size, 1) for node in indices]
-    written = [
-        as_columns(x, per_group, size, 1)
-        if spans_row(program, output)
-        else as_columns(x, program.shape_of(output.value, shape), size)
-        for x, output in zip(results, program.outputs, strict=True)
-    ]
-    return Store(tile_program, tuple(read), tuple(written), size, program.group)
+
+    def written(x: Strided, output: Output) -> Strided:
+        if output.block[1] > 1:
+            return x.broadcast_to((*shape[:-2], shape[-2] * size))
+        if spans_row(program, output):
+            return as_columns(x, per_group, size, 1)
+        return as_columns(x, program.shape_of(output.value, shape), size)
+
+    return Store(tile_program, tuple(read), tuple(map(written, results, program.outputs)), size, program.group)
 
 
 def _counting(node: Node, shape: Sequence[int]) -> Strided:
@@ -163,12 +196,17 @@ def by_tile(tensor: Strided, strides: Sequence[int] = (0, 0)) -> Strided:
 
 
 @contextmanager
-def store_stage(builder: PlanBuilder, store: Store, tile: tuple[int, int]) -> Iterator[StoreStage]:
+def store_stage(
+    builder: PlanBuilder, store: Store, tile: tuple[int, int], chunk_columns: int = 0
+) -> Iterator[StoreStage]:
     """The store stage of the kernel launched inside, which hands it `tile`s of the last two axes.
 
-    Its coordinates are the batch axes, the tile's row and column, and the elements' rows and columns.
+    Its coordinates are the batch axes, the tile's row and column, and the elements' rows and columns. A kernel
+    that cuts its tiles into blocks itself gives the `chunk_columns` that it hands on at once.
     """
     builder.check_epilogue(store.program)
+    if not store.is_one_block((tile[0], chunk_columns or tile[1])):
+        raise ValueError(f"the epilogue reduces blocks of {store.block}, and this kernel has tiles of {tile}")
     *batch, m, n = store.shape
     tiles = (ceil_div(m, tile[0]), ceil_div(n, tile[1]))
 
@@ -176,7 +214,7 @@ def store_stage(builder: PlanBuilder, store: Store, tile: tuple[int, int]) -> It
     unfinished: dict[tuple[Any, ...], list[tuple[Strided, Strided]]] = {}  # those that are alike share a launch
     for output, result in zip(store.program.outputs, store.results, strict=True):
         if not output.reduction:
-            results.append(Result(by_tile(result).view(spanning=(-2, -1))))
+            results.append(Result(_unreduced_view(result, output.block)))
             continue
         # Each tile leaves a partial result. A row of the workspace is laid out like the result.
         size, grouping = distinct_elements(result), result.grouping
@@ -201,11 +239,42 @@ def store_stage(builder: PlanBuilder, store: Store, tile: tuple[int, int]) -> It
     tile_extent = tuple(Int(count) if unfinished else None for count in tiles)
     rows, columns = (extent(store.shape[axis], [(tensor, axis) for tensor in store.tensors]) for axis in (-2, -1))
     arguments = tuple(by_tile(argument).view() for argument in store.arguments)
-    yield StoreStage(
-        (*[None] * len(batch), *tile_extent, rows, columns), jit_function(store.program), arguments, tuple(results)
-    )
+    epilogue, own_results, blocks = _split_epilogue(store, results)
+    yield StoreStage((*[None] * len(batch), *tile_extent, rows, columns), epilogue, arguments, own_results, blocks)
     for (reduction, elements, _), pairs in unfinished.items():
         finish_partials(builder, reduction, pairs, elements)
+
+
+def _unreduced_view(result: Strided, block: Sequence[int]) -> View:
+    """Along an axis of blocks, the tile's own coordinate steps through the result."""
+    by_block = [stride if size > 1 else 0 for stride, size in zip(result.strides[-2:], block, strict=True)]
+    by_element = [0 if size > 1 else stride for stride, size in zip(result.strides[-2:], block, strict=True)]
+    spanning = [axis - 2 * (size > 1) for axis, size in zip((-2, -1), block, strict=True)]
+    return by_tile(result._replace(strides=(*result.strides[:-2], *by_element)), by_block).view(spanning)
+
+
+def _split_epilogue(
+    store: Store, results: Sequence[Result]
+) -> tuple[Any, tuple[Result, ...], tuple[BlockEpilogue, ...]]:
+    """The function up to the reductions over blocks, its own results, and the parts that go on from there."""
+    program = store.program
+    if not store.has_blocks:
+        return jit_function(program), tuple(results), ()
+    parts, later, precision = block_programs(program), results_from_blocks(program), Precision.of(program)
+    own = [index for index in range(len(results)) if index not in later]
+    handed_on = list(dict.fromkeys(value for part in parts for value in part.inputs))
+    first = program.giving([*(program.outputs[index] for index in own), *map(Output, handed_on)])
+    blocks = [
+        BlockEpilogue(
+            jit_function(part.program, precision),
+            tuple(len(own) + handed_on.index(value) for value in part.inputs),
+            tuple(results[index] for index in part.results),
+            part.program.block,
+            store.shape[-1] % part.program.block[1] != 0,
+        )
+        for part in parts
+    ]
+    return jit_function(first, precision), tuple(results[index] for index in own), tuple(blocks)
 
 
 def _partial(reduction: str) -> str:

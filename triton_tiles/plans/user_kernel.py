@@ -37,6 +37,8 @@ def plan_user_kernel(job: Job) -> Plan:
         return builder.finish()
     holds_groups = store.group == store.filled and store.group <= user.tile[1]
     why = None if holds_groups else f"the tile does not hold groups of {store.filled} columns"
+    if store.has_blocks:  # the kernel may place its tiles anywhere
+        why = "it reduces blocks of rows"
     programs = user.programs or math.prod(batch) * ceil_div(m, user.tile[0]) * ceil_div(n, user.tile[1])
     with second_kernel(builder, store, None, why) as store, store_stage(builder, store, user.tile) as stage:
         given = {name: map_leaves(placed, value) for name, value in user.arguments} | {STAGE: stage, TILE: user.tile}

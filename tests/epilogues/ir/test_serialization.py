@@ -59,7 +59,7 @@ def test_round_trip(seed):
     ("text", "message"),
     [
         ("", "not an epilogue program"),
-        (sealed(BODY, version=3), "format version 3"),
+        (sealed(BODY, version=4), "format version 4"),
         (VERSION_1.replace("0.5", "0.6"), "checksum"),
         (sealed(BODY.replace("mul", "print")), "invalid statement: 'print"),
         (sealed(BODY.replace("0.5", "0.5+1")), "invalid statement"),

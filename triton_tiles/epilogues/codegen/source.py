@@ -2,18 +2,30 @@
 
 import functools
 import math as host_math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from triton.language.extra import libdevice
 
-from ...language import groups, indices, math, words
+from ...language import blocks, groups, indices, math, words
 from ...runtime.frontend import constant, jit_from_source
 from ..ir.primitives import PRIMITIVES, dtype_name
-from ..ir.program import GROUP_REDUCTIONS, Node, Program
+from ..ir.program import BLOCK_REDUCTIONS, GROUP_REDUCTIONS, Node, Program
 from .lowering import lower
 
 _TYPE_NAMES = {torch.bool: "int1", torch.float8_e4m3fn: "float8e4nv", torch.float8_e5m2: "float8e5"}
+_BLOCK_PARAMETERS = ["rows", "columns", "row_end", "column_end"]
+
+
+class Precision(NamedTuple):
+    """Which short forms of functions a program's results would hide."""
+
+    is_coarse: bool
+    has_fp16: bool
+
+    @classmethod
+    def of(cls, program: Program) -> "Precision":
+        return cls(program.is_coarse, any(output.dtype == torch.float16 for output in program.outputs))
 
 
 def _type(dtype: torch.dtype) -> str:
@@ -27,10 +39,10 @@ def _constant(number: float, dtype: torch.dtype) -> str:
     return f"constant({literal}, {_type(dtype)})"
 
 
-def _is_coarse_silu(node: Node, program: Program) -> bool:
+def _is_coarse_silu(node: Node, program: Program, precision: Precision) -> bool:
     if node.op != "mul" or node.dtype != torch.float32 or (gate := max(node.operands) - len(program.inputs)) < 0:
         return False
-    rounded_enough = program.is_coarse and all(output.dtype != torch.float16 for output in program.outputs)
+    rounded_enough = precision.is_coarse and not precision.has_fp16
     needs_sigmoid = sum(max(node.operands) in other.operands for other in program.nodes) > 1
     return (
         rounded_enough
@@ -39,7 +51,7 @@ def _is_coarse_silu(node: Node, program: Program) -> bool:
     )
 
 
-def _expression(node: Node, names: list[str], program: Program) -> str:
+def _expression(node: Node, names: list[str], program: Program, precision: Precision) -> str:
     operands = [names[operand] for operand in node.operands]
     if node.op == "const":
         return _constant(node.number, node.dtype)
@@ -57,24 +69,36 @@ def _expression(node: Node, names: list[str], program: Program) -> str:
         return f"words.pack({', '.join(operands)})"
     if node.op in GROUP_REDUCTIONS:
         return f'groups.all_reduce({", ".join(operands)}, {node.parameters[0]}, "{GROUP_REDUCTIONS[node.op]}")'
-    if _is_coarse_silu(node, program):
+    if node.op in BLOCK_REDUCTIONS:
+        reduced, reduction = operands[0], BLOCK_REDUCTIONS[node.op]
+        if node.parameters[1] > 1:
+            reduced = f'blocks.reduce({reduced}, columns, column_end, 1, "{reduction}")'
+        return f'blocks.reduce({reduced}, rows, row_end, 0, "{reduction}")' if node.parameters[0] > 1 else reduced
+    if node.op == "next_power_of_2":
+        return f"math.next_power_of_2({operands[0]})"
+    if _is_coarse_silu(node, program, precision):
         return f"math.coarse_silu({names[min(node.operands)]})"
     if node.op == "div" and node.dtype == torch.float32 and node.operands[1] >= len(program.inputs):
         divisor = program.nodes[node.operands[1] - len(program.inputs)]
         if divisor.op == "const" and 1e-30 < abs(divisor.number) < 1e30:  # as torch does on a GPU
             return f"{operands[0]} * {_constant(1 / divisor.number, node.dtype)}"
-    return (
-        PRIMITIVES[node.op].source.format(*operands).replace(", COARSE", ", coarse=True" if program.is_coarse else "")
-    )
+        if divisor.op == "next_power_of_2":
+            return f"{operands[0]} * math.reciprocal_of_power_of_2({operands[1]})"
+    source = PRIMITIVES[node.op].source.format(*operands)
+    return source.replace(", COARSE", ", coarse=True" if precision.is_coarse else "")
 
 
-def triton_source(program: Program) -> str:
-    """Write out a program's source. Results leave in their stored type, unless the store stage is to reduce them."""
+def triton_source(program: Program, precision: Precision | None = None) -> str:
+    """Write out a program's source. Results leave in their stored type, unless the store stage is to reduce them.
+
+    A part of a program has the `precision` of the whole.
+    """
     program = lower(program).program
+    precision = precision or Precision.of(program)
     parameters = [f"x{index}" for index in range(len(program.inputs))]
     names = parameters + [f"v{index}" for index in range(len(program.nodes))]
     lines = [f"x{index} = math.convert(x{index}, {_type(program.inputs[index])})" for index in program.used_inputs]
-    lines += [f"{names[value]} = {_expression(node, names, program)}" for value, node in program.numbered_nodes()]
+    lines += [f"{names[x]} = {_expression(node, names, program, precision)}" for x, node in program.numbered_nodes()]
     results = [
         f"math.convert({names[output.value]}, {_type(output.dtype)})"
         if output.dtype and not output.reduction and output.dtype != program.dtype_of(output.value)
@@ -82,10 +106,12 @@ def triton_source(program: Program) -> str:
         for output in program.outputs
     ]
     lines.append(f"return ({', '.join(results)},)")
+    parameters = _BLOCK_PARAMETERS * bool(program.from_blocks) + parameters
     return f"@triton.jit\ndef epilogue({', '.join(parameters)}):\n" + "".join(f"    {line}\n" for line in lines)
 
 
 @functools.lru_cache(1024)
-def jit_function(program: Program) -> Any:
-    modules = {"math": math, "groups": groups, "indices": indices, "words": words, "libdevice": libdevice}
-    return jit_from_source(triton_source(program), "epilogue", {**modules, "constant": constant})
+def jit_function(program: Program, precision: Precision | None = None) -> Any:
+    modules = {"math": math, "blocks": blocks, "groups": groups, "indices": indices, "words": words}
+    namespace = {**modules, "libdevice": libdevice, "constant": constant}
+    return jit_from_source(triton_source(program, precision), "epilogue", namespace)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from .program import Builder, Node, Output, Program
+from .program import Builder, EpilogueError, Node, Output, Program
 
 
 @functools.lru_cache(256)
@@ -73,6 +73,8 @@ def linear_combination(dtype: torch.dtype, scales_product: bool, reads_c: bool, 
 @functools.lru_cache(4096)
 def with_axis_inserted(program: Program, axis: int) -> Program:
     """For a result that gains an axis at `axis`, counted from the end, which no reduction covers."""
+    if axis >= program.row_axis and (program.from_blocks or any(output.transposed for output in program.outputs)):
+        raise EpilogueError("an epilogue with groups of rows or transposed results needs matrices, and got a vector")
 
     def moved(axes: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(old - (old <= axis) for old in axes)

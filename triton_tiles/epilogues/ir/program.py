@@ -2,6 +2,9 @@
 
 A program over groups of columns sees its tensors as (..., groups, width). Each value has a width of its own, and a
 width of 1 broadcasts. Three operations change it: "gather", "arange" and the group reductions.
+
+A block is a rectangle of the result's rows and plain columns, counted from the first of each. A reduction over blocks
+gives its result to every element of the block, and a last block may be short.
 """
 
 import functools
@@ -14,9 +17,12 @@ import torch
 from .primitives import NARROW_FLOATS, WIDE_FLOATS, computed_in
 
 MAX_GROUP = 32_768  # columns, which one program of the second kernel holds in registers
+MAX_BLOCK = 256  # rows or columns
+NO_BLOCK = (1, 1)
 
 # Each reduces runs of neighbouring elements within a group, by the store stage's reduction of that name.
 GROUP_REDUCTIONS = {"group_sum": "sum", "group_amax": "amax", "group_amin": "amin"}
+BLOCK_REDUCTIONS = {"block_sum": "sum", "block_amax": "amax", "block_amin": "amin"}
 # Reductions whose gradient goes to the elements that equal the result: to all of them, or to the first.
 SHARED_EXTREMES, FIRST_EXTREMES = ("amax", "amin"), ("max", "min")
 
@@ -29,7 +35,8 @@ class Node(NamedTuple):
     """One operation on earlier values. A "const" has no operands but a `literal`, which is a number's `repr`.
 
     The `parameters` of a "gather" index its operands, laid end to end. Those of an "index" are the axes along which it
-    counts, in row-major order. An "arange" has its width there, and a group reduction the length of its runs.
+    counts, in row-major order. An "arange" has its width there, a group reduction the length of its runs, and a
+    reduction over blocks their rows and columns.
     """
 
     op: str
@@ -53,13 +60,19 @@ class Node(NamedTuple):
 
 
 class Output(NamedTuple):
-    """A result: a value, reduced over `axes` (counted from the end) and stored as `dtype`, or as the op's default."""
+    """A result: a value, reduced over `axes` (counted from the end) and stored as `dtype`, or as the op's default.
+
+    With a `block`, the value is the same throughout each block of that shape, and the result has it once. A result
+    that is `transposed` has its axes in the same order as any other, but its rows are the contiguous one.
+    """
 
     value: int
     dtype: torch.dtype | None = None
     reduction: str | None = None
     axes: tuple[int, ...] = ()
     keepdim: bool = False
+    block: tuple[int, int] = NO_BLOCK
+    transposed: bool = False
 
     def shape(self, full: Sequence[int]) -> tuple[int, ...]:
         sizes = [(size, axis - len(full) in self.axes) for axis, size in enumerate(full)]
@@ -112,12 +125,45 @@ class Program:
         return (*shape[:-1], self.widths[value]) if self.group else tuple(shape)
 
     def result_shape(self, output: Output, shape: Sequence[int]) -> tuple[int, ...]:
-        return output.shape(self.shape_of(output.value, shape))
+        """A result with blocks of several columns has no axis for groups."""
+        full, (rows, columns) = [*self.shape_of(output.value, shape)], output.block
+        if rows > 1:
+            full[self.row_axis] = (full[self.row_axis] + rows - 1) // rows
+        if columns > 1:
+            *leading, width = self.in_columns(full)
+            return (*leading, (width + columns - 1) // columns)
+        return output.shape(full)
+
+    @property
+    def row_axis(self) -> int:
+        return -3 if self.group else -2
+
+    @functools.cached_property
+    def block(self) -> tuple[int, int]:
+        """The rows and the columns that its reductions over blocks span, where they span several."""
+        shapes = [node.parameters for node in self.nodes if node.op in BLOCK_REDUCTIONS]
+        rows, columns = map(max, zip(NO_BLOCK, *shapes, strict=True)) if shapes else NO_BLOCK
+        return rows, columns
+
+    @functools.cached_property
+    def from_blocks(self) -> frozenset[int]:
+        """The reductions over blocks, and all that is computed from them."""
+        return frozenset(self.dependents_of(x for x, node in self.numbered_nodes() if node.op in BLOCK_REDUCTIONS))
+
+    def is_uniform(self, value: int, axis: int) -> bool:
+        """Whether a value is made only of constants and of reductions along that axis of the blocks, 0 or 1."""
+        uniform: set[int] = set()
+        for number, node in self.numbered_nodes():
+            reduces = node.op in BLOCK_REDUCTIONS and node.parameters[axis] > 1
+            stays = node.op != "index" and (axis == 0 or node.op in BLOCK_REDUCTIONS or not node.parameters)
+            if reduces or (stays and uniform.issuperset(node.operands)):
+                uniform.add(number)
+        return value in uniform and value in self.from_blocks
 
     @functools.cached_property
     def reads_indices(self) -> bool:
         """Whether results depend on where an element lies, so that the program cannot run on a part of a tensor."""
-        return any(node.op == "index" for node in self.nodes)
+        return any(node.op == "index" or node.op in BLOCK_REDUCTIONS for node in self.nodes)
 
     def numbered_nodes(self) -> Iterable[tuple[int, Node]]:
         return enumerate(self.nodes, len(self.inputs))
@@ -156,7 +202,8 @@ class Program:
     @property
     def is_coarse(self) -> bool:
         """Whether every result is rounded to 16 bits or fewer, which hides a few bits lost on the way."""
-        return not self.is_bit_sensitive and all(output.dtype in NARROW_FLOATS for output in self.outputs)
+        powers = {value for value, node in self.numbered_nodes() if node.op == "next_power_of_2"}
+        return not self.is_bit_sensitive and all(x.dtype in NARROW_FLOATS or x.value in powers for x in self.outputs)
 
     @functools.lru_cache(4096)  # noqa: B019 - programs are small values
     def taking(self, inputs: tuple[int, ...]) -> "Program":

@@ -12,14 +12,27 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from .primitives import DTYPES, NARROW_FLOATS, PRIMITIVES, REDUCTIONS, WIDE_FLOATS, dtype_name
-from .program import FIRST_EXTREMES, GROUP_REDUCTIONS, MAX_GROUP, Builder, EpilogueError, Node, Output, Program
+from .program import (
+    BLOCK_REDUCTIONS,
+    FIRST_EXTREMES,
+    GROUP_REDUCTIONS,
+    MAX_BLOCK,
+    MAX_GROUP,
+    NO_BLOCK,
+    Builder,
+    EpilogueError,
+    Node,
+    Output,
+    Program,
+)
 
-VERSIONS = (1, 2)
+VERSIONS = (1, 2, 3)
 # Far above the limits on a user's function, to leave room for its first and second derivatives.
 MAX_CHARACTERS, MAX_INPUTS, MAX_NODES, MAX_OUTPUTS, MAX_RANK = 262_144, 128, 8192, 64, 16
 MAX_GATHERED = 2**20  # indices, in all of a program's gathers
 
 _SINCE_VERSION_2 = {"index", "uniform", "ordinal", *FIRST_EXTREMES}
+_SINCE_VERSION_3 = {"next_power_of_2", *BLOCK_REDUCTIONS}
 _DTYPES = {dtype_name(dtype): dtype for dtype in DTYPES}
 _HEADER = re.compile(r"epilogue v([0-9]{1,6}) ([0-9a-f]{8}); (.*)", re.DOTALL)
 
@@ -28,9 +41,11 @@ def _checksum(body: str) -> str:
     return f"{zlib.crc32(body.encode(errors='replace')):08x}"
 
 
-def _version(program: Program) -> int:
+def version_of(program: Program) -> int:
     """The oldest format that can hold the program."""
     words = {node.op for node in program.nodes} | {output.reduction for output in program.outputs}
+    if words & _SINCE_VERSION_3 or any(output.transposed for output in program.outputs):
+        return 3
     return 2 if program.group or words & _SINCE_VERSION_2 else 1
 
 
@@ -62,8 +77,12 @@ def serialize(program: Program) -> str:
         statements.append(["result", dtype_name(output.dtype) if output.dtype else "default", output.value])
         if output.reduction:
             statements[-1] += [output.reduction, "keep" if output.keepdim else "drop", *output.axes]
+        if output.block != NO_BLOCK:
+            statements[-1] += ["block", *output.block]
+        if output.transposed:
+            statements[-1].append("transposed")
     body = "; ".join(" ".join(map(str, words)) for words in statements)
-    return with_header(body, _version(program))
+    return with_header(body, version_of(program))
 
 
 def with_header(body: str, version: int) -> str:
@@ -78,7 +97,7 @@ def read_header(text: str) -> tuple[int, str]:
         raise EpilogueError(f"not an epilogue program: {text[:60]!r}")
     version, checksum, body = header.groups()
     if version not in map(str, VERSIONS):
-        raise EpilogueError(f"the epilogue program has format version {version}; this triton_tiles reads 1 and 2")
+        raise EpilogueError(f"the epilogue program has format version {version}; this triton_tiles reads 1 to 3")
     if checksum != _checksum(body):
         raise EpilogueError("the epilogue program is damaged: its checksum does not match")
     return int(version), body
@@ -122,7 +141,8 @@ def parse(text: str) -> Program:
         if not least <= count <= most:
             raise EpilogueError(f"the epilogue program has {count} {name}; it needs {least} to {most}")
     program = Program(tuple(inputs), tuple(nodes), tuple(outputs), tuple(widths[: len(inputs)]) * grouped)
-    if _version(program) > version:
+    _check_blocks(program)
+    if version_of(program) > version:
         raise EpilogueError(f"the epilogue program has statements that format version {version} does not")
     return program
 
@@ -130,6 +150,19 @@ def parse(text: str) -> Program:
 def _require(condition: bool) -> None:
     if not condition:
         raise ValueError
+
+
+def _check_blocks(program: Program) -> None:
+    shapes = [node.parameters for node in program.nodes if node.op in BLOCK_REDUCTIONS]
+    shapes += [output.block for output in program.outputs]
+    if any(size not in (1, most) for shape in shapes for size, most in zip(shape, program.block, strict=True)):
+        raise EpilogueError("the epilogue program has blocks of several heights, or of several widths")
+    for output in program.outputs:
+        if any(size > 1 and not program.is_uniform(output.value, axis) for axis, size in enumerate(output.block)):
+            raise EpilogueError("the epilogue program stores a value once for each block, though it varies within one")
+    widths = {program.widths[value] for value in program.from_blocks}
+    if program.block[1] > 1 and widths - {max(program.group, 1)}:
+        raise EpilogueError("the epilogue program has blocks of columns in a value that does not fill its group")
 
 
 def _parse_value(word: str, types: list[torch.dtype]) -> int:
@@ -147,11 +180,15 @@ def _parse_node(op: str, dtype: torch.dtype, words: list[str], types: list[torch
     operands = tuple(_parse_value(word, types) for word in words)
     given = [types[operand] for operand in operands]
     parameters = _parse_runs(listed) if op == "gather" else tuple(map(int, listed))
-    _require(bool(parameters) == (op in ("gather", "arange", "index", *GROUP_REDUCTIONS)))
+    _require(bool(parameters) == (op in ("gather", "arange", "index", *GROUP_REDUCTIONS, *BLOCK_REDUCTIONS)))
     if op == "gather":
         _require(set(given) == {dtype} and dtype not in NARROW_FLOATS)
     elif op in GROUP_REDUCTIONS:
         _require(given == [dtype] and dtype in (*WIDE_FLOATS, torch.int64) and len(parameters) == 1)
+    elif op in BLOCK_REDUCTIONS:
+        _require(given == [dtype] and dtype in (*WIDE_FLOATS, torch.int64) and is_block(parameters))
+    elif op == "next_power_of_2":
+        _require(given == [dtype] and dtype == torch.float32)
     elif op == "arange":
         _require(not given and dtype == torch.int64 and len(parameters) == 1)
     elif op == "index":
@@ -177,6 +214,11 @@ def _parse_runs(words: list[str]) -> tuple[int, ...]:
     return tuple(start + step * index for start, step, count in runs for index in range(count))
 
 
+def is_block(shape: Sequence[int]) -> bool:
+    """Whether reductions can run over blocks of this shape."""
+    return len(shape) == 2 and max(shape) > 1 and all(0 < x <= MAX_BLOCK and x & (x - 1) == 0 for x in shape)
+
+
 def _are_axes(axes: tuple[int, ...]) -> bool:
     return list(axes) == sorted(set(axes)) and all(-MAX_RANK <= axis < 0 for axis in axes)
 
@@ -195,8 +237,15 @@ def _check_widths(node: Node, widths: list[int], grouped: bool) -> None:
 def _parse_output(dtype: str, words: list[str], types: list[torch.dtype]) -> Output:
     value, *reduced = words
     output = Output(_parse_value(value, types), None if dtype == "default" else _DTYPES[dtype])
+    if reduced[-1:] == ["transposed"]:
+        output, reduced = output._replace(transposed=True), reduced[:-1]
+    if reduced[:1] == ["block"]:
+        rows, columns = map(int, reduced[1:])
+        _require(is_block((rows, columns)))
+        return output._replace(block=(rows, columns))
     if not reduced:
         return output
+    _require(not output.transposed)
     reduction, keep, *listed = reduced
     axes = tuple(map(int, listed))
     _require(reduction in (*REDUCTIONS, *FIRST_EXTREMES) and output.dtype is not None and _are_axes(axes))

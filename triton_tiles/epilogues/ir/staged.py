@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from .program import EpilogueError, Program
-from .serialization import MAX_OUTPUTS, parse, read_header, serialize, with_header
+from .serialization import MAX_OUTPUTS, parse, read_header, serialize, version_of, with_header
 
 ARGUMENTS = -1  # in place of a stage: the epilogue's arguments, without those that are None, and then the seed
 
@@ -66,7 +66,8 @@ def serialize_epilogue(epilogue: Program | Staged) -> str:
         (program, [source if source.new_axes else source[:-1] for source in sources], spans)
         for program, sources, spans in epilogue.stages
     ]
-    return with_header(_MARK + json.dumps([stages, *epilogue[1:]], default=serialize, separators=(",", ":")), 2)
+    body = _MARK + json.dumps([stages, *epilogue[1:]], default=serialize, separators=(",", ":"))
+    return with_header(body, max(2, *(version_of(stage.program) for stage in epilogue.stages)))
 
 
 @functools.lru_cache(1024)

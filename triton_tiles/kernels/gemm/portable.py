@@ -38,4 +38,5 @@ def portable_gemm(
         sums = parts.mma(a_tiles.load(), [tiles.load() for tiles in b_tiles], sums, precision)
 
     rows, columns = work.row + tl.arange(0, tile[0])[:, None], work.column + tl.arange(0, tile[1])[None, :]
-    store_tile(clipped(stage, work), work.batch + (work.tile_row, work.tile_column, rows, columns), sums)
+    place = (work.row // tile[0], work.column // tile[1])  # a grouped product's work tiles count from their group
+    store_tile(clipped(stage, work), work.batch + place + (rows, columns), sums)

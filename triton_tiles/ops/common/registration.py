@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...plans.strided import dense_strides
+from ...plans.store import result_strides
 from . import checks, launch_cache, torch_private
 from .autograd import run_with_autograd
 from .op import Call, FusedOp, needs_autograd, unchecked, with_rank
@@ -68,6 +68,7 @@ def checked(op: FusedOp, *serialized: Any) -> Call:
         checks.check_argument(f"args[{index}]", argument, expected, call.operands[0].device)
     axes = [axis for output in program.outputs for axis in output.axes]
     axes += [axis for node in program.nodes if node.op == "index" for axis in node.parameters]
+    axes += [program.row_axis] if program.from_blocks or any(x.transposed for x in program.outputs) else []
     if min(axes, default=0) < -len(shape) or any(output.dtype is None for output in program.outputs):
         raise ValueError(f"the program's results do not fit a result of shape {shape}")
     if program.group and set(program.input_widths[: call.accumulators]) != {shape[-1]}:
@@ -102,7 +103,7 @@ def _fake(op: FusedOp, *serialized: Any) -> list[Tensor]:
     results = []
     for output in call.program.outputs:
         shape = call.program.result_shape(output, op.shape(call))
-        strides = dense_strides(shape, None if output.reduction else op.order(call))
+        strides = result_strides(call.program, output, op.shape(call), op.order(call))
         results.append(call.operands[0].new_empty_strided(shape, strides, dtype=output.dtype))
     return results
 

@@ -5,6 +5,7 @@ import math
 from ...epilogues.ir.program import Output, Program
 from ...kernels.pointwise import pointwise_down_rows
 from ...runtime.plan import Int
+from ..blocks import fits_one_kernel, split_stores
 from ..builder import PlanBuilder
 from ..names import kernel_name
 from ..pointwise import launch_pointwise, pointwise_tiling
@@ -18,6 +19,13 @@ _WARPS_PER_MULTIPROCESSOR = 32  # enough loads in flight, and few enough program
 
 def launch_groups(builder: PlanBuilder, store: Store, why: str) -> None:
     """Run a store stage that has all its inputs among its arguments."""
+    if not fits_one_kernel(store):
+        for part in split_stores(builder, store):
+            launch_groups(builder, part, f"{why}, and blocks of {store.block[0]}x{store.block[1]} in a kernel apart")
+        return
+    if store.has_blocks:  # whose rows are those of one matrix
+        launch_pointwise(builder, store, why)
+        return
     store = _with_rows_merged(store)
     if not any(output.reduction and not x.strides[-2] for output, x in zip(store.program.outputs, store.results)):  # noqa: B905
         launch_pointwise(builder, store, why)

@@ -9,6 +9,7 @@ import torch
 from ...epilogues.ir.composition import adding_first, identity
 from ...epilogues.ir.program import Program
 from ...runtime.plan import Plan
+from ..blocks import fits_one_kernel
 from ..builder import PlanBuilder
 from ..job import Job
 from ..routing import launch_sum_rows
@@ -97,6 +98,10 @@ def _why_not_in_a_tile(spec: GemmSpec, store: Store) -> str | None:
     widest = 1 if axis == N else widest_group(store.accumulators, promotes(spec))
     if store.group != store.filled or store.group > widest:
         return f"its groups have {store.filled} columns, and a tile takes powers of two up to {widest}"
+    if not fits_one_kernel(store):
+        return f"no tile holds both its groups of {store.filled} columns and its blocks"
+    if spec.groups and axis in (M, N) and spec.groups.multiple_of % store.block[axis]:
+        return "its blocks may straddle two groups"
     outputs = zip(store.program.outputs, store.results, strict=True)
     if axis in (M, N) and any(output.reduction and not result.strides[axis - 2] for output, result in outputs):
         return "it reduces along the ragged axis"

@@ -107,11 +107,13 @@ class Groups(NamedTuple):
 
     Rows or columns past the last offset get accumulators of zero. With `skips_rest` they are not written at all.
     Where the offsets cut the K of quantised operands, each must be a multiple of their blocks' width.
+    Every offset is known to be a multiple of `multiple_of`.
     """
 
     offsets: Any
     biases: Sequence[Any] = ()
     skips_rest: bool = False
+    multiple_of: int = 1
 
 
 class GemmSpec(NamedTuple):
@@ -161,6 +163,7 @@ class GemmSpec(NamedTuple):
         skips_rest = bool(self.groups and self.groups.skips_rest)
         settings = [-VERSION, int(self.fast_accum), int(skips_rest), len(self.terms), len(self.terms[0].bs)]
         settings += [field for a, bs in self.terms for x in (a, *bs) for field in _encode_operand(x)]
+        settings += [self.groups.multiple_of] if self.groups and self.groups.multiple_of > 1 else []
         tensors += [self.groups.offsets, *self.groups.biases] if self.groups else []
         return tensors, tuple(settings)
 
@@ -183,10 +186,11 @@ class GemmSpec(NamedTuple):
                 terms.append(Term(left, tuple([_decode_operand(given, fields) for _ in range(weights)])))
         except (StopIteration, TypeError):
             terms = []
-        if not terms or version != -VERSION or list(fields):
+        rest, multiple = tuple(given), list(fields)
+        if not terms or version != -VERSION or len(multiple) > bool(rest) or min(multiple, default=2) < 2:
             raise ValueError(f"the settings {tuple(settings)} do not describe a product of these operands")
-        rest = tuple(given)
-        return cls(tuple(terms), Groups(rest[0], rest[1:], bool(skips_rest)) if rest else None, bool(fast_accum))
+        groups = Groups(rest[0], rest[1:], bool(skips_rest), *multiple) if rest else None
+        return cls(tuple(terms), groups, bool(fast_accum))
 
 
 def _encode_operand(x: Operand | None) -> list[int]:

@@ -21,7 +21,7 @@ from ...builder import PlanBuilder
 from ...names import kernel_name
 from ...store import store_stage
 from ...strided import VECTOR_BYTES, Strided, ceil_div, extent
-from ..problem import Problem, Scheduling, is_interleaved, split_k
+from ..problem import Problem, Scheduling, is_interleaved, second_kernel, split_k
 from ..quantized import quantized_matrix
 from ..ragged import gathered, launch_table, most_tiles, with_biases
 from ..spec import Operand
@@ -33,7 +33,11 @@ def launch_portable(builder: PlanBuilder, problem: Problem, config: PortableConf
     make_scheduler, partition, programs, splits = _plan_scheduler(builder, problem, config)
     (a_tiles, a), (b_tiles, bs) = _loaders(problem, splits)
     near_a, near_bs = _within_group(problem.a, stored.a), [_within_group(b, stored.bs[0]) for b in problem.bs]
-    with split_k(builder, problem, splits) as store:
+    why_later = None if splits > 1 or problem.store.is_one_block(tile) else "a tile is not one of its blocks"
+    with (
+        split_k(builder, problem, splits) as store,
+        second_kernel(builder, store, problem.ragged_axis, why_later) as store,
+    ):
         store = with_biases(store, problem, partition)
         with store_stage(builder, store, tile[:2]) as stage:
             arguments = (

@@ -173,7 +173,8 @@ def _with_a_tail(device: Device, problem: Problem, config: HopperConfig) -> Iter
     """
     m, tiles, programs = problem.mnk[0], config.tiles(problem), device.multiprocessors
     start = tiles // programs * programs // (tiles // ceil_div(m, config.rows)) * config.rows
-    if 0 < start < m and not problem.batch and not any(output.reduction for output in problem.store.program.outputs):
+    reduces = problem.store.has_blocks or any(output.reduction for output in problem.store.program.outputs)
+    if 0 < start < m and not problem.batch and not reduces:
         yield from (config._replace(tail=(start, tail)) for tail in _whole_k(problem)[-2:])
 
 

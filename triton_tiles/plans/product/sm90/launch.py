@@ -55,6 +55,7 @@ def _launch_tiles(builder: PlanBuilder, problem: Problem, config: HopperConfig, 
     scheduling = plan_scheduler(builder, problem, config)
     with split_k(builder, problem, scheduling.splits) as store:
         why_later = "a swapped tile has its groups across warps" if config.swapped and store.has_groups else None
+        why_later = "it reduces blocks" if store.has_blocks else why_later
         with second_kernel(builder, store, problem.ragged_axis, why_later) as store:
             store = with_biases(store, problem, scheduling.partition)
             # TMA cuts a block off only along an axis that is not the contiguous one, so it stores only whole columns.
