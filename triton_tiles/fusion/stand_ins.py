@@ -4,29 +4,15 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
+from ..epilogues.tracing import python_numbers
+from ..epilogues.tracing.python_numbers import COMPARISONS, UNARY
 from .graph import Untraceable
 from .reasons import MOVE_IT, explained
 
 refusals: ContextVar[list[Untraceable]] = ContextVar("refusals")  # of this trace, as its `forward` may catch them
 
-ARITHMETIC = (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "matmul",
-    "lshift",
-    "rshift",
-    "and",
-    "or",
-    "xor",
-)
-COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-CONVERSIONS = ("bool", "int", "float", "index", "round", "ceil", "floor", "trunc", "hash", "str", "repr", "format")
-UNARY = ("neg", "pos", "abs", "invert")
+ARITHMETIC = (*python_numbers.ARITHMETIC, "matmul")
+CONVERSIONS = ("bool", "int", "float", "index", *python_numbers.ROUNDINGS, "hash", "str", "repr", "format")
 CONTAINER_METHODS = ("len", "iter", "reversed", "contains", "getitem", "setitem", "delitem")
 
 

@@ -122,6 +122,7 @@ def test_the_default_type_is_followed():
         ("get", lambda acc, flag: acc * OF_CONTEXT.get()),
         ("OF_THREAD", lambda acc, flag: acc * getattr(OF_THREAD, "scale", 1.0)),
         ("globals", lambda acc, flag: acc * globals()["SCALE"]),
+        ("round", lambda acc, flag: acc * round(flag, 2)),
         ("is", lambda acc, flag: acc if flag is True else -acc),
     ],
 )

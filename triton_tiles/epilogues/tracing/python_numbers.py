@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable
+from functools import partialmethod
 from typing import Any, NoReturn
 
 import torch
@@ -9,9 +10,12 @@ from torch import Tensor
 
 from .refusal import Refusal
 
-_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift")
+# Python's operators, by their names in `operator`.
 _BITWISE = ("and", "or", "xor")
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", *_BITWISE)
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+UNARY = ("neg", "pos", "abs", "invert")
+ROUNDINGS = ("round", "ceil", "floor", "trunc")
 
 
 class NeedsDouble(BaseException):
@@ -78,40 +82,14 @@ class NumberStandIn:
         operand = self._tensor.long() if self._tensor.dtype == torch.bool else self._tensor
         return NumberStandIn(function(operand), self._accumulator_type)
 
-    def _whole(self, function: Callable[[Tensor], Tensor]) -> "NumberStandIn":
+    def _whole(self, function: Callable[[Tensor], Tensor], digits: int | None = None) -> "NumberStandIn":
+        if digits is not None:
+            raise Refusal("cannot use `round` with digits on a number in `args`; round it outside")
         dtype = torch.float64 if self._tensor.is_floating_point() else torch.int64
         return NumberStandIn(function(self._exact(dtype)).long(), self._accumulator_type)
 
-    def __neg__(self) -> "NumberStandIn":
-        return self._apply(operator.neg)
-
-    def __pos__(self) -> "NumberStandIn":
-        return self._apply(operator.pos)
-
-    def __abs__(self) -> "NumberStandIn":
-        return self._apply(operator.abs)
-
-    def __invert__(self) -> "NumberStandIn":
-        return self._apply(operator.invert)
-
-    def __floor__(self) -> "NumberStandIn":
-        return self._whole(torch.floor)
-
-    def __ceil__(self) -> "NumberStandIn":
-        return self._whole(torch.ceil)
-
-    def __trunc__(self) -> "NumberStandIn":
-        return self._whole(torch.trunc)
-
-    def __round__(self) -> "NumberStandIn":
-        return self._whole(torch.round)
-
     def __repr__(self) -> str:
         return f"<{self.__class__.__name__} argument>"
-
-
-def _operator(name: str, reflected: bool) -> Callable[[NumberStandIn, Any], Any]:
-    return lambda self, other: self._combine(name, other, reflected)
 
 
 def _refusing(name: str) -> Callable[..., NoReturn]:
@@ -121,9 +99,13 @@ def _refusing(name: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-for _name in (*_ARITHMETIC, *_BITWISE, *_COMPARISONS):
-    setattr(NumberStandIn, f"__{_name}__", _operator(_name, reflected=False))
-for _name in (*_ARITHMETIC, *_BITWISE):
-    setattr(NumberStandIn, f"__r{_name}__", _operator(_name, reflected=True))
+for _name in (*ARITHMETIC, *COMPARISONS):
+    setattr(NumberStandIn, f"__{_name}__", partialmethod(NumberStandIn._combine, _name, reflected=False))
+for _name in ARITHMETIC:
+    setattr(NumberStandIn, f"__r{_name}__", partialmethod(NumberStandIn._combine, _name, reflected=True))
+for _name in UNARY:
+    setattr(NumberStandIn, f"__{_name}__", partialmethod(NumberStandIn._apply, getattr(operator, _name)))
+for _name in ROUNDINGS:
+    setattr(NumberStandIn, f"__{_name}__", partialmethod(NumberStandIn._whole, getattr(torch, _name)))
 for _name in ("__bool__", "__float__", "__int__", "__index__", "__hash__", "__str__"):
     setattr(NumberStandIn, _name, _refusing(_name))
