@@ -12,48 +12,30 @@ from .stored.folders import offer_quantized_folders
 from .stored.modules import offer_moved_modules
 
 if TYPE_CHECKING:
-    from . import epilogues, lanes, language, layouts, nn
-    from .epilogues.decorator import epilogue
-    from .epilogues.ir.program import EpilogueError
-    from .inspection import explain
-    from .ops.copy.api import copy
-    from .ops.copy.packing import Packed, pack, unpack
-    from .ops.depthwise.api import depthwise_conv1d, depthwise_conv2d
-    from .ops.launch.api import launch
-    from .ops.loss.api import linear_cross_entropy
-    from .ops.loss.log_probs import linear_log_probs
-    from .ops.product.addmm import addmm
-    from .ops.product.api import grouped_mm, linear, matmul
-    from .ops.quantized.rounding import quantize
-    from .ops.quantized.tensor import Quantized
-    from .tuning.tuner import autotune
-
-__all__ = [
-    "EpilogueError",
-    "Packed",
-    "Quantized",
-    "addmm",
-    "autotune",
-    "copy",
-    "depthwise_conv1d",
-    "depthwise_conv2d",
-    "epilogue",
-    "epilogues",
-    "explain",
-    "grouped_mm",
-    "lanes",
-    "language",
-    "launch",
-    "layouts",
-    "linear",
-    "linear_cross_entropy",
-    "linear_log_probs",
-    "matmul",
-    "nn",
-    "pack",
-    "quantize",
-    "unpack",
-]
+    from . import epilogues as epilogues
+    from . import lanes as lanes
+    from . import language as language
+    from . import layouts as layouts
+    from . import nn as nn
+    from .epilogues.decorator import epilogue as epilogue
+    from .epilogues.ir.program import EpilogueError as EpilogueError
+    from .inspection import explain as explain
+    from .ops.copy.api import copy as copy
+    from .ops.copy.packing import Packed as Packed
+    from .ops.copy.packing import pack as pack
+    from .ops.copy.packing import unpack as unpack
+    from .ops.depthwise.api import depthwise_conv1d as depthwise_conv1d
+    from .ops.depthwise.api import depthwise_conv2d as depthwise_conv2d
+    from .ops.launch.api import launch as launch
+    from .ops.loss.api import linear_cross_entropy as linear_cross_entropy
+    from .ops.loss.log_probs import linear_log_probs as linear_log_probs
+    from .ops.product.addmm import addmm as addmm
+    from .ops.product.api import grouped_mm as grouped_mm
+    from .ops.product.api import linear as linear
+    from .ops.product.api import matmul as matmul
+    from .ops.quantized.rounding import quantize as quantize
+    from .ops.quantized.tensor import Quantized as Quantized
+    from .tuning.tuner import autotune as autotune
 
 _HOMES = {
     "EpilogueError": "epilogues.ir.program",
@@ -76,6 +58,7 @@ _HOMES = {
     "quantize": "ops.quantized.rounding",
     "unpack": "ops.copy.packing",
 }
+__all__ = ["epilogues", "lanes", "language", "layouts", "nn", *_HOMES]
 
 
 def _experts_forward(*args: Any, **kwargs: Any) -> Any:
