@@ -31,7 +31,6 @@ def calls(monkeypatch):
 
     found, functional = [], mock.Mock(scaled_dot_product_attention=sdpa)
     monkeypatch.setattr(sdpa_attention, "torch", mock.Mock(wraps=torch, nn=mock.Mock(functional=functional)))
-    monkeypatch.setattr(attention, "_DEVICE", DEVICE)
     monkeypatch.setattr(attention, "ROUND_LENGTH", 4)
     monkeypatch.setattr(precompile, "can_rehearse", lambda model: False)
     return found

@@ -17,7 +17,6 @@ from torch.backends import cuda
 ROUND_LENGTH = 128  # jobs of one length use a multiple of it. Other lengths are odd.
 LONG_LENGTH = 4096  # from it on, cuDNN's kernels win back their planning
 _MASK_ALIGNMENT = 16  # of rows, or SDPA pads a copy
-_DEVICE = "cuda"
 _SDPA = "transformers.integrations.sdpa_attention"
 
 _switching = threading.RLock()  # torch's switch is the whole process's
@@ -42,7 +41,7 @@ def _lengths_vary(module: Any, key: Tensor) -> bool:
     A length keeps its answer, because checkpointing must recompute with the same kernel.
     """
     length = key.shape[-2]
-    if key.device.type != _DEVICE or length >= LONG_LENGTH:
+    if length >= LONG_LENGTH:
         return False
     choices, training = _choices.setdefault(module, {}), module.training
     if length % ROUND_LENGTH:
