@@ -9,11 +9,15 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 
 HAS_GPU = torch.cuda.is_available()
 HAS_HOPPER = HAS_GPU and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
 DEVICE = "cuda" if HAS_GPU else "cpu"
+BOTH_KERNELS = pytest.mark.parametrize(
+    ("dtype", "kernel"), [(torch.bfloat16, "hopper_gemm"), (torch.float64, "portable_gemm")]
+)
 
 
 def assert_accurate(ours, exact, torchs=None, *, roundings=1):

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 import triton_tiles as tt
 from tests.support import (
+    BOTH_KERNELS,
     DEVICE,
     HAS_GPU,
     as_tuple,
@@ -24,7 +25,6 @@ from tests.support import (
 from triton_tiles.runtime.compiler import Variant
 
 BRAIN = torch.bfloat16
-BOTH_KERNELS = pytest.mark.parametrize(("dtype", "kernel"), [(BRAIN, "hopper_gemm"), (torch.float64, "portable_gemm")])
 REDUCTIONS = (torch.sum, torch.mean, torch.amax, torch.amin, torch.logsumexp)
 
 

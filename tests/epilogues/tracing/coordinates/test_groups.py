@@ -9,6 +9,7 @@ import triton
 
 import triton_tiles as tt
 from tests.support import (
+    BOTH_KERNELS,
     DEVICE,
     HAS_GPU,
     as_tuple,
@@ -25,7 +26,6 @@ from tests.support import (
 from triton_tiles.runtime.compiler import Variant, resources
 
 BRAIN = torch.bfloat16
-BOTH_KERNELS = pytest.mark.parametrize(("dtype", "kernel"), [(BRAIN, "hopper_gemm"), (torch.float64, "portable_gemm")])
 
 
 def in_heads(size, function):
