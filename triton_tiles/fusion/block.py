@@ -27,7 +27,7 @@ MOST_TRACES = 32  # for one block. Past that, something that it reads keeps chan
 _tracing = threading.RLock()
 
 
-class Outcome(NamedTuple):
+class CallOutcome(NamedTuple):
     """What came of a block's call: a fused function, or the `reason` why there is none."""
 
     schedule: Callable[..., Any] | None = None
@@ -36,14 +36,14 @@ class Outcome(NamedTuple):
     reason: str | None = None
 
 
-_NO_ROWS = Outcome(reason="its first argument is not a tensor with rows")
-_KEEPS_CHANGING = Outcome(reason="something that its forward reads keeps changing")
+_NO_ROWS = CallOutcome(reason="its first argument is not a tensor with rows")
+_KEEPS_CHANGING = CallOutcome(reason="something that its forward reads keeps changing")
 
 
 class _Trace(NamedTuple):
     """An outcome, and the calls that it is for."""
 
-    outcome: Outcome
+    outcome: CallOutcome
     find_sizes: Callable[[Shapes], Sequence[int] | None]
     guards: Guards
     objects: Sequence[Any]
@@ -61,7 +61,7 @@ class Traces:
         # Guards hold the block's `__dict__`, which holds this. Without the callback only a collection would free them.
         self.owner = weakref.ref(block, lambda _: traces.clear())
         self._by_signature = traces
-        self.latest: Outcome | None = None
+        self.latest: CallOutcome | None = None
         self.count = 0
 
     def __reduce__(self) -> Any:
@@ -113,7 +113,7 @@ def _traced(call: BlockCall) -> _Trace:
         try:
             outcome, objects = _fused(tracer)
         except Untraceable as refusal:
-            outcome, may_retry = Outcome(reason=str(refusal)), isinstance(refusal, Misfit)
+            outcome, may_retry = CallOutcome(reason=str(refusal)), isinstance(refusal, Misfit)
             traceback.clear_frames(refusal.__traceback__)
         find_sizes = size_finder(tracer.arguments.shapes, tuple(tracer.sizes.comparisons))
         trace = _Trace(outcome, find_sizes, Guards(tracer.watcher.conditions), objects, tracer.arguments.reads())
@@ -126,7 +126,7 @@ def _traced(call: BlockCall) -> _Trace:
     return refused[0]
 
 
-def _fused(tracer: Tracer) -> tuple[Outcome, list[Any]]:
+def _fused(tracer: Tracer) -> tuple[CallOutcome, list[Any]]:
     """With the objects that its function takes. Raises `Untraceable`."""
     tracer.run()
     function, branches, unfused, weights = fuse(tracer.tape)
@@ -139,7 +139,7 @@ def _fused(tracer: Tracer) -> tuple[Outcome, list[Any]]:
     layers += [x for x in children if id(x._parameters.get("weight")) in multiplied]
     note_call(*(part for layer in layers for part in layer.modules()))
     objects = [x for key, x in inputs.items() if steps[key.place].call.function is Marker.OBJECT]
-    return Outcome(function, branches, tuple(dict.fromkeys(names))), objects
+    return CallOutcome(function, branches, tuple(dict.fromkeys(names))), objects
 
 
 class Block(Mixin):

@@ -54,7 +54,7 @@ class Executable:
         """The list that has this step alone."""
         plan = self.plan
         contents, results = plan.results + plan.workspaces, range(plan.inputs, plan.inputs + len(plan.results))
-        step = Step(self, tuple(map(Place, range(plan.inputs + len(contents)))))
+        step = PlacedExecutable(self, tuple(map(Place, range(plan.inputs + len(contents)))))
         return LaunchList(self.device, plan.inputs, contents, [step], results)
 
     def __call__(self, inputs: Sequence[Any]) -> list[Tensor]:
@@ -62,7 +62,7 @@ class Executable:
         return self.launches.run([*inputs])
 
 
-class Step(NamedTuple):
+class PlacedExecutable(NamedTuple):
     """An executable, with the place of each of its plan's slots."""
 
     executable: Executable
@@ -98,7 +98,7 @@ class LaunchList:
         device: torch.device,
         inputs: int,
         contents: Sequence[Buffer | Alias],
-        steps: Sequence[Step],
+        steps: Sequence[PlacedExecutable],
         results: Sequence[int],
         constants: Sequence[Any] = (),
     ) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 
 from ...plans.strided import VECTOR_BYTES, Strided, dense_strides, view_strides
-from ...runtime.execution import Executable, LaunchList, Step
+from ...runtime.execution import Executable, LaunchList, PlacedExecutable
 from ...runtime.instructions import Alias, Place
 from ...runtime.plan import Buffer
 from ...runtime.sizes import gcd
@@ -31,7 +31,7 @@ class LaunchListBuilder:
 
     def __init__(self, device: torch.device, inputs: int) -> None:
         self._device, self._inputs = device, inputs
-        self._steps: list[Step] = []
+        self._steps: list[PlacedExecutable] = []
         self._contents: list[Buffer | Alias] = []
         self._given: dict[int, Buffer] = {}
 
@@ -47,7 +47,7 @@ class LaunchListBuilder:
         results = [*map(self.allocate, executable.plan.results)]
         places = [x.place if type(x) is Described else _refuse() for x in (*inputs, *results)]
         places += [Place(self._new_slot(buffer)) for buffer in executable.plan.workspaces]
-        self._steps.append(Step(executable, places))
+        self._steps.append(PlacedExecutable(executable, places))
         return results
 
     def finish(self, results: Sequence[Any]) -> LaunchList:
