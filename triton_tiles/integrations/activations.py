@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from ..epilogues import geglu, gelu_tanh, swiglu
 from ..epilogues.decorator import Epilogue, epilogue
-from ..nn.children import is_watched
 from ..nn.subclasses import is_as_shipped, type_name
+from ..ops.common.torch_private import is_watched
 
 
 @epilogue

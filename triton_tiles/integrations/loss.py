@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from ..nn.called import note_call
-from ..nn.children import has_own_forward, is_watched
+from ..nn.class_change import change_class
 from ..nn.layers import Linear
 from ..nn.subclasses import Mixin, subclass_of
 from ..ops.common.arguments import OPERAND_TYPES
-from ..ops.common.torch_private import PLAIN_TYPES
+from ..ops.common.torch_private import PLAIN_TYPES, is_watched
 from .deferred_logits import DeferredLogits
 from .deferring_forward import DeferringForward
 from .heads import is_users, name_of_head
@@ -59,9 +59,9 @@ def fuse_loss(module: Any, excluded: Collection[nn.Module] = ()) -> str | None:
             return None
         if module in excluded or head in excluded:
             return None
-        if has_own_forward(module):
+        if "forward" in vars(module):
             return "skipped, as its forward has been replaced"
-        module.__class__ = subclass_of(FusedOwnLoss if name else FusedLoss, type(module))
+        change_class(module, subclass_of(FusedOwnLoss if name else FusedLoss, type(module)))
         if name:
             module._head_name = name
     _, obstacle = _head_layers(module)

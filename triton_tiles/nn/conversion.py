@@ -114,11 +114,9 @@ def _quantize(model: nn.Module, choice: Choice, left: Collection[nn.Module]) -> 
 
 def _with_formats(model: nn.Module, outcomes: list[Outcome]) -> list[Outcome]:
     """Quantised modules are a kind of their own. Some experts are on our kernels only when they are quantised."""
-    known = {x.module for x in outcomes}
-    outcomes = outcomes + [
-        Outcome(name, x, "expert layer") for name, x in quantized_modules(model).items() if x not in known
-    ]
-    formats = {x: next(iter(x._held.values())).format for x in quantized_modules(model).values()}
+    known, quantized = {x.module for x in outcomes}, quantized_modules(model)
+    outcomes = outcomes + [Outcome(name, x, "expert layer") for name, x in quantized.items() if x not in known]
+    formats = {x: next(iter(x._held.values())).format for x in quantized.values()}
     return [x._replace(kind=f"{formats[x.module]} {x.kind}") if x.module in formats else x for x in outcomes]
 
 

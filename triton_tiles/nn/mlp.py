@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from ..epilogues import gelu, swiglu
 from ..epilogues.decorator import Epilogue
 from ..fusion.block import fusing_forward
+from ..ops.common.torch_private import is_watched
 from ..ops.product.api import linear
 from .called import note_call
-from .children import is_watched
 from .layers import Linear, layer_input
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ...nn.class_change import change_class
 from ...nn.subclasses import Mixin, subclass_of
 from .fingerprint import fingerprint
 from .loop import Sequences, decode
@@ -55,7 +56,7 @@ def replay_generation(modules: Iterable[nn.Module], report: bool) -> None:
         if module.config.is_encoder_decoder:  # type: ignore[union-attr]
             continue
         if not isinstance(module, ReplayedGeneration):
-            module.__class__ = _with_mixin(kind)
+            change_class(module, _with_mixin(kind))
         _state_of(module).reports = report
 
 

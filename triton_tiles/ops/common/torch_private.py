@@ -125,14 +125,13 @@ def remove_hooks(module: torch.nn.Module, is_removed: Callable[[Any], bool]) -> 
 
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether a call of the module does more than its `forward`."""
-    everywhere = torch.nn.modules.module
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or everywhere._global_forward_hooks
-        or everywhere._global_forward_pre_hooks
-        or everywhere._global_backward_hooks
-        or everywhere._global_backward_pre_hooks
-    )
+    own = [getattr(module, name) for name in MODULE_HOOKS]
+    return any(own + [getattr(torch.nn.modules.module, name) for name in GLOBAL_HOOKS])
+
+
+def is_watched(module: torch.nn.Module) -> bool:
+    """Whether someone could tell if a block read its parameters and never called it.
+
+    Accelerate's offloading, for one, sets `forward` on the instance.
+    """
+    return has_hooks(module) or "forward" in module.__dict__
