@@ -115,7 +115,7 @@ def _traced(call: BlockCall) -> _Trace:
         except Untraceable as refusal:
             outcome, may_retry = CallOutcome(reason=str(refusal)), isinstance(refusal, Misfit)
             traceback.clear_frames(refusal.__traceback__)
-        find_sizes = size_finder(tracer.arguments.shapes, tuple(tracer.sizes.comparisons))
+        find_sizes = size_finder(tracer.arguments.shapes, tuple(tracer.sizes.comparisons), tuple(tracer.sizes.totals))
         trace = _Trace(outcome, find_sizes, Guards(tracer.watcher.conditions), objects, tracer.arguments.reads())
         tracer.release()
         if outcome.schedule:

@@ -12,7 +12,7 @@ An argument that depends on the symbolic sizes is a `Monomial`.
 
 import math
 import operator
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -48,7 +48,7 @@ class Monomial:
     factor: int
     symbols: tuple[int, ...]
 
-    def evaluate(self, sizes: Sequence[int]) -> int:
+    def evaluate(self, sizes: Sequence[int] | Mapping[int, int]) -> int:
         return self.factor * math.prod([sizes[symbol] for symbol in self.symbols])
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..ops.common.torch_private import PLAIN_TYPES, any_autocast_is_enabled
 from .guards import first_places
-from .sizes import Comparison
+from .sizes import Comparison, Total
 
 Shapes = tuple[tuple[int, ...], ...]  # of a call's tensors. In symbolic ones, `~i` is the symbolic size i.
 
@@ -132,7 +132,9 @@ def symbolic_shape(x: Tensor, sizes: list[int], has_features: bool, fixes_ones: 
 
 
 @functools.lru_cache(256)
-def size_finder(symbolic: Shapes, comparisons: tuple[Comparison, ...]) -> Callable[[Shapes], Sequence[int] | None]:
+def size_finder(
+    symbolic: Shapes, comparisons: tuple[Comparison, ...], totals: tuple[Total, ...]
+) -> Callable[[Shapes], Sequence[int] | None]:
     """From a call's shapes to the symbols' values, or None if they do not fit. Layers share one, and its cache."""
 
     @functools.lru_cache(256)
@@ -144,6 +146,10 @@ def size_finder(symbolic: Shapes, comparisons: tuple[Comparison, ...]) -> Callab
             for wanted, size in zip(pattern, shape, strict=True):
                 if size != (wanted if wanted >= 0 else found.setdefault(~wanted, size)):
                     return None
+        for symbol, parts in totals:
+            total = sum(x.evaluate(found) for x in parts)
+            if found.setdefault(symbol, total) != total:
+                return None
         sizes = tuple(found[symbol] for symbol in range(len(found)))
         return sizes if all(sizes) and all(x.holds(sizes) for x in comparisons) else None
 

@@ -25,12 +25,47 @@ class Comparison(NamedTuple):
         return self.compare(self.left.evaluate(sizes), self.right.evaluate(sizes)) == self.answer
 
 
+class Total(NamedTuple):
+    """A symbol that is the sum of other sizes, as the length of two joined sequences is."""
+
+    symbol: int
+    parts: tuple[Monomial, ...]
+
+
 class TracedSizes:
     """The symbols' `values` in the call that is traced."""
 
-    def __init__(self, symbols: Symbols, values: Sequence[int]) -> None:
+    def __init__(self, symbols: Symbols, values: list[int]) -> None:
         self.symbols, self.values = symbols, values
         self.comparisons: list[Comparison] = []
+        self.totals: list[Total] = []
+
+    def real(self, size: int) -> int:
+        """What a fake tensor's size is in the call that is traced."""
+        return self.symbols.monomial(size).evaluate(self.values)
+
+    def total(self, parts: Sequence[int]) -> int:
+        """The fake size that stands for their sum. A symbol of that value may be there, as a table's length."""
+        monomials = tuple(sorted(map(self.symbols.monomial, parts), key=repr))
+        if known := [x.symbol for x in self.totals if x.parts == monomials]:
+            return self.symbols.primes[known[0]]
+        value = sum(map(self.real, parts))
+        latest = max(symbol for x in monomials for symbol in x.symbols)
+        equal = [symbol for symbol, each in enumerate(self.values) if each == value and symbol > latest]
+        if not equal:
+            self.values.append(value)
+            self.symbols.extend_to(len(self.values))
+        self.totals.append(Total(equal[0] if equal else len(self.values) - 1, monomials))
+        return self.symbols.primes[self.totals[-1].symbol]
+
+    def other_parts(self, total: int, part: int) -> list[int] | None:
+        """What is left of a `total` without one of its parts, in fake sizes. None if they are not so related."""
+        for symbol, parts in self.totals:
+            sizes = [x.evaluate(self.symbols.primes) for x in parts]
+            if self.symbols.primes[symbol] == total and part in sizes:
+                sizes.remove(part)
+                return sizes
+        return None
 
     def size(self, value: int) -> "int | Size":
         """A fake tensor's size as the `forward` gets it."""
@@ -63,6 +98,12 @@ class Size:
 
     __rmul__ = __mul__
 
+    def __sub__(self, other: Any) -> "int | Size":
+        rest = self.sizes.other_parts(self.value, other.value) if type(other) is Size else None
+        if rest is None or len(rest) != 1:
+            refuse("computes with a size", _ONLY_PASS_IT)
+        return self.sizes.size(rest[0])
+
     def __bool__(self) -> bool:
         return self != 0
 
@@ -73,7 +114,7 @@ def _comparing(compare: Callable[[int, int], bool]) -> Callable[[Size, Any], boo
 
 for _name in COMPARISONS:
     setattr(Size, f"__{_name}__", _comparing(getattr(operator, _name)))
-for _name in {*ARITHMETIC, *[f"r{x}" for x in ARITHMETIC], *UNARY, *CONVERSIONS} - {"mul", "rmul", "bool"}:
+for _name in {*ARITHMETIC, *[f"r{x}" for x in ARITHMETIC], *UNARY, *CONVERSIONS} - {"mul", "rmul", "sub", "bool"}:
     setattr(Size, f"__{_name}__", lambda *_: refuse("computes with a size", _ONLY_PASS_IT))
 
 

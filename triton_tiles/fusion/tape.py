@@ -84,9 +84,9 @@ class Tape:
         self.lines: dict[int, str | None] = {}  # the user's, by the places of the steps that write
         self._following = _first_steps((start, *symbols.primes))
 
-    def add(self, call: Call, compute: Callable[[], Any] = lambda: None) -> Result:
-        """`compute` gives the step's value, if no tape has had the step before."""
-        key = call.function, repr(call[1:])  # equality would confuse 1 with 1.0, and 0.0 with -0.0
+    def add(self, call: Call, compute: Callable[[], Any] = lambda: None, sizes: Hashable = None) -> Result:
+        """`compute` gives the step's value, if no tape has had the step before. It may depend on the `sizes` too."""
+        key = call.function, sizes, repr(call[1:])  # equality would confuse 1 with 1.0, and 0.0 with -0.0
         if (step := self._following.get(key)) is None:
             with faking():
                 tensors = [self.value(x) for x in leaves((call.args, call.kwargs)) if type(x) is Result]

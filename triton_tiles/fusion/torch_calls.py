@@ -25,6 +25,7 @@ FACTS = {
     "is_nested",
     "is_sparse",
     "_assert",
+    "promote_types",
 }
 SIZES = {"shape", "size", "numel", "__len__"}
 CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16"}

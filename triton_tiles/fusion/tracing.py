@@ -19,6 +19,7 @@ from .arguments import Argument, Arguments, Opaque
 from .containers import WatchedList
 from .graph import LinearCall, Misfit, Symbols, Untraceable, leaves, mapped
 from .guards import Getter, is_plain_tensor, kind_of
+from .joined import joint_call
 from .linear import is_linear, parts_of
 from .reasons import explained
 from .signature import GUESSES, Shapes, symbolic_shapes, with_values
@@ -133,7 +134,7 @@ class Tracer(TorchFunctionMode):
 
     def call_torch(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         has_tensors = TracedTensor in map(type, leaves(mapped(_plain_sequence, (args, kwargs))))
-        if not (has_tensors or function.__name__ in (*torch_calls.FACTORIES, "_assert", "is_tensor")):
+        if not (has_tensors or function.__name__ in (*torch_calls.FACTORIES, "_assert", "is_tensor", "promote_types")):
             refuse(f"calls {function.__name__}")
         args, kwargs = mapped(self._for_torch, (args, kwargs))
         try:
@@ -160,12 +161,14 @@ class Tracer(TorchFunctionMode):
             size = function(*args, **kwargs)
             return self.sizes.size(size) if isinstance(size, int) else Shape(map(self.sizes.size, size))
         torch_calls.check_call(function, name, args, kwargs, self.tape.symbols)
-        if name == "__getitem__":
+        joint = joint_call(name, args, kwargs, self.sizes)
+        if name == "__getitem__" and not joint:
             torch_calls.check_slices(args[0], args[1], self.sizes)
         if name in torch_calls.FACTORIES and not name.startswith("new_") and kwargs.get("device") is None:
             self._object(device := self.watcher.call(torch.get_default_device), str(device))
         compute = partial(torch_calls.fake_result, function, name, args, kwargs, self.tape)
-        result = self._add(Call(function, *mapped(self._recorded, (tuple(args), kwargs))), compute)
+        call = Call(function, *mapped(self._recorded, (tuple(args), kwargs)))
+        result = self._add(call, joint.fake_result, joint.lengths) if joint else self._add(call, compute)
         if isinstance(value := self.tape.value(result), Tensor):
             self.tensor(result)
         else:
@@ -256,11 +259,11 @@ class Tracer(TorchFunctionMode):
         place = self._add(Call(operator.call, (self._object(function), *args), kwargs), compute).place
         return self.tensor(Result(place, 0)), Opaque(self, Result(place, 1), Tensor)
 
-    def _add(self, call: Call, compute: Any) -> Result:
+    def _add(self, call: Call, compute: Any, sizes: Hashable = None) -> Result:
         if len(self.tape.steps) >= MOST_STEPS:
             refuse(f"makes more than {MOST_STEPS} calls", "Split it into several modules")
         try:
-            return self.tape.add(call, compute)
+            return self.tape.add(call, compute, sizes)
         except Exception as error:
             raise noted(_failure(error)) from None
 

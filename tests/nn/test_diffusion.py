@@ -1,0 +1,72 @@
+"""Diffusion transformers: sequences that are joined and cut again, and a modulation for each sample."""
+
+import pytest
+import torch
+
+from tests.nn.families import assert_agree, fused_steps
+from tests.nn.test_own_models import WIDTH, Bare, norm, reason, twins
+from tests.support import DEVICE, randn
+
+
+def assert_alike(ours, theirs, run):
+    found, expected = [], []
+    for model, results in ((ours, found), (theirs, expected)):
+        torch.manual_seed(1)
+        y = run(model)
+        results += [y, *torch.autograd.grad(y, [*model.parameters()], torch.randn_like(y), materialize_grads=True)]
+    assert_agree(found, expected)
+
+
+def test_flux_is_fused_whole_and_traced_once_for_all_lengths():
+    diffusers = pytest.importorskip("diffusers")
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 16, "axes_dims_rope": (4, 6, 6), "in_channels": 8}
+    sizes |= {"num_layers": 1, "num_single_layers": 1, "joint_attention_dim": 8, "pooled_projection_dim": 8}
+    ours, theirs = twins(diffusers.FluxTransformer2DModel(**sizes))
+    for batch, patches, words in ((2, 4, 3), (1, 3, 5)):
+        inputs = randn(batch, patches, 8), randn(batch, words, 8), randn(batch, 8), randn(batch).sigmoid() / 1000
+        positions = randn(patches, 3), randn(words, 3)
+        assert_alike(ours, theirs, lambda model: model(*inputs, *positions).sample)  # noqa: B023
+    (double,), (single,) = ours.transformer_blocks, ours.single_transformer_blocks
+    assert set(double._traces.latest.unfused) == {"silu", "cat", "attention"}, reason(double)
+    assert fused_steps(single) == "norm 4 | 1", reason(single)
+    assert double._traces.count == single._traces.count == 1
+
+
+class Joining(Bare):
+    def forward(self, x, text, table):
+        return self.body(self, torch.cat([text, x], dim=1), text.shape[1], table)
+
+
+def by_slices(s, joined, words, table):
+    y = (norm(joined) @ s.a).tanh() * table
+    return torch.cat([y[:, words:].cumsum(1), y[:, :words].cumsum(1)], 1)
+
+
+def by_split(s, joined, words, table):
+    text, x = (joined @ s.a).tanh().split([words, joined.shape[1] - words], 1)
+    return torch.cat([(x @ s.b).sin(), text], 1)
+
+
+@pytest.mark.parametrize("body", [by_slices, by_split])
+@pytest.mark.parametrize("first", [(4, 3), (4, 4)], ids=str)
+def test_joined_sequences_are_cut_where_each_call_joined_them(body, first):
+    ours, theirs = twins(Joining(body))
+    for tokens, words in (first, (3, 6)):
+        inputs = randn(2, tokens, WIDTH), randn(2, words, WIDTH), randn(tokens + words, WIDTH)
+        assert_alike(ours, theirs, lambda model: model(*inputs))  # noqa: B023
+        assert fused_steps(ours), reason(ours)
+
+
+def test_a_tensor_that_has_the_joined_length_by_chance_may_have_another():
+    ours, theirs = twins(Joining(by_split))
+    for length in (7, 9):
+        inputs = randn(2, 4, WIDTH), randn(2, 3, WIDTH), randn(length, WIDTH)
+        assert_alike(ours, theirs, lambda model: model(*inputs))  # noqa: B023
+        assert fused_steps(ours), reason(ours)
+
+
+def test_a_cut_elsewhere_is_not_traced():
+    ours, theirs = twins(Joining(lambda s, joined, words, table: (joined @ s.a).tanh()[:, table.shape[0] :]))
+    inputs = randn(2, 4, WIDTH), randn(2, 3, WIDTH), torch.ones(5, WIDTH, device=DEVICE)
+    assert_alike(ours, theirs, lambda model: model(*inputs))
+    assert "slices by the number of tokens" in reason(ours)
