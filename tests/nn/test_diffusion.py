@@ -6,6 +6,7 @@ import torch
 from tests.nn.families import assert_agree, fused_steps
 from tests.nn.test_own_models import WIDTH, Bare, norm, reason, twins
 from tests.support import DEVICE, randn
+from triton_tiles.nn.precompile import can_rehearse
 
 
 def assert_alike(ours, theirs, run):
@@ -70,3 +71,20 @@ def test_a_cut_elsewhere_is_not_traced():
     inputs = randn(2, 4, WIDTH), randn(2, 3, WIDTH), torch.ones(5, WIDTH, device=DEVICE)
     assert_alike(ours, theirs, lambda model: model(*inputs))
     assert "slices by the number of tokens" in reason(ours)
+
+
+def test_dit_is_fused_whole_with_its_table_of_labels():
+    diffusers = pytest.importorskip("diffusers")
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 16, "num_layers": 1, "sample_size": 4}
+    ours, theirs = twins(diffusers.DiTTransformer2DModel(**sizes, num_embeds_ada_norm=4).eval())
+    inputs = randn(2, 4, 4, 4), torch.tensor([1, 2], device=DEVICE), torch.tensor([3, 0], device=DEVICE)
+    with torch.backends.cudnn.flags(enabled=False):  # it would use TF32
+        assert_alike(ours, theirs, lambda model: model(*inputs).sample)
+    assert fused_steps(block := ours.transformer_blocks[0]).endswith("norm 3 | 1 | norm 1 1"), reason(block)
+
+
+def test_only_diffusers_own_attention_processors_are_rehearsed():
+    attention = pytest.importorskip("diffusers.models.attention_processor").Attention(WIDTH)
+    assert can_rehearse(attention)
+    attention.set_processor(type("Recording", (type(attention.processor),), {"__module__": __name__})())
+    assert not can_rehearse(attention)

@@ -148,11 +148,12 @@ def test_every_parameter_is_accounted_for(capsys):
     assert f"{ours / total:.1%} of {total:,} parameters" in report
 
 
-def test_t5s_self_attention_is_reported_as_unfused(capsys):
+def test_t5s_self_attention_is_fused_but_for_its_table_of_biases(capsys):
     config = transformers.T5Config(vocab_size=48, d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
     model = tt.nn.convert(transformers.T5EncoderModel(config).to(DEVICE).eval(), report=True)
-    line = "  not fused  1 T5Attention (encoder.block.0.layer.0.SelfAttention): it holds an embedding"
-    assert line in printed_by_a_call(model, capsys)
+    (line,) = [x for x in printed_by_a_call(model, capsys) if "T5LayerSelfAttention" in x]
+    assert line.startswith("  fused ")
+    assert line.endswith("embedding, attention")
 
 
 def test_a_block_that_embeds_its_own_condition_is_reported_as_unfused(capsys):
@@ -165,7 +166,7 @@ def test_a_block_that_embeds_its_own_condition_is_reported_as_unfused(capsys):
             return self.down(F.gelu(self.up(self.condition(labels))))
 
     model = tt.nn.convert(nn.Sequential(DiTBlock()).to(DEVICE), report=True)
-    assert printed_by_a_call(model, capsys)[1:] == ["  not fused  1 DiTBlock (0): it holds an embedding"]
+    assert printed_by_a_call(model, capsys)[1:] == ["  not fused  1 DiTBlock (0): it starts with an embedding"]
 
 
 def test_nothing_is_claimed_of_a_compiled_layer(capsys):

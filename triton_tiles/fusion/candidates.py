@@ -70,7 +70,9 @@ def _obstacle(module: nn.Module) -> str | None:
         return "making a subclass of it would run someone's code"  # which may register it
     if any(map(_is_stack, parts)):
         return "it lists several layers"
-    return "it holds an embedding" if any(isinstance(x, nn.Embedding) for x in parts) else None
+    # Such a module takes tokens. A later embedding is a table, as of T5's biases or DiT's labels.
+    first = next((x for x in parts if x._parameters), None)
+    return "it starts with an embedding" if isinstance(first, nn.Embedding) else None
 
 
 def _package(kind: type) -> str:

@@ -22,7 +22,7 @@ from ..ops.common import torch_private
 from ..runtime.precompile import compiling_together
 from ..tuning import tuner
 
-_LIBRARIES = {"torch", "torchvision", "transformers", "kernels", "timm", "peft", "triton_tiles"}
+_LIBRARIES = {"torch", "torchvision", "transformers", "kernels", "timm", "diffusers", "peft", "triton_tiles"}
 _PARAMETER_SPACING = 256  # elements between two dummy parameters' starts: apart, and aligned like real ones
 
 _log = logging.getLogger(__name__)
@@ -62,6 +62,10 @@ def can_rehearse(model: nn.Module) -> bool:
 
 
 def _runs_only_libraries(module: nn.Module) -> bool:
+    if (processor := getattr(module, "processor", None)) is not None:  # which diffusers' attention calls
+        package = type(processor).__module__.partition(".")[0]
+        if package not in _LIBRARIES:
+            return False
     return has_libraries_forward(type(module)) and "forward" not in vars(module) and module._compiled_call_impl is None
 
 
