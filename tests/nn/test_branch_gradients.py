@@ -214,5 +214,5 @@ def test_queries_keys_and_values_share_launches():
     with recording() as plans:
         assert_same_gradients(ours, theirs, lambda model, x: model(x, turns).square().sum())
     others = [name for name in kernels_of(plans) if not name.endswith("_gemm")]
-    assert kernels_of(plans).index("pointwise_each") == 2  # after the pair of keys and values, and the queries
-    assert others == ["pointwise_each", "pointwise", "finish_reduction"]  # the last two for the three biases
+    assert kernels_of(plans).index("pointwise_each") == 1  # after one product for all three
+    assert others == ["pointwise_each", "pointwise_each", "pointwise", "finish_reduction"]  # two for the biases

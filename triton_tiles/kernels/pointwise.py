@@ -51,27 +51,51 @@ def pointwise(
 ) -> None:
     """Each of `partials`, summed in order over its `splits` copies, is an accumulator. A copy has none."""
     await_earlier_kernels()
-    matrix, row, column = make_tile_scheduler((m, n), tile, batch, group=1).place(tl.program_id(0))
-    coordinates = matrix + tile_coordinates(row, column, m, n, tile)
-    accumulators = [_sum_partials(view, splits, split_stride, coordinates, stage.extent) for view in partials]
-    store_tile(stage, coordinates, accumulators)
+    _store_one_tile(partials, (splits, split_stride), stage, tl.program_id(0), batch, (m, n), tile)
 
 
 @triton.jit
-def _store_one_tile(stage: StoreStage, index: tl.tensor, batch: tl.tuple, tile: tl.constexpr) -> None:
-    m, n = stage.extent[-2], stage.extent[-1]
-    matrix, row, column = make_tile_scheduler((m, n), tile, batch, group=1).place(index)
-    store_tile(stage, matrix + tile_coordinates(row, column, m, n, tile), ())
+def _store_one_tile(
+    partials: tl.tuple,
+    splits: tl.tuple,
+    stage: StoreStage,
+    index: tl.tensor,
+    batch: tl.tuple,
+    extent: tl.tuple,
+    tile: tl.constexpr,
+) -> None:
+    matrix, row, column = make_tile_scheduler(extent, tile, batch, group=1).place(index)
+    coordinates = matrix + tile_coordinates(row, column, *extent, tile)
+    store_tile(stage, coordinates, [_sum_partials(view, *splits, coordinates, stage.extent) for view in partials])
 
 
 @triton.jit
-def pointwise_each(stages: tl.tuple, batches: tl.tuple, starts: tl.tuple, tiles: tl.constexpr) -> None:
-    """Several small store stages in one launch. Stage `i` has the programs from `starts[i]` to `starts[i + 1]`."""
+def pointwise_each(
+    partials: tl.tuple,
+    splits: tl.tensor,
+    split_stride: tl.tensor,
+    stages: tl.tuple,
+    batches: tl.tuple,
+    starts: tl.tuple,
+    tiles: tl.constexpr,
+) -> None:
+    """Several small store stages in one launch. Stage `i` has the programs from `starts[i]` to `starts[i + 1]`.
+
+    If there are `partials`, each stage has one for its accumulator.
+    """
     await_earlier_kernels()
     program = tl.program_id(0)
     for part in tl.static_range(length(stages)):
         if (starts[part] <= program) & (program < starts[part + 1]):
-            _store_one_tile(stages[part], program - starts[part], batches[part], tiles[part])
+            _store_one_tile(
+                partials[part : part + 1],
+                (splits, split_stride),
+                stages[part],
+                program - starts[part],
+                batches[part],
+                (stages[part].extent[-2], stages[part].extent[-1]),
+                tiles[part],
+            )
 
 
 @triton.jit

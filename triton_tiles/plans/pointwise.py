@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from ..kernels.pointwise import pointwise, pointwise_each
+from ..language import View
 from ..runtime.plan import Int
 from .builder import PlanBuilder
 from .names import kernel_name
@@ -54,29 +56,41 @@ def launch_pointwise(
     """Each of `partials` has one more axis in front, over which it is summed to an accumulator."""
     *batch, m, n = store.shape
     tile, warps = tiling or pointwise_tiling(store, bool(partials))
-    views = tuple(by_tile(tensor.select(range(1, len(tensor.shape)))).view() for tensor in partials)
-    splits = (Int(partials[0].shape[0]), partials[0].view((0,)).strides[0]) if partials else (None, None)
+    views, splits = tuple(map(_first_part, partials)), _splits(partials)
     with store_stage(builder, store, tile) as stage:
         arguments = (views, *splits, tuple(map(Int, batch)), *stage.extent[-2:], stage, tile)
         programs = math.prod(batch) * ceil_div(m, tile[0]) * ceil_div(n, tile[1])
-        options = {"num_warps": warps, **store.options, **builder.overlap}
-        if partials and builder.device.arch.startswith("sm_"):
-            options["maxnreg"] = 128  # with no limit given, the assembler aims at 32 and loads one part at a time
+        options = {"num_warps": warps, **store.options, **_options(builder, partials)}
         name = kernel_name("split_k_reduction" if partials else "pointwise", tile, program=store.program)
         builder.launch(pointwise, programs, arguments, why, name=name, **options)
 
 
-def launch_each(builder: PlanBuilder, stores: Sequence[Store], why: str) -> None:
-    """Run stores that have no accumulator and no reduction side by side, in one launch."""
-    stages, batches, starts, tilings = [], [], [0], [pointwise_tiling(store) for store in stores]
+def _first_part(partials: Strided) -> View:
+    return by_tile(partials.select(range(1, len(partials.shape)))).view()
+
+
+def _splits(partials: Sequence[Strided]) -> tuple[Any, Any]:
+    """How many parts each has, and the stride between them."""
+    return (Int(partials[0].shape[0]), partials[0].view((0,)).strides[0]) if partials else (None, None)
+
+
+def _options(builder: PlanBuilder, partials: Sequence[Strided]) -> dict[str, Any]:
+    """With no limit on registers, the assembler aims at 32 and loads one part at a time."""
+    return builder.overlap | ({"maxnreg": 128} if partials and builder.device.arch.startswith("sm_") else {})
+
+
+def launch_each(builder: PlanBuilder, stores: Sequence[Store], why: str, partials: Sequence[Strided] = ()) -> None:
+    """Run stores that have no reduction side by side, in one launch. Each may have one of `partials`."""
+    stages, batches, starts, tilings = [], [], [0], [pointwise_tiling(store, bool(partials)) for store in stores]
     for store, (tile, _) in zip(stores, tilings, strict=True):
         *batch, m, n = store.shape
         with store_stage(builder, store, tile) as stage:
             stages.append(stage)
         batches.append(tuple(map(Int, batch)))
         starts.append(starts[-1] + math.prod(batch) * ceil_div(m, tile[0]) * ceil_div(n, tile[1]))
-    arguments = (tuple(stages), tuple(batches), tuple(map(Int, starts)), tuple(tile for tile, _ in tilings))
-    options = {"num_warps": max(warps for _, warps in tilings), **builder.overlap}
+    sums, tiles = (tuple(map(_first_part, partials)), *_splits(partials)), tuple(tile for tile, _ in tilings)
+    arguments = (*sums, tuple(stages), tuple(batches), tuple(map(Int, starts)), tiles)
+    options = {"num_warps": max(warps for _, warps in tilings), **_options(builder, partials)}
     options["enable_fp_fusion"] = all(store.options["enable_fp_fusion"] for store in stores)
     name = kernel_name(f"pointwise_each_of_{len(stores)}", program=stores[0].program)
     builder.launch(pointwise_each, starts[-1], arguments, why, name=name, **options)

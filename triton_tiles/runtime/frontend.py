@@ -1,5 +1,6 @@
 """Small extensions of Triton's front end, alike in Triton 3.6 to 3.9, in Gluon and in the interpreter."""
 
+import copy
 import hashlib
 import itertools
 import linecache
@@ -83,12 +84,37 @@ def rearranging(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def replaced(fields: Any, name: str, value: Any) -> Any:
-    """A named tuple's `_replace`, for use in a `rearranging` function."""
+    """A named tuple's `_replace`, also of an aggregate, for use in a `rearranging` function."""
+    if isinstance(fields, tuple):
+        return fields._replace(**{name: value})  # type: ignore[attr-defined]
     if not isinstance(fields, tl.tuple):
-        return fields._replace(**{name: value})
+        changed = object.__new__(type(fields))
+        vars(changed).update(vars(fields), **{name: value})
+        return changed
     names = fields.type.fields
     values = [_as_field(value if field == name else old) for field, old in zip(names, fields.values, strict=True)]
     return tl.tuple(values, tl.tuple_type([each.type for each in values], names))
+
+
+@_builtin
+def select(index: tl.tensor, values: Any, _semantic: Any = None) -> Any:
+    """`values[index]` at run time. They may be descriptors, or tuples of any depth that have the same constants."""
+    if _semantic is None:
+        return values[int(index.handle.data.item())]
+    chosen = values[0]
+    for number in range(1, len(values)):
+        chosen = _where(_semantic.equal(index, _semantic.to_tensor(number)), values[number], chosen, _semantic.builder)
+    return chosen
+
+
+def _where(condition: tl.tensor, chosen: Any, other: Any, builder: Any) -> Any:
+    if isinstance(chosen, tl.tuple):
+        return tl.tuple([_where(condition, *pair, builder) for pair in zip(chosen, other, strict=True)], chosen.type)
+    if not hasattr(chosen, "handle"):
+        return chosen
+    result = copy.copy(chosen)
+    result.handle = builder.create_select(condition.handle, chosen.handle, other.handle)
+    return result
 
 
 def inspecting(question: Callable[[Any], object]) -> Callable[..., Any]:

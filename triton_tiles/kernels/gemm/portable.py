@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 
 from ...language import StoreStage, View, store_tile
+from ...runtime.frontend import length, select
+from .concatenation import segment_of, within_segment
 from .parts import Parts
 from .schedulers import clipped
 
@@ -12,6 +14,7 @@ from .schedulers import clipped
 def portable_gemm(
     a: View,
     bs: tl.tuple,
+    segments: tl.tuple,
     batch: tl.tuple,
     m: tl.tensor,
     n: tl.tensor,
@@ -28,7 +31,9 @@ def portable_gemm(
     """Multiply one work tile per program, with an accumulator for each of `bs`. Only the last step of K is masked."""
     work = parts.make_scheduler(batch, (m, n, k), partition, tile).work_tile(tl.program_id(0))
     a_tiles = parts.make_a_tiles(a, work, m, tile, a_layout)
-    b_tiles = [parts.make_b_tiles(b, work, n, tile, b_layout) for b in bs]
+    if length(segments) > 0:
+        bs, n = select(segment_of(work, segments), [each.operands for each in segments])
+    b_tiles = [parts.make_b_tiles(b, within_segment(work, segments), n, tile, b_layout) for b in bs]
 
     sums = [tl.zeros((tile[0], tile[1]), accumulator) for b in bs]
     for _ in range(a_tiles.whole_tiles()):

@@ -6,6 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from ...language import StoreStage
 from ...language.ordering import await_earlier_kernels_if
+from .concatenation import pipeline_for, within_segment
 from .parts import Parts
 from .pipeline import KernelSchedule, OrderBarrier, Panel, Pipeline, make_order_barrier
 from .prefetch import Prefetcher
@@ -23,12 +24,15 @@ def _await_before(work: WorkTile, is_first: gl.tensor) -> None:
 
 
 @gluon.jit
-def _produce(scheduler: PersistentScheduler, pipeline: Pipeline, parts: Parts, prefetcher: Prefetcher) -> None:
+def _produce(
+    scheduler: PersistentScheduler, pipeline: Pipeline, segments: gl.tuple, parts: Parts, prefetcher: Prefetcher
+) -> None:
     state = pipeline.producer_start()
     for index in range(scheduler.start, scheduler.end(), scheduler.stride):
         work = scheduler.work_tile(index)
+        own, within = pipeline_for(work, segments, pipeline), within_segment(work, segments)
         _await_before(work, index == scheduler.start)
-        loaders = [parts.make_a_tiles(pipeline.a, work)] + [parts.make_b_tiles(b, work) for b in pipeline.bs]
+        loaders = [parts.make_a_tiles(own.a, within)] + [parts.make_b_tiles(b, within) for b in own.bs]
         prefetcher.start(work)
         for _ in range(loaders[0].tiles()):
             full = pipeline.producer_acquire(state)
@@ -43,6 +47,7 @@ def _produce(scheduler: PersistentScheduler, pipeline: Pipeline, parts: Parts, p
 def _consume(
     scheduler: PersistentScheduler,
     pipeline: Pipeline,
+    segments: gl.tuple,
     parts: Parts,
     order: OrderBarrier,
     storer: Storer,
@@ -59,7 +64,7 @@ def _consume(
         fetched = tile_storer.fetch(work.batch, work.row, work.column)
 
         order.wait(consumer, tiles_done)
-        sums, last = parts.mma.start(pipeline, state, work)
+        sums, last = parts.mma.start(pipeline_for(work, segments, pipeline), state, within_segment(work, segments))
         order.arrive(consumer)
         accumulators = parts.mma.finish(pipeline, last, sums)
 
@@ -78,6 +83,7 @@ def hopper_gemm(
     a: Panel,
     loaded: gl.tensor,
     b_panels: gl.tuple,
+    segments: gl.tuple,
     batch: gl.tuple,
     m: gl.tensor,
     n: gl.tensor,
@@ -100,8 +106,8 @@ def hopper_gemm(
     if schedule.consumers == 1:
         gl.warp_specialize(
             [
-                (_consume, (scheduler, pipeline, parts, order, first, 0)),
-                (_produce, (scheduler, pipeline, parts, prefetcher)),
+                (_consume, (scheduler, pipeline, segments, parts, order, first, 0)),
+                (_produce, (scheduler, pipeline, segments, parts, prefetcher)),
             ],
             [schedule.producer_warps],
             [_PRODUCER_REGISTERS],
@@ -109,9 +115,9 @@ def hopper_gemm(
     else:
         gl.warp_specialize(
             [
-                (_consume, (scheduler, pipeline, parts, order, first, 0)),
-                (_consume, (scheduler, pipeline, parts, order, second, 1)),
-                (_produce, (scheduler, pipeline, parts, prefetcher)),
+                (_consume, (scheduler, pipeline, segments, parts, order, first, 0)),
+                (_consume, (scheduler, pipeline, segments, parts, order, second, 1)),
+                (_produce, (scheduler, pipeline, segments, parts, prefetcher)),
             ],
             [gl.num_warps(), schedule.producer_warps],
             [_CONSUMER_REGISTERS, _PRODUCER_REGISTERS],

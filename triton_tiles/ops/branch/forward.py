@@ -12,9 +12,9 @@ from ...plans.product.spec import Operand
 from ..quantized.storage import quantized_rows
 from .adapters import adapted_together, adapter_of, blocks_of, joined_factors
 from .branch import INPUT, Columns, Layer, Product, Step, TracedEpilogue, layers_of
+from .concatenation import evaluate_concatenated, products_to_concatenate
 from .derivatives import with_slope
 from .flow import Flow
-from .pairs import find_pair, side_by_side
 from .pointwise_each import Part, run_each
 from .sums import Sum, as_matrix, cast, computed, evaluate, fits_in_a_tile, reshaped
 from .views import viewed
@@ -124,19 +124,18 @@ class Forward(Pass):
         for step in self.branch.steps:
             for layers in self.adapted_together(step):
                 self._run_adapter(step, layers, x)
-            paired = self.paired_results(step, x) if len(step) > 1 else {}
-            results = [paired[y] if y in paired else self.result(y, self.accumulators(y, x)) for y in step]
+            made = self.concatenated_results(step, x) if len(step) > 1 else {}
+            results = [made[y] if y in made else self.result(y, self.accumulators(y, x)) for y in step]
             x = self.keep(step, results[0])
         return results
 
-    def paired_results(self, step: Step, x: Tensor) -> dict[Product, Tensor]:
-        if not (pair := find_pair(self.flow, step, x.shape[0])):
+    def concatenated_results(self, step: Step, x: Tensor) -> dict[Product, Tensor]:
+        if not (products := products_to_concatenate(self.flow, step, x.shape[0])):
             return {}
-        program = side_by_side(*(product.epilogue.program for product in pair))
-        assert program is not None
-        sums = [self.accumulator(product.columns[0], x) for product in pair]
-        args = [argument for product in pair for argument in self.arguments(product.epilogue)]
-        return dict(zip(pair, map(as_matrix, evaluate(sums, program, args)), strict=True))
+        sums = [self.accumulator(product.columns[0], x) for product in products]
+        programs = [product.epilogue.program for product in products]
+        args = [self.arguments(product.epilogue) for product in products]
+        return dict(zip(products, evaluate_concatenated(sums, programs, args), strict=True))
 
     def _run_adapter(self, step: Step, layers: Sequence[Layer], x: Any) -> None:
         adapter = adapter_of(layers)

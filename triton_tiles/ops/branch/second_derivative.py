@@ -49,7 +49,7 @@ class _Recomputation(Forward):
         for copy in self.copies_of_tables:
             copy.out.copy_(copy.inputs[0])
 
-    def paired_results(self, step: Step, x: Tensor) -> dict[Product, Tensor]:
+    def concatenated_results(self, step: Step, x: Tensor) -> dict[Product, Tensor]:
         return {}
 
     def adapted_together(self, step: Step) -> list[list[Layer]]:

@@ -46,21 +46,21 @@ def evaluate(
     An `out` with one more axis in front stacks the first results.
     """
     if sums[0].terms and not fits_in_a_tile(program, len(sums)):
-        sums = [Sum.of(computed(each, _spec_of([each]).dtype)) for each in sums]
+        sums = [Sum.of(computed(each, spec_of([each]).dtype)) for each in sums]
     # Without terms, each sum's first addend takes the accumulator's place.
     addends = [each.addends if each.terms else each.addends[1:] for each in sums]
     rest = [*(in_groups(x, program) for each in addends for x in each), *args]
     whole = adding_first(program, tuple(map(len, addends)))
     op: FusedOp
     if sums[0].terms:
-        op, call = gemm, call_of(_spec_of(sums), rest, whole)
+        op, call = gemm, call_of(spec_of(sums), rest, whole)
     else:
         first, *others = (in_groups(each.addends[0], program) for each in sums)
         op, call = pointwise, Call([first], [*others, *rest], whole)
     return list(op(call)) if out is None else [out, *op.run(call, in_groups(out, program))]
 
 
-def _spec_of(sums: Sequence[Sum]) -> GemmSpec:
+def spec_of(sums: Sequence[Sum]) -> GemmSpec:
     """Products that share a left operand become one term."""
     terms: dict[tuple[int, int], tuple[Any, list[Operand | None]]] = {}
     for index, each in enumerate(sums):

@@ -10,14 +10,15 @@ import torch
 from ...epilogues.ir.primitives import FP8_TYPES
 from ...epilogues.ir.program import Output, Program
 from ..builder import PlanBuilder
+from ..column_groups.columns import as_columns
 from ..column_groups.kernel import launch_groups, through_workspace
 from ..job import Job
-from ..pointwise import launch_pointwise
+from ..pointwise import launch_each, launch_pointwise
 from ..store import Store
 from ..strided import CACHE_LINE_BYTES, VECTOR_BYTES, Strided, ceil_div, dense_strides, merge_axes
 from .spec import GemmSpec, Groups, M, N, Operand, Storage, Term
 
-_NO_SLOT = -2  # of a stand-in, which no kernel reads
+NO_SLOT = -2  # of a stand-in, which no kernel reads
 
 
 class Problem(NamedTuple):
@@ -37,6 +38,9 @@ class Problem(NamedTuple):
     promotes: bool = False  # whether sums of fp8 products are moved to fp32 as they grow
     in_place: bool = False  # whether the result may be one of the arguments
     tf32: bool = False  # whether fp32 operands are rounded to TF32
+    segments: tuple[
+        tuple[int, "Problem"], ...
+    ] = ()  # if it is several products end to end: each after its first column
 
     def rows(self, start: int, count: int) -> "Problem":
         store = self.store.reshaped(lambda tensor: tensor.narrowed(-2, start, count))
@@ -93,6 +97,7 @@ class Problem(NamedTuple):
         words = [] if self.ragged_axis is None else [f"ragged{'mnk'[self.ragged_axis]}"]
         words += [f"gather{self.gathered_side}"] if self.gathered_side else []
         words += ["chained"] if self.later else []
+        words += ["concatenated"] if self.segments else []
         words += [self.mixed.name] if self.mixed else ["blockscaled"] if self.quantized else []
         return words
 
@@ -148,7 +153,7 @@ def _as_matrix(operand: Operand, dtype: torch.dtype) -> Strided:
         return data._replace(shape=operand.shape, strides=strides)
     shape = operand._replace(is_transposed=False).shape
     if operand.storage and dtype.itemsize > 1:  # a stand-in, laid out as a dequantised copy would be
-        data = Strided(_NO_SLOT, dtype, shape, padded_strides(shape, dtype, CACHE_LINE_BYTES))
+        data = Strided(NO_SLOT, dtype, shape, padded_strides(shape, dtype, CACHE_LINE_BYTES))
     data = data._replace(shape=shape, dtype=dtype if operand.storage else data.dtype)
     return data.transposed() if operand.is_transposed else data
 
@@ -196,8 +201,18 @@ def padded(builder: PlanBuilder, shape: Sequence[int], dtype: torch.dtype, pitch
 def split_k(builder: PlanBuilder, problem: Problem, splits: int) -> Iterator[Store]:
     """The store for the kernel launched inside. With several splits, it has one more batch axis in front.
 
-    The kernel then stores bare sums, and a second one adds them in order and runs the epilogue once.
+    The kernel then stores bare sums, and a second one adds them in order and runs the epilogue once. So it is
+    with `segments` too, each of which has an epilogue of its own.
     """
+    if problem.segments:
+        sums = padded(builder, (splits, *problem.store.shape), problem.accumulator)
+        yield problem.store._replace(
+            results=(sums if splits > 1 else sums.select((1, 2)).broadcast_to(sums.shape[1:]),)
+        )
+        stores = [each.store for _, each in problem.segments]
+        parts = [_columns_of(sums, start, each) for start, each in problem.segments]
+        launch_each(builder, stores, "each product's sum over K, then its epilogue", parts)
+        return
     if splits == 1:
         yield problem.store
         return
@@ -205,6 +220,14 @@ def split_k(builder: PlanBuilder, problem: Problem, splits: int) -> Iterator[Sto
     partials = tuple(padded(builder, (splits, *problem.store.shape), dtype) for _ in range(count))
     yield Store(Program((dtype,) * count, (), tuple(Output(index, dtype) for index in range(count))), (), partials)
     launch_pointwise(builder, problem.store, f"sum of {splits} parts of K, then the epilogue", partials)
+
+
+def _columns_of(sums: Strided, start: int, segment: Problem) -> Strided:
+    """A segment's columns, as its store counts them: with each group filled up to a power of two."""
+    store, columns = segment.store, sums.narrowed(-1, start, segment.mnk[1])
+    shape = (*columns.shape[:-1], segment.mnk[1] // store.filled, store.filled)
+    groups = columns._replace(shape=shape, strides=(*columns.strides[:-1], store.filled, 1))
+    return as_columns(groups, shape, store.group, 1)
 
 
 @contextmanager

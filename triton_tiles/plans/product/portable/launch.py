@@ -7,6 +7,7 @@ import torch
 
 from ....epilogues.ir.primitives import FP8_TYPES
 from ....kernels.gemm import mma
+from ....kernels.gemm.concatenation import Segment
 from ....kernels.gemm.dequantizing import dequantized_b_tiles
 from ....kernels.gemm.gathering import gathered_a_tiles, gathered_b_tiles
 from ....kernels.gemm.grouped_scheduler import make_grouped_scheduler
@@ -43,6 +44,7 @@ def launch_portable(builder: PlanBuilder, problem: Problem, config: PortableConf
             arguments = (
                 a,
                 bs,
+                tuple(_segment(start, each, splits) for start, each in problem.segments),
                 tuple(map(Int, store.shape[:-2])),
                 extent(m, [(near_a, -2)]),
                 extent(n, [(b, -1) for b in near_bs]),
@@ -83,6 +85,11 @@ def _loaders(problem: Problem, splits: int) -> tuple[tuple[Any, Any], tuple[Any,
         weights = tuple(quantized_matrix(b, axes, problem.a.dtype, not b.is_transposed) for b in problem.stored.bs)
         return left, (dequantized_b_tiles, weights)
     return left, (masked_b_tiles, tuple(bs))
+
+
+def _segment(start: int, problem: Problem, splits: int) -> Segment:
+    _, (_, bs) = _loaders(problem, splits)
+    return Segment(Int(0, VECTOR_BYTES), Int(start, VECTOR_BYTES), (bs, Int(problem.mnk[1], VECTOR_BYTES)))
 
 
 def _choose_mma(device: Device, problem: Problem) -> Any:

@@ -26,7 +26,7 @@ from ..problem import Problem, Scheduling, second_kernel, split_k
 from ..ragged import with_biases
 from ..spec import K, M, N
 from .config import HopperConfig
-from .panels import make_panels, pipeline_maker
+from .panels import make_panels, make_segments, pipeline_maker
 from .scheduling import plan_scheduler
 from .staging import divide_memory, staged, unstaged
 from .support import obstacle_to_config, realigned
@@ -86,6 +86,7 @@ def _launch_kernel(
     make_scheduler, partition, programs, splits = scheduling
     parts = Parts(make_scheduler, *_loaders(problem), _mma(problem, config), pipeline_maker(problem, config))
     tile, (a, loaded, bs) = config.tile(problem), make_panels(problem, config)
+    segments = make_segments(problem, config)
     store = store.reshaped(Strided.transposed) if config.swapped else store
     shared_bytes = (builder.device.shared_bytes + _RESERVED_BYTES) // config.occupancy - _RESERVED_BYTES
     memory = divide_memory(shared_bytes, store, config, tile, config.stage_bytes(problem))
@@ -103,5 +104,5 @@ def _launch_kernel(
     name = kernel_name("sm90_gemm", tile, *config.traits, *traits, program=store.program)
     with store_stage(builder, store, config.used_tile(problem)) as stage:
         sizes = (tuple(map(Int, store.shape[:-2])), *map(Int, config.extent(problem)))
-        arguments = (a, loaded, bs, *sizes, partition, unstaged(stage, staging), staging, schedule, parts)
+        arguments = (a, loaded, bs, segments, *sizes, partition, unstaged(stage, staging), staging, schedule, parts)
         builder.launch(hopper_gemm, programs, arguments, why, name=name, cluster=cluster, **options)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ....kernels.gemm.cluster_pipeline import make_cluster_pipeline
+from ....kernels.gemm.concatenation import Segment
 from ....kernels.gemm.pipeline import Link, Multicast, Panel, make_pipeline
 from ....runtime import ptx
 from ....runtime.plan import Descriptor, Int, ParameterName, map_leaves
@@ -69,6 +70,23 @@ def make_panels(problem: Problem, config: HopperConfig) -> tuple[Panel, Int | No
     if problem.quantized:
         a, bs = _with_scales(problem, a, bs)
     return a, loaded, bs
+
+
+def make_segments(problem: Problem, config: HopperConfig) -> tuple[Segment, ...]:
+    """The panels of each of several products that lie end to end."""
+    each = [(a, *bs) for a, _, bs in (make_panels(segment, config) for _, segment in problem.segments)]
+    longest = max(each, key=lambda panels: len(panels[0].links), default=())
+    segments = []
+    for (start, _), panels in zip(problem.segments, each, strict=True):
+        corner = (start, 0) if config.swapped else (0, start)
+        segments.append(Segment(*(Int(x, 16) for x in corner), tuple(map(_with_as_many_links, panels, longest))))
+    return tuple(segments)
+
+
+def _with_as_many_links(panel: Panel, other: Panel) -> Panel:
+    """The new ones start so far along K that they are never reached."""
+    unreached = [link._replace(k_start=Int(2**31 - 16, 16)) for link in other.links[len(panel.links) :]]
+    return panel._replace(links=(*panel.links, *unreached))
 
 
 def _along_ragged_k(panel: Panel, operands: Sequence[Strided]) -> Panel:

@@ -1,0 +1,122 @@
+"""Plans several products of one input as one wide product, and one more kernel that runs all their epilogues.
+
+With few rows, each would fill the card only with K split, and so take two launches of its own.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, islice
+from typing import Any, NamedTuple
+
+from ...epilogues.ir.composition import adding_first, identity
+from ...epilogues.ir.program import Program
+from ...runtime.plan import Plan
+from ..builder import PlanBuilder
+from ..job import Job
+from ..store import Store, allocate_results, store_into
+from ..strided import VECTOR_BYTES, Strided, ceil_div, dense_strides
+from .backends import choose, is_supported
+from .plan import launch_product
+from .problem import NO_SLOT, Problem, make_problem
+from .sm90.config import HopperConfig
+from .spec import GemmSpec
+
+
+class ProductSettings(NamedTuple):
+    """One product's share of a job: how many `operands` its encoded `spec` has, and its epilogue."""
+
+    operands: int
+    spec: tuple[int, ...]
+    program: Program
+
+
+class _Product(NamedTuple):
+    spec: GemmSpec
+    program: Program
+    arguments: tuple[Strided, ...]
+    results: list[Strided]
+
+    @property
+    def store(self) -> Store:
+        return store_into(self.results, self.program, self.spec.shape, self.arguments)
+
+
+def plan_concatenated(job: Job) -> Plan:
+    """The job has each product's operands, arguments and `ProductSettings` in turn. All are matrices, with one `a`."""
+    builder = PlanBuilder(job.device, job.slots)
+    products = list(_products(builder, job))
+    if not _are_alike([each.spec for each in products]):
+        for each in products:
+            launch_product(builder, job, each.spec, each.store)
+        return builder.finish()
+    if not all(_runs_as_a_chain(job, each) for each in products):
+        products = [_with_one_term(builder, job, each) for each in products]
+    segments = [make_problem(job, each.spec, each.store) for each in products]
+    backend, configs, why = choose(job.device, _end_to_end(segments, 1)._replace(segments=()))
+    config = next(filter(_keeps_to_one_segment, configs))
+    problem = _end_to_end(segments, _tile_columns(config, segments[0]))
+    backend.launch(builder, problem, config, f"{len(segments)} products, end to end: {why}")
+    return builder.finish()
+
+
+def _products(builder: PlanBuilder, job: Job) -> Iterator[_Product]:
+    operands, arguments = iter(job.operands), iter(job.arguments)
+    for count, settings, program in job.settings:
+        spec = GemmSpec.decode(islice(operands, count), settings)
+        own = tuple(islice(arguments, len(program.inputs) - 1))
+        yield _Product(spec, program, own, allocate_results(builder, program, spec.shape))
+
+
+def _are_alike(specs: Sequence[GemmSpec]) -> bool:
+    """Whether one compiled loader reads every weight where it lies."""
+    a, weights = specs[0].terms[0].a, [spec.terms[0].bs[0] for spec in specs]
+    forms = {(b.storage, b.is_transposed, *((x.dtype, x.strides, x.alignment) for x in b.tensors)) for b in weights}
+    if len(forms) > 1 or not a.is_plain or any(b.shape[-1] % VECTOR_BYTES for b in weights):
+        return False
+    return a.data.suits_tma and (weights[0].data.suits_tma or weights[0].data.transposed().suits_tma)
+
+
+def _runs_as_a_chain(job: Job, product: _Product) -> bool:
+    if len(product.spec.terms) == 1:
+        return True
+    are_plain = all(x.is_plain for x in product.spec.operands)
+    return are_plain and is_supported(job.device, make_problem(job, product.spec, product.store))
+
+
+def _with_one_term(builder: PlanBuilder, job: Job, product: _Product) -> _Product:
+    """Launch the sum of the other terms, and have the epilogue add that."""
+    spec, program, arguments, results = product
+    if len(spec.terms) == 1:
+        return product
+    total = builder.workspace(spec.shape, spec.dtype)
+    into_total = store_into([total], identity(program.inputs[0], spec.dtype), spec.shape, ())
+    launch_product(builder, job, spec._replace(terms=spec.terms[1:]), into_total)
+    shape = program.in_groups(spec.shape)
+    addend = total._replace(shape=shape, strides=dense_strides(shape))
+    return _Product(spec._replace(terms=spec.terms[:1]), adding_first(program, (1,)), (addend, *arguments), results)
+
+
+def _end_to_end(segments: Sequence[Problem], tile_columns: int) -> Problem:
+    """The one wide problem. It goes as far along K as any segment, and its own operands and store are stand-ins."""
+    widths = [ceil_div(each.mnk[1], tile_columns) * tile_columns for each in segments]
+    *starts, width = accumulate(widths, initial=0)
+    deepest = max(segments, key=lambda each: each.mnk[2])
+    (b,), shape = deepest.bs, (deepest.mnk[0], width)
+    sums = Strided(NO_SLOT, deepest.accumulator, shape, dense_strides(shape))
+    return deepest._replace(
+        bs=(b._replace(shape=(b.shape[0], width)),),
+        store=Store(identity(deepest.accumulator, sums.dtype), (), (sums,)),
+        segments=tuple(zip(starts, segments, strict=True)),
+    )
+
+
+def _keeps_to_one_segment(config: Any) -> bool:
+    """Whether a program loads only for its own tiles, from the operands as they lie, and any width will do."""
+    if not isinstance(config, HopperConfig):
+        return True
+    return config.cluster == 1 and not (config.tail or config.realigned or config.uneven)
+
+
+def _tile_columns(config: Any, problem: Problem) -> int:
+    if isinstance(config, HopperConfig):
+        return config.used_tile(problem)[0 if config.swapped else 1]
+    return config.tile[1]
