@@ -16,20 +16,13 @@ from .registers import deinterleave, interleave, shifted
 
 @triton.jit
 def transpose(
-    source: View,
-    batch: tl.tuple,
-    m: tl.tensor,
-    n: tl.tensor,
-    stage: StoreStage,
-    tile: tl.constexpr,
-    fold: tl.constexpr,
-    group: tl.constexpr,
+    source: View, batch: tl.tuple, m: tl.tensor, n: tl.tensor, stage: StoreStage, tile: tl.constexpr, fold: tl.constexpr
 ) -> None:
     """Copy a source that is contiguous down the rows to a result that is contiguous along the columns.
 
     Each lane loads from `fold` neighbouring columns, so it can pack them before they cross shared memory.
     """
-    matrix, row, column = make_tile_scheduler((m, n), tile, batch, group).place(tl.program_id(0))
+    matrix, row, column = make_tile_scheduler((m, n), tile, batch, 1).place(tl.program_id(0))
     offset = (row.to(m.dtype) * tile[0], indices(column, n, tile[1] // fold)[None, :] * fold)
     tiles = view_iterator(source, matrix, (m, n), offset, (tile[0], 1), 1, "end")
     parts: tl.tuple = ()
@@ -40,16 +33,10 @@ def transpose(
 
 @triton.jit
 def move_runs(
-    source: View,
-    batch: tl.tuple,
-    layers: tl.tensor,
-    m: tl.tensor,
-    stage: StoreStage,
-    tile: tl.constexpr,
-    group: tl.constexpr,
+    source: View, batch: tl.tuple, layers: tl.tensor, m: tl.tensor, stage: StoreStage, tile: tl.constexpr
 ) -> None:
     """Reorder short contiguous runs. In the source they are adjacent along `layers`, and in the result along `m`."""
-    matrix, layer, row = make_tile_scheduler((layers, m), tile, batch, group).place(tl.program_id(0))
+    matrix, layer, row = make_tile_scheduler((layers, m), tile, batch, 1).place(tl.program_id(0))
     runs = tl.arange(0, tile[0] * tile[1])[:, None]
     depths, rows = layer.to(layers.dtype) * tile[0] + runs // tile[1], row.to(m.dtype) * tile[1] + runs % tile[1]
     extent = (stage.extent[-5], stage.extent[-2], stage.extent[-1])  # the stage's, so that one mask serves both
@@ -161,7 +148,7 @@ def _copy_edge(source: View, target: View, matrix: tl.tuple, extent: tl.tuple, p
 
 @triton.jit
 def transpose_to_odd_rows(
-    source: View, target: View, batch: tl.tuple, m: tl.tensor, n: tl.tensor, tile: tl.constexpr, group: tl.constexpr
+    source: View, target: View, batch: tl.tuple, m: tl.tensor, n: tl.tensor, tile: tl.constexpr
 ) -> None:
     """Transpose unsigned integers of up to 4 bytes, where the result's rows start anywhere.
 
@@ -170,7 +157,7 @@ def transpose_to_odd_rows(
     """
     size: tl.constexpr = source.pointer.dtype.element_ty.primitive_bitwidth // 8
     vector: tl.constexpr = 16 // size
-    matrix, row, column = make_tile_scheduler((m, n - vector), tile, batch, group).place(tl.program_id(0))
+    matrix, row, column = make_tile_scheduler((m, n - vector), tile, batch, 1).place(tl.program_id(0))
     rows = tl.minimum(row.to(m.dtype) * tile[0], m - tile[0]) + tl.arange(0, tile[0])[:, None]
     last = n - vector - tile[1]
     first = tl.minimum(column.to(n.dtype) * tile[1], last)

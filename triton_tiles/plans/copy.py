@@ -29,12 +29,11 @@ _MOST_CHANNELS = 8
 
 
 class CopyConfig(NamedTuple):
-    """A kernel, by its key in `_LAUNCHERS`, and its tile. `group` is the tile scheduler's; `fold` is `transpose`'s."""
+    """A kernel, by its key in `_LAUNCHERS`, and its tile. `fold` is `transpose`'s."""
 
     kernel: str
     tile: tuple[int, ...]
     warps: int = 4
-    group: int = 1
     fold: int = 1
 
 
@@ -259,7 +258,7 @@ def _launch_transpose(builder: PlanBuilder, store: Store, config: CopyConfig, wh
     extents = (extent(store.shape[axis], [(tensor, axis) for tensor in store.tensors]) for axis in (-2, -1))
     with store_stage(builder, rest, (rows, columns)) as stage:
         sizes = (tuple(map(Int, batch)), *extents)
-        arguments = (source.view(spanning=(-2, -1)), *sizes, stage, config.tile, config.fold, config.group)
+        arguments = (source.view(spanning=(-2, -1)), *sizes, stage, config.tile, config.fold)
         tiles = (*batch, ceil_div(m, rows), ceil_div(n, columns))
         _start(builder, store, config, tiles, arguments, f"{why}, transposed")
 
@@ -267,7 +266,7 @@ def _launch_transpose(builder: PlanBuilder, store: Store, config: CopyConfig, wh
 def _launch_odd_rows(builder: PlanBuilder, store: Store, config: CopyConfig, why: str) -> None:
     (*batch, m, n), (rows, columns) = store.shape, config.tile
     views = (tensor.view() for tensor in store.tensors)
-    arguments = (*views, tuple(map(Int, batch)), Int(m), Int(n), config.tile, config.group)
+    arguments = (*views, tuple(map(Int, batch)), Int(m), Int(n), config.tile)
     tiles = (*batch, ceil_div(m, rows), ceil_div(n - VECTOR_BYTES // store.results[0].dtype.itemsize, columns))
     _start(builder, store, config, tiles, arguments, f"{why}, transposed to unaligned rows")
 
@@ -280,7 +279,7 @@ def _launch_runs(builder: PlanBuilder, store: Store, config: CopyConfig, why: st
         length = extent(store.shape[-1], [(tensor, -1) for tensor in store.tensors])
         stage = stage._replace(extent=(*stage.extent[:-5], Int(layers), *stage.extent[-4:-1], length))
         sizes = (tuple(map(Int, batch)), Int(layers), Int(m))
-        arguments = (source.view(spanning=(-3, -2, -1)), *sizes, stage, config.tile, config.group)
+        arguments = (source.view(spanning=(-3, -2, -1)), *sizes, stage, config.tile)
         tiles = (*batch, ceil_div(layers, depth), ceil_div(m, rows))
         _start(builder, store, config, tiles, arguments, f"{why}, in short runs")
 
