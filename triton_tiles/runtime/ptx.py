@@ -1,4 +1,4 @@
-"""Hopper instructions that Gluon cannot express, as inline PTX. They need the `inline_asm` of Triton 3.9.
+"""Hopper instructions that Gluon cannot express, as inline PTX. All but the mbarrier's need Triton 3.9's `inline_asm`.
 
 Gluon's wgmma takes whole tensors, whose sizes are powers of two. Its multicast wants every layout in the kernel spread
 over the cluster, and its barriers make all of a partition's warps meet. The compiler orders nothing around these.
@@ -9,6 +9,9 @@ from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from .gluon import barrier, reinterpret
 
 AVAILABLE = hasattr(gl, "inline_asm")
 _inline_asm: Any = getattr(gl, "inline_asm", None)
@@ -16,6 +19,8 @@ _inline_asm: Any = getattr(gl, "inline_asm", None)
 # Every operand has a swizzle of 128 bytes, which is also how far a stage goes along K. A matrix descriptor counts in
 # units of 16 bytes, and 64 rows of a stage take this many, whichever axis is contiguous.
 SLAB = gl.constexpr(512)
+_HAS_ADDRESSES = gl.constexpr(AVAILABLE)
+PAGE_BYTES = gl.constexpr(1024)  # the alignment of any buffer with a swizzle of 128 bytes
 
 
 @gluon.constexpr_function
@@ -41,6 +46,41 @@ def _first_thread(warps: int) -> str:
 
 
 @gluon.jit
+def _run(text: gl.constexpr, constraints: gl.constexpr, scalars: gl.tuple) -> gl.tensor:
+    """Inline PTX in any Triton. It must have a result, `$0`, whether or not it sets it."""
+    return gl.inline_asm_elementwise(text, constraints, scalars, gl.int32, is_pure=False, pack=1)
+
+
+@gluon.constexpr_function
+def _marking(threads: int) -> str:
+    """Writes its own address at the start of every page of shared memory."""
+    return _scoped(f"""
+        .reg .pred inside; .reg .b32 first, end, page;
+        mov.u32 first, global_smem; mov.u32 end, %dynamic_smem_size; add.u32 end, end, first;
+        mov.u32 page, %tid.x; mad.lo.u32 page, page, {PAGE_BYTES.value}, first;
+        mark: setp.lt.u32 inside, page, end; @inside st.shared.b32 [page], page;
+        add.u32 page, page, {PAGE_BYTES.value * threads}; @inside bra mark; // $0""")
+
+
+@gluon.jit
+def allocate_barriers(count: gl.constexpr) -> gl.tuple:
+    """Room for mbarriers, and its address. Call it before anything else is written to shared memory.
+
+    Before Triton 3.9 a kernel cannot ask where a buffer lies. So it takes a whole page, and reads that page's mark.
+    """
+    if _HAS_ADDRESSES:
+        barriers = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
+        return barriers, _inline_asm(_scoped(_own("start", 1), "mov.u32 $0, start;"), "=r,r", (barriers,), gl.int32)
+    else:
+        page = gl.allocate_shared_memory(gl.int32, [8, PAGE_BYTES // 32], gl.NVMMASharedLayout(128, 32))
+        _run(_marking(32 * gl.num_warps()), "=r", ())
+        barrier()
+        words = reinterpret(page, gl.int32, [PAGE_BYTES // 4, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+        mark = words.index(0).load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+        return reinterpret(page, gl.int64, [PAGE_BYTES // 8, 1], mbarrier.MBarrierLayout()), gl.max(mark, 0)
+
+
+@gluon.jit
 def cluster_barrier() -> None:
     """Every warp of the cluster must come here, whatever its partition. It orders only the making of mbarriers."""
     fence: gl.constexpr = "fence.mbarrier_init.release.cluster;"
@@ -48,32 +88,32 @@ def cluster_barrier() -> None:
 
 
 @gluon.jit
-def wait(barrier: gl.shared_memory_descriptor, phase: gl.tensor) -> None:
-    attempt: gl.constexpr = "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [mbar], $1;"
-    _inline_asm(_scoped(_own("mbar", 0), ".reg .pred done;", attempt, "@!done bra.uni retry;"), "r,r", (barrier, phase))
+def wait(address: gl.tensor, phase: gl.tensor) -> None:
+    attempt: gl.constexpr = "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [$1], $2; // $0"
+    _run(_scoped(".reg .pred done;", attempt, "@!done bra.uni retry;"), "=r,r,r", (address, phase))
 
 
 @gluon.jit
-def expect(barrier: gl.shared_memory_descriptor, count: gl.tensor) -> None:
+def expect(address: gl.tensor, count: gl.tensor) -> None:
     """Arrive once, and expect a number of bytes that need not be a constant."""
-    arrival: gl.constexpr = "@first mbarrier.arrive.expect_tx.shared::cta.b64 _, [mbar], $1;"
-    _inline_asm(_scoped(_own("mbar", 0), _first_thread(gl.num_warps()), arrival), "r,r", (barrier, count))
+    arrival: gl.constexpr = "@first mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2; // $0"
+    _run(_scoped(_first_thread(gl.num_warps()), arrival), "=r,r,r", (address, count))
 
 
 @gluon.constexpr_function
 def _arrival(cluster: int) -> str:
-    lines = [_own("mbar", 0), ".reg .pred chosen; .reg .b32 lane, remote;", "mov.u32 lane, %laneid;"]
+    lines = [".reg .pred chosen; .reg .b32 lane, remote; // $0", "mov.u32 lane, %laneid;"]
     lines.append(f"setp.lt.u32 chosen, lane, {cluster};")
     if cluster == 1:
-        return _scoped(*lines, "@chosen mbarrier.arrive.shared::cta.b64 _, [mbar];")
-    lines.append("mapa.shared::cluster.u32 remote, mbar, lane;")
+        return _scoped(*lines, "@chosen mbarrier.arrive.shared::cta.b64 _, [$1];")
+    lines.append("mapa.shared::cluster.u32 remote, $1, lane;")
     return _scoped(*lines, "@chosen mbarrier.arrive.shared::cluster.b64 _, [remote];")
 
 
 @gluon.jit
-def arrive_in_cluster(barrier: gl.shared_memory_descriptor, cluster: gl.constexpr) -> None:
+def arrive_in_cluster(address: gl.tensor, cluster: gl.constexpr) -> None:
     """Each warp arrives at this barrier in each program of the cluster."""
-    _inline_asm(_arrival(cluster), "r", (barrier,))
+    _run(_arrival(cluster), "=r,r", (address,))
 
 
 @gluon.constexpr_function
@@ -99,11 +139,11 @@ def _constraints(registers: int, scalars: int) -> str:
 
 @gluon.jit
 def multicast_load(
-    parameter: gl.constexpr, at: gl.tuple, barrier: gl.shared_memory_descriptor, target: gl.shared_memory_descriptor
+    parameter: gl.constexpr, at: gl.tuple, full: gl.shared_memory_descriptor, target: gl.shared_memory_descriptor
 ) -> None:
     """Load a block into both programs of a cluster. Its tensor map is the kernel's `parameter` of this name."""
     text: gl.constexpr = _multicast(parameter, target.shape, target.dtype.primitive_bitwidth, gl.num_warps())
-    _inline_asm(text, _constraints(0, len(at) + 2), (target, barrier) + at)  # noqa: RUF005 - Triton has no star here
+    _inline_asm(text, _constraints(0, len(at) + 2), (target, full) + at)  # noqa: RUF005 - Triton has no star here
 
 
 @gluon.jit

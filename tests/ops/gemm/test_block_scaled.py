@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.ops.grouped.reference import grouped_mm, offsets
-from tests.support import DEVICE, quarters
+from tests.support import DEVICE, quarters, randn
 from triton_tiles.epilogues.ir.program import Output, Program
 from triton_tiles.ops.product.op import call_of, gemm
 from triton_tiles.plans.product.spec import FORMATS, GemmSpec, Groups, Operand, Storage, Term
@@ -92,3 +92,22 @@ def test_groups_of_tokens_along_k():
         operand.data[:, 384:], operand.scales[0][:, 3:] = math.nan, math.nan
     (found,) = product(Term(dy, (x.mT,)), groups=Groups(offs))
     assert torch.equal(found.double(), grouped_mm(left, right.mT, offs))
+
+
+def test_sums_of_16384_positive_products_are_accurate():
+    """The tensor cores' own fp8 accumulator truncates to 14 bits, and would lose several percent of these."""
+    (a, left), (b, right) = (scaled(16, 16384, values=lambda *shape: randn(*shape).abs()) for _ in range(2))
+    (found,) = product(Term(a, (b.mT,)))
+    torch.testing.assert_close(found.double(), left @ right.mT, rtol=2**-9, atol=0)
+
+
+def test_nan_and_extreme_scales_reach_only_their_own_row_and_column():
+    (a, left), (b, right) = scaled(20, 256), scaled(24, 256)
+    a.data[3, 200], left[3, 200] = math.nan, math.nan
+    b.scales[0][5, 0], right[5, :128] = math.nan, math.nan
+    for operand, value in ((a, left), (b, right)):
+        for row, factor in ((7, 2.0**-58), (8, 2.0**50)):
+            operand.scales[0][row] *= factor
+            value[row] *= factor
+    (found,) = product(Term(a, (b.mT,)))
+    torch.testing.assert_close(found.double(), left @ right.mT, rtol=0, atol=0, equal_nan=True)

@@ -103,8 +103,8 @@ def test_an_adapter_leaves_a_block_scaled_product_on_the_fp8_tensor_cores():
     x, (weight, _) = fp8_weight(256, 256, device="cpu")[0].mT, fp8_weight(128, 256, block_rows=128, device="cpu")
     with planning_for("sm_90") as plans:
         dispatched(bare(term(x, weight), term(halves(256, 16, device="cpu"), halves(16, 128, device="cpu"))))
-    assert kernels_of(plans) == ["hopper_gemm"] * 2
-    assert "blockscaled" in plans[0].launches[1].name
+    assert kernels_of(plans) == ["transpose", "hopper_gemm"]  # of the adapter, whose K is strided
+    assert "chained_blockscaled" in plans[0].launches[1].name
 
 
 def test_a_groups_bias_gets_its_gradient_unrounded_beside_an_fp8_input():

@@ -1,77 +1,92 @@
 """The MMA part for block fp8 on both sides: each step's product is scaled as it is added to the fp32 total.
 
-A step lies within one block of either operand, and a tile's columns within one block of each weight.
+A tile is multiplied one slice of columns after the other, so that all share the registers of one product. One
+warpgroup adds while the other multiplies.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
-from ...language.formats import decode_scales
 from ...runtime.frontend import length
 from ...runtime.gluon import wait_for_own_wgmma
-from .block_scales import first_k, load_blocks
-from .pipeline import Pipeline, PipelineState
+from .cluster_pipeline import ClusterPipeline
+from .pipeline import PanelBuffer, PipelineState
 from .schedulers import WorkTile
-from .wgmma import Mma, already_finished, multiply, zeros
-
-_UNROLLED = gl.constexpr(2)  # steps. The scales of four would spill.
+from .wgmma import Mma, accumulator_layout, already_finished
 
 
 @gluon.jit
-def _load_scales(pipeline: Pipeline, work: WorkTile, k: gl.tensor, like: gl.tensor) -> gl.tuple:
-    """A's for each row, and one for each weight."""
-    a, batch = pipeline.a.panel.scales[0], work.operand_batch
-    rows = work.row + gl.arange(0, like.shape[0], gl.SliceLayout(1, like.type.layout))
-    found: gl.tuple = (load_blocks(a, a.scales, batch, rows, k // a.block[1]),)
-    for index in gl.static_range(length(pipeline.bs[0].panel.scales)):
-        b = pipeline.bs[0].panel.scales[index]
-        found += (load_blocks(b, b.scales, batch, work.column, k // b.block[1]),)
-    return found
+def _zeros(pipeline: ClusterPipeline) -> gl.tensor:
+    """For one slice."""
+    layout: gl.constexpr = accumulator_layout(pipeline.bs[0].width, gl.num_warps(), gl.float8e4nv)
+    return gl.zeros((pipeline.a.width, pipeline.bs[0].width), gl.float32, layout)
 
 
 @gluon.jit
-def _factors(scales: gl.tuple, like: gl.tensor) -> gl.tensor:
-    by_row = [decode_scales(scales[0])[:, None] * decode_scales(each) for each in scales[1:]]
-    columns = gl.arange(0, like.shape[1], gl.SliceLayout(0, like.type.layout))[None, :]
-    return gl.where(columns < like.shape[1] // len(by_row), by_row[0], by_row[-1])
+def _slice(b: PanelBuffer, stage: gl.tensor, index: gl.constexpr, width: gl.constexpr) -> gl.shared_memory_descriptor:
+    return b.operand(stage, k_last=True).slice(index * width, width).permute((1, 0))
 
 
 @gluon.jit
-def _steps(pipeline: Pipeline, state: PipelineState, total: gl.tensor, scales: gl.tuple) -> gl.tuple:
-    """One for each of the `scales`. A step is multiplied while the one before is added."""
-    running = multiply(pipeline, state, zeros(pipeline), False)[0]
-    for step in gl.static_range(len(scales)):
-        product, factors = running, _factors(scales[step], total)
-        if step + 1 < len(scales):
-            running = multiply(pipeline, state.next(), zeros(pipeline), False)[0]
-        product = wait_for_own_wgmma(product, 1 if step + 1 < len(scales) else 0)
-        pipeline.consumer_sync()
-        pipeline.consumer_release(state)
-        total, state = total + product * factors, state.next()
-    return total, state
+def _computed_here(x: gl.tensor) -> gl.tensor:
+    """Keep LLVM from putting off a sum until after the next wgmma, which would then need registers of its own."""
+    return gl.inline_asm_elementwise("// $0", "=f,0", [x], gl.float32, is_pure=False, pack=1)
 
 
 @gluon.jit
-def _next_scales(pipeline: Pipeline, work: WorkTile, k: gl.tensor, like: gl.tensor) -> gl.tuple:
-    scales: gl.tuple = ()
-    for step in gl.static_range(_UNROLLED):
-        scales += (_load_scales(pipeline, work, k + step * pipeline.a.blocks.shape[-1], like),)
-    return scales
+def _scaled_step(pipeline: ClusterPipeline, state: PipelineState, totals: gl.tuple, product: gl.tensor) -> gl.tuple:
+    """Each wgmma overwrites the last `product`. If ptxas knew that, it would start one early in new registers."""
+    never = pipeline.stage_bytes < 0
+    a, b, stage = pipeline.a, pipeline.bs[0], state.stage
+    layout: gl.constexpr = totals[0].type.layout
+    pipeline.consumer_wait(state)
+    of_rows = a.scales_of(stage, 0).load(gl.SliceLayout(1, layout))[:, None]
+    sums: gl.tuple = ()
+    for index in gl.static_range(b.slices):
+        operands = a.data.operand(stage, k_last=True), _slice(b.data, stage, index, b.width)
+        running = warpgroup_mma(*operands, product, use_acc=never, is_async=True)
+        of_columns = b.scales_of(stage, index).load(gl.SliceLayout(0, layout))[None, :]
+        product = wait_for_own_wgmma(running)
+        if of_columns.shape[1] == 1:
+            sums += (_computed_here(totals[index] + product * (of_rows * of_columns)),)
+        else:
+            sums += (_computed_here(totals[index] + product * of_rows * of_columns),)
+    pipeline.consumer_release(state)
+    return sums, product
 
 
 @gluon.jit
-def _start(pipeline: Pipeline, state: PipelineState, work: WorkTile) -> gl.tuple:
-    """No wgmma runs on from one pass of the loop into the next, or ptxas would serialise them all."""
-    total, k = zeros(pipeline)[0], first_k(work)
-    upcoming = _next_scales(pipeline, work, k, total)
-    for _ in range(work.k_tiles // _UNROLLED):
-        k += _UNROLLED * pipeline.a.blocks.shape[-1]
-        scales, upcoming = upcoming, _next_scales(pipeline, work, k, total)
-        total, state = _steps(pipeline, state, total, scales)
-    for step in gl.static_range(_UNROLLED - 1):
-        if step < work.k_tiles % _UNROLLED:
-            total, state = _steps(pipeline, state, total, upcoming[step : step + 1])
-    return (total,), state
+def _linked_step(pipeline: ClusterPipeline, state: PipelineState, totals: gl.tuple) -> gl.tuple:
+    """A step of a 16-bit term, which wgmma adds to the totals with all of fp32's bits."""
+    a, b = pipeline.a.as_linked(), pipeline.bs[0].as_linked()
+    pipeline.consumer_wait(state)
+    running: gl.tuple = ()
+    for index in gl.static_range(len(totals)):
+        operands = a.operand(state.stage, k_last=True), _slice(b, state.stage, index, totals[0].shape[1])
+        running += (warpgroup_mma(*operands, totals[index], is_async=True),)
+    totals = wait_for_own_wgmma(running)
+    pipeline.consumer_release(state)
+    return totals
+
+
+@gluon.jit
+def _start(pipeline: ClusterPipeline, state: PipelineState, work: WorkTile) -> gl.tuple:
+    links, scaled_steps = pipeline.a.data.panel.links, work.k_tiles
+    if length(links) > 0:
+        before_links = (2 * links[0].k_start - work.k_start) // pipeline.a.data.blocks.shape[-1]
+        scaled_steps = gl.minimum(gl.maximum(before_links, 0), work.k_tiles)
+    product = _zeros(pipeline)
+    totals = (product,) * pipeline.bs[0].slices
+    for _ in range(scaled_steps):
+        totals, product = _scaled_step(pipeline, state, totals, product)
+        state = state.next()
+    layout: gl.constexpr = accumulator_layout(pipeline.bs[0].width, gl.num_warps())
+    sums = [gl.convert_layout(total, layout, assert_trivial=True) for total in totals]
+    if length(links) > 0:
+        for _ in range(scaled_steps, work.k_tiles):
+            sums, state = _linked_step(pipeline, state, sums), state.next()
+    return sums, state
 
 
 BLOCK_SCALED = Mma(_start, already_finished)

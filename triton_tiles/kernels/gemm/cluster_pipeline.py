@@ -5,25 +5,38 @@ Each consumer warp releases a stage on its own, so warpgroups never wait for eac
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ...runtime import ptx
 from ...runtime.frontend import aggregate
 from ...runtime.gluon import barrier
 from .pipeline import KernelSchedule, Panel, PanelBuffer, PipelineState, make_buffer
-from .shared_memory import make_barriers
+
+_BARRIER_BYTES = gl.constexpr(8)
 
 
 @aggregate
 class ClusterPipeline:
-    """As `Pipeline`. A stage is full once `stage_bytes` have come, and empty once the whole cluster has read it."""
+    """As `Pipeline`. A stage is full once `stage_bytes` have come, and empty once the whole cluster has read it.
+
+    The `barriers` start at `address`: first each stage's that says it is full, and then those that say it is empty.
+    """
 
     a: PanelBuffer
     bs: gl.tuple
-    full: gl.shared_memory_descriptor
-    empty: gl.shared_memory_descriptor
+    barriers: gl.shared_memory_descriptor
+    address: gl.tensor
     stages: gl.constexpr
     stage_bytes: gl.tensor
     cluster: gl.constexpr
+
+    @gluon.jit
+    def full(self, state: PipelineState) -> gl.tensor:
+        return self.address + state.stage * _BARRIER_BYTES
+
+    @gluon.jit
+    def empty(self, state: PipelineState) -> gl.tensor:
+        return self.full(state) + self.stages * _BARRIER_BYTES
 
     @gluon.jit
     def start(self, phase: gl.constexpr) -> PipelineState:
@@ -41,15 +54,14 @@ class ClusterPipeline:
 
     @gluon.jit
     def await_empty(self, state: PipelineState) -> None:
-        ptx.wait(self.empty.index(state.stage), state.phase)
+        ptx.wait(self.empty(state), state.phase)
         barrier()  # or a warp that loads nothing could fall a whole phase behind
 
     @gluon.jit
     def producer_acquire(self, state: PipelineState) -> gl.shared_memory_descriptor:
         self.await_empty(state)
-        full = self.full.index(state.stage)
-        ptx.expect(full, self.stage_bytes)
-        return full
+        ptx.expect(self.full(state), self.stage_bytes)
+        return self.barriers.index(state.stage)
 
     @gluon.jit
     def producer_tail(self, state: PipelineState) -> None:
@@ -61,7 +73,7 @@ class ClusterPipeline:
 
     @gluon.jit
     def consumer_wait(self, state: PipelineState) -> None:
-        ptx.wait(self.full.index(state.stage), state.phase)
+        ptx.wait(self.full(state), state.phase)
 
     @gluon.jit
     def consumer_sync(self) -> None:
@@ -69,14 +81,24 @@ class ClusterPipeline:
 
     @gluon.jit
     def consumer_release(self, state: PipelineState) -> None:
-        ptx.arrive_in_cluster(self.empty.index(state.stage), self.cluster)
+        ptx.arrive_in_cluster(self.empty(state), self.cluster)
+
+
+@gluon.jit
+def cluster_pipeline_of(
+    a: PanelBuffer, bs: gl.tuple, stage_bytes: gl.tensor, schedule: KernelSchedule
+) -> ClusterPipeline:
+    stages: gl.constexpr = schedule.stages
+    barriers, address = ptx.allocate_barriers(2 * stages)
+    for stage in gl.static_range(stages):
+        mbarrier.init(barriers.index(stage), count=1)
+        mbarrier.init(barriers.index(stages + stage), count=gl.num_warps() * schedule.cluster)
+    return ClusterPipeline(a, bs, barriers, address, stages, stage_bytes, schedule.cluster)
 
 
 @gluon.jit
 def make_cluster_pipeline(
     a: Panel, stage_bytes: gl.tensor, b_panels: gl.tuple, schedule: KernelSchedule
 ) -> ClusterPipeline:
-    stages: gl.constexpr = schedule.stages
-    a_buffer, b_buffers = make_buffer(a, stages), [make_buffer(panel, stages) for panel in b_panels]
-    full, empty = make_barriers(stages), make_barriers(stages, gl.num_warps() * schedule.cluster)
-    return ClusterPipeline(a_buffer, b_buffers, full, empty, stages, stage_bytes, schedule.cluster)
+    a_buffer, b_buffers = make_buffer(a, schedule.stages), [make_buffer(panel, schedule.stages) for panel in b_panels]
+    return cluster_pipeline_of(a_buffer, b_buffers, stage_bytes, schedule)

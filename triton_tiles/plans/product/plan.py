@@ -61,7 +61,10 @@ def product_store(spec: GemmSpec, results: Sequence[Strided], program: Program, 
 
 
 def widest_group(weights: int, promotes: bool) -> int:
-    """The most columns in a group that a tile holds. Promotion needs registers for a second accumulator."""
+    """The most columns in a group that a tile holds. Promotion needs registers for a second accumulator.
+
+    Block fp8 does not count as promoting here, since its second accumulator is of half a tile.
+    """
     return (128 if promotes else 256) // weights
 
 
@@ -95,7 +98,7 @@ def _reduced_to_one_problem(builder: PlanBuilder, job: Job, spec: GemmSpec, stor
 def _why_not_in_a_tile(spec: GemmSpec, store: Store) -> str | None:
     """Why the product's own store stage cannot run the epilogue, if it cannot."""
     axis = spec.ragged_axis
-    widest = 1 if axis == N else widest_group(store.accumulators, promotes(spec))
+    widest = 1 if axis == N else widest_group(store.accumulators, promotes(spec) and not spec.terms[0].a.storage)
     if store.group != store.filled or store.group > widest:
         return f"its groups have {store.filled} columns, and a tile takes powers of two up to {widest}"
     if not fits_one_kernel(store):
@@ -110,9 +113,10 @@ def _why_not_in_a_tile(spec: GemmSpec, store: Store) -> str | None:
 
 def _runs_as_a_chain(job: Job, spec: GemmSpec, store: Store) -> bool:
     """Whether one main loop can run through each term's K in turn: `[a1 a2] @ [b1; b2]`, uncopied."""
-    are_matrices = all(x.is_plain and len(x.shape) == 2 for x in spec.operands)
-    are_matrices &= len({x.data.dtype for x in spec.operands}) == 1
-    return are_matrices and is_supported(job.device, make_problem(job, spec, store))
+    terms = spec.terms[1:] if spec.terms[0].a.storage else spec.terms  # 16-bit terms may follow one in block fp8
+    are_alike = all(x.is_plain and x.data.dtype == spec.dtype for term in terms for x in term.operands)
+    are_matrices = all(len(x.shape) == 2 for x in spec.operands)
+    return are_alike and are_matrices and is_supported(job.device, make_problem(job, spec, store))
 
 
 def _with_one_term(

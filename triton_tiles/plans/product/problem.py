@@ -84,7 +84,11 @@ class Problem(NamedTuple):
     @property
     def mixed(self) -> Storage | None:
         """The same, if the main loop dequantises them. With `a` quantised too, it multiplies their fp8 data."""
-        return None if self.stored.a.storage else self.stored.bs[0].storage
+        return None if self.is_block_scaled else self.stored.bs[0].storage
+
+    @property
+    def is_block_scaled(self) -> bool:
+        return bool(self.stored.a.storage)
 
     @property
     def gathered_side(self) -> str:

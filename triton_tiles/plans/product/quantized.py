@@ -14,7 +14,7 @@ from ..builder import PlanBuilder
 from ..job import Job
 from ..names import kernel_name
 from ..store import store_into, store_stage
-from ..strided import CACHE_LINE_BYTES, Strided, ceil_div, extent
+from ..strided import CACHE_LINE_BYTES, Strided, ceil_div, extent, view_strides
 from .problem import padded_strides
 from .spec import Operand, Storage
 
@@ -25,6 +25,19 @@ def batched_tensors(operand: Operand, batch_axes: int) -> list[Strided]:
     strides = (*(stride * size for stride in data.strides[:-1]), data.strides[-1] if size == 1 else 1)
     data = data._replace(dtype=torch.uint8, shape=(*data.shape[:-1], data.shape[-1] * size), strides=strides)
     return [x.broadcast_to((*[1] * (batch_axes + 2 - len(x.shape)), *x.shape)) for x in (data, *operand.scales)]
+
+
+def with_axes_of(operand: Operand, matrix: Strided) -> Operand | None:
+    """An operand whose leading axes are merged as in `matrix`. None if its scales cannot be viewed so."""
+    assert operand.storage is not None
+    (scales,) = operand.scales
+    if len(scales.shape) == 2:
+        return operand._replace(data=matrix)
+    shape = (*matrix.shape[:-1], scales.shape[-1])
+    if operand.storage.block_rows > 1 or math.prod(shape) != math.prod(scales.shape):
+        return None
+    strides = view_strides(scales.shape, scales.strides, shape)
+    return operand._replace(data=matrix, scales=[scales._replace(shape=shape, strides=strides)]) if strides else None
 
 
 def block_scales(operand: Operand, batch_axes: int) -> BlockScales:

@@ -25,7 +25,7 @@ class PortableConfig(NamedTuple):
 
 
 def obstacle_to_portable(device: Device, problem: Problem) -> str | None:
-    return "it takes one term, whose `a` is not quantised" if problem.later or problem.stored.a.storage else None
+    return "it takes one term, whose `a` is not quantised" if problem.later or problem.is_block_scaled else None
 
 
 def portable_configs(device: Device, problem: Problem) -> list[PortableConfig]:

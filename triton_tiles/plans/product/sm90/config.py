@@ -126,6 +126,12 @@ class HopperConfig(NamedTuple):
         row_bytes = step * problem.mixed.bits // 16 if problem.mixed else step
         return self.rows * row_bytes + self.stage_columns(problem) * step
 
+    def scale_bytes(self, problem: Problem) -> int:
+        """What a stage of block fp8 holds beside its `stage_bytes`: a scale for each row, and each column or a few."""
+        if not (problem.is_block_scaled and problem.quantized):
+            return 0
+        return 4 * (self.rows + (self.columns if problem.quantized.block_rows == 1 else 4))
+
     def stage_columns(self, problem: Problem) -> int:
         """The columns that a stage has room for. Where K is strided, all of them are loaded."""
         across = problem.a if self.swapped else problem.bs[0].transposed()

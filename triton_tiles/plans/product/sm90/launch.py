@@ -16,7 +16,9 @@ from ....kernels.gemm.loaders import (
 from ....kernels.gemm.mixed_input import MIXED_INPUT, packed_a_tiles
 from ....kernels.gemm.parts import Parts
 from ....kernels.gemm.pipeline import KernelSchedule
+from ....kernels.gemm.scaled_loaders import scaled_a_tiles, scaled_b_tiles
 from ....kernels.gemm.sm90 import hopper_gemm
+from ....runtime import ptx
 from ....runtime.plan import Int
 from ...builder import PlanBuilder
 from ...names import kernel_name
@@ -66,6 +68,8 @@ def _launch_tiles(builder: PlanBuilder, problem: Problem, config: HopperConfig, 
 
 def _loaders(problem: Problem) -> tuple[Any, Any]:
     """For the operands along the tile's rows, and for those along its columns."""
+    if problem.is_block_scaled:
+        return scaled_a_tiles, scaled_b_tiles
     if problem.later:
         return chained_a_tiles, chained_b_tiles
     if problem.mixed:
@@ -89,7 +93,9 @@ def _launch_kernel(
     segments = make_segments(problem, config)
     store = store.reshaped(Strided.transposed) if config.swapped else store
     shared_bytes = (builder.device.shared_bytes + _RESERVED_BYTES) // config.occupancy - _RESERVED_BYTES
-    memory = divide_memory(shared_bytes, store, config, tile, config.stage_bytes(problem))
+    if problem.is_block_scaled and not ptx.AVAILABLE:
+        shared_bytes -= ptx.PAGE_BYTES.value
+    memory = divide_memory(shared_bytes, store, config, tile, config.stage_bytes(problem) + config.scale_bytes(problem))
     store, staging = staged(store, memory, config, tile, problem.ragged_axis == M, bs[0].trimmed_width)
 
     # All of a cluster's warps must meet at the start, and a producer of one warp would leave three with no code.

@@ -7,14 +7,16 @@ from typing import Any
 
 import torch
 
+from ....kernels.gemm.block_scales import BlockScales
 from ....kernels.gemm.cluster_pipeline import make_cluster_pipeline
 from ....kernels.gemm.concatenation import Segment
 from ....kernels.gemm.pipeline import Link, Multicast, Panel, make_pipeline
+from ....kernels.gemm.scaled_loaders import make_scaled_pipeline
 from ....runtime import ptx
 from ....runtime.plan import Descriptor, Int, ParameterName, map_leaves
-from ...strided import Strided, ceil_div, dense_strides
+from ...strided import Strided, ceil_div
 from ..problem import Problem
-from ..quantized import batched_tensors, block_scales
+from ..quantized import batched_tensors, block_scales, with_axes_of
 from ..ragged import gathered
 from ..spec import K
 from .config import SWIZZLE_COLUMNS, TRIMMED_BLOCK, WIDTH_STEP, HopperConfig
@@ -40,7 +42,13 @@ def trimmed_width(problem: Problem, config: HopperConfig) -> Int | None:
 
 def k_ends(problem: Problem, depth: int) -> list[int]:
     """Where each term ends along K. The next one starts with a new step."""
-    return list(itertools.accumulate(ceil_div(k, depth) * depth for k in problem.depths))
+    lefts = [problem.a, *(term.a for term in problem.later)]
+    return list(itertools.accumulate(ceil_div(a.shape[-1], _depth_of(a, problem.a, depth)) * depth for a in lefts))
+
+
+def _depth_of(operand: Strided, first: Strided, depth: int) -> int:
+    """A step has as many bytes of every term as `depth` elements of the first."""
+    return depth * first.dtype.itemsize // operand.dtype.itemsize
 
 
 def pipeline_maker(problem: Problem, config: HopperConfig) -> Any:
@@ -49,6 +57,8 @@ def pipeline_maker(problem: Problem, config: HopperConfig) -> Any:
     It can load fewer tokens than a swapped tile has room for. And its warpgroups never meet, so one of them scales or
     dequantises while the other multiplies.
     """
+    if problem.is_block_scaled:
+        return make_scaled_pipeline
     gains = config.inline_ptx or config.swapped or problem.quantized
     return make_cluster_pipeline if gains and ptx.AVAILABLE else make_pipeline
 
@@ -59,7 +69,7 @@ def make_panels(problem: Problem, config: HopperConfig) -> tuple[Panel, Int | No
     For a `ClusterPipeline` that amount is a stage's bytes, and otherwise the quarters of A's rows.
     """
     a, loaded, bs = _plain_panels(problem, config)
-    if problem.ragged_axis == K:
+    if problem.ragged_axis == K and not problem.is_block_scaled:  # whose groups are whole steps
         down, across = sides(problem, config)
         a, bs = _along_ragged_k(a, down[0]), tuple(_along_ragged_k(b, across[0]) for b in bs)
     # A choice among quarters would cost a producer of four warps three more barriers at each step.
@@ -104,21 +114,22 @@ def _gathering(panel: Panel, problem: Problem) -> Panel:
 def _with_scales(problem: Problem, a: Panel, bs: tuple[Panel, ...]) -> tuple[Panel, tuple[Panel, ...]]:
     """The panels with their operands' scales, and with the weights' stored bytes in place of any stand-ins."""
     (activation, weights), axes = problem.stored, len(problem.batch)
-    scales = tuple(block_scales(x, axes) for x in weights)
     if problem.mixed:
         rows, depth = a.descriptors[0].block[-2:]
         descriptors = tuple(batched_tensors(x, axes)[0].descriptor(rows, depth * x.storage.bits // 8) for x in weights)
-        return a._replace(descriptors=descriptors, scales=scales), bs
-    # Being dense, the activation's scales merge their axes as its data did.
-    shape = (*problem.a.shape[:-1], activation.scales[0].shape[-1])
-    merged = activation._replace(scales=[activation.scales[0]._replace(shape=shape, strides=dense_strides(shape))])
-    return a._replace(scales=(block_scales(merged._replace(data=problem.a), axes),)), (bs[0]._replace(scales=scales),)
+        return a._replace(descriptors=descriptors, scales=tuple(block_scales(x, axes) for x in weights)), bs
+
+    def scales(*operands: Any) -> tuple[BlockScales, ...]:
+        """The blocks' height is a constant, since the producer has no time to divide at every step."""
+        return tuple(block_scales(x, axes)._replace(block=x.storage[1:3]) for x in operands)
+
+    return a._replace(scales=scales(with_axes_of(activation, problem.a))), (bs[0]._replace(scales=scales(*weights)),)
 
 
 def _plain_panels(problem: Problem, config: HopperConfig) -> tuple[Panel, Int, tuple[Panel, ...]]:
     (down, across), depth, m = sides(problem, config), config.tile(problem)[2], problem.mnk[0]
     ends, quarters, columns = k_ends(problem, depth), 4, config.columns
-    counts_bytes = pipeline_maker(problem, config) is make_cluster_pipeline
+    counts_bytes = pipeline_maker(problem, config) is not make_pipeline
     if problem.a.suits_tma and not config.swapped:
         quarters = min(ceil_div(4 * m, config.rows), 4)
     elif problem.a.suits_tma and counts_bytes and (config.inline_ptx or len(config.panel_widths) == 1):
@@ -139,11 +150,13 @@ def make_panel(terms: _Terms, ends: list[int], start: int, width: int, depth: in
     share, k_major = width // len(terms[0]), is_k_major(terms)
 
     def described(x: Strided) -> Descriptor:
-        descriptor = x.descriptor(share, depth) if k_major else x.transposed().descriptor(depth, share)
+        step = _depth_of(x, terms[0][0], depth)
+        descriptor = x.descriptor(share, step) if k_major else x.transposed().descriptor(step, share)
         return replace(descriptor, rounds_to_tf32=x.dtype == torch.float32, rows_moved=rows_moved or None)
 
     first, *later = (tuple(described(x or next(filter(None, term))) for x in term) for term in terms)
-    links = zip(ends, later, (tuple(x is None for x in term) for term in terms[1:]), strict=False)
+    starts = (end * blocks[0].block[-1 if k_major else -2] // depth for end, blocks in zip(ends, later, strict=False))
+    links = zip(starts, later, (tuple(x is None for x in term) for term in terms[1:]), strict=False)
     return Panel(first, k_major, start, width, tuple(Link(Int(k, 16), blocks, absent) for k, blocks, absent in links))
 
 

@@ -3,17 +3,19 @@
 import math
 
 from ....runtime.device import Device
-from ...strided import ceil_div, dense_strides, power_of_two
+from ...strided import ceil_div, power_of_two
 from ..problem import Problem
-from ..quantized import batched_tensors
-from ..spec import FORMATS, K, Storage
+from ..quantized import batched_tensors, with_axes_of
+from ..spec import FORMATS, Storage
 from .config import MOST_BATCH_AXES, HopperConfig
 
-SCALED_BLOCK = 128  # a step of fp8 along K, and the widest tile that has registers for two accumulators
+SCALED_BLOCK = 128  # a step of fp8 along K, and the columns that one wgmma of it multiplies
 _MOST_SPLITS, _LEAST_PART = 8, 512  # of K
 _FEW_TOKENS = 16
+_WIDE, _SQUARE, _SHORT = HopperConfig(128, 256), HopperConfig(128, 128), HopperConfig(64, 128)  # for block fp8
 # A tile whose K would be cut into this many parts gives way to one of half the size, with less to add afterwards.
-_PARTS_TO_HALVE = {HopperConfig(128, 256, swapped=True): 3, HopperConfig(128, SCALED_BLOCK): 2}
+_PARTS_TO_HALVE = {HopperConfig(128, 256, swapped=True): 3, _SQUARE: 2}
+_WIDE_COST = 1.75  # of a wave of wide tiles, in waves of square ones
 _FULL_ENOUGH, _FULL = 0.8, 0.9  # shares of the waves that have a tile
 
 
@@ -32,18 +34,20 @@ def obstacle_to_quantized(problem: Problem) -> str | None:
         return f"TMA cannot read the rows of the {storage.name} weight, or of its input"
     if problem.mixed:
         return None if problem.a.dtype.itemsize == 2 else f"it dequantises only to 16 bits, not to {problem.a.dtype}"
-    are_dense = all(x.strides == dense_strides(x.shape) for x in a.tensors) and not a.is_transposed
-    are_dense &= problem.ragged_axis != K
-    if storage.name != "fp8" or a.storage != activation_storage(problem.mnk[2]) or not are_dense:
-        return f"it scales only fp8 weights, and dense fp8 inputs in blocks of 1 by {SCALED_BLOCK}"
-    fits = storage.block_rows % SCALED_BLOCK == storage.block_columns % SCALED_BLOCK == 0
-    return None if fits and not storage.has_zero_points else "a tile would have several scales of the weight"
+    if any(x.name != "fp8" or x.has_zero_points or x.block_columns % SCALED_BLOCK for x in (a.storage, storage)):
+        return f"it scales only fp8 on both sides, whose blocks are multiples of {SCALED_BLOCK} along K"
+    if storage.block_rows > 1 and storage.block_rows % SCALED_BLOCK:
+        return f"the weight's blocks have neither one row nor a multiple of {SCALED_BLOCK}"
+    if a.is_transposed or not with_axes_of(a, problem.a):
+        return "the input's scales do not lie along its rows"
+    return None
 
 
 def _tiles(problem: Problem, tokens: int) -> list[HopperConfig]:
     """The tiles for so many tokens at each weight, the likeliest first."""
     if not problem.mixed:
-        return [HopperConfig(rows, SCALED_BLOCK) for rows in ((64, 128) if tokens <= 64 else (128, 64))]
+        tiles = [_SHORT, _SQUARE] if tokens <= 64 else [_WIDE, _SQUARE, _SHORT]
+        return [tile for tile in tiles if tile.columns >= problem.store.group * len(problem.bs)] or [_WIDE]
     if len(problem.bs) > 1:  # a pair of weights needs twice the rows
         return [HopperConfig(256, power_of_two(tokens, 8, 128), swapped=True)]
     widths = dict.fromkeys(power_of_two(tokens, 8, widest) for widest in (256, 128))
@@ -55,11 +59,17 @@ def quantized_configs(device: Device, problem: Problem) -> list[HopperConfig]:
     if problem.groups:  # a group that outgrows the tile has its weight dequantised again
         return _tiles(problem, 2 * problem.mean_mnk[0])
     tiles = _tiles(problem, problem.mnk[0])
+    if tiles[0] == _WIDE and _waves(device, problem, _SQUARE) < _WIDE_COST * _waves(device, problem, _WIDE):
+        tiles.append(tiles.pop(0))
     if tiles[0].rows == 128 and tiles[0].columns <= _FEW_TOKENS:  # one program dequantises while the other waits
         tiles.insert(0, tiles[0]._replace(rows=64, occupancy=2))
     elif device.multiprocessors // tiles[0].tiles(problem) >= _PARTS_TO_HALVE.get(tiles[0], math.inf):
-        tiles.reverse()
+        tiles[:2] = reversed(tiles[:2])
     return [config for whole in tiles for config in _sharing_k(device, problem, whole)]
+
+
+def _waves(device: Device, problem: Problem, tile: HopperConfig) -> int:
+    return ceil_div(tile.tiles(problem), tile.wave(device))
 
 
 def _sharing_k(device: Device, problem: Problem, whole: HopperConfig) -> list[HopperConfig]:

@@ -9,7 +9,7 @@ from ...copy import launch_copy
 from ...strided import CACHE_LINE_BYTES, VECTOR_BYTES, Strided, ceil_div
 from ..problem import Problem, is_interleaved, padded
 from ..ragged import gathered
-from ..spec import K, M, N
+from ..spec import K, M, N, Term
 from .config import MOST_BATCH_AXES, SWIZZLE_COLUMNS, TRIMMED_BLOCK, WIDTH_STEP, HopperConfig
 from .panels import is_k_major, sides
 from .quantized import obstacle_to_quantized
@@ -24,7 +24,7 @@ def obstacle_to_hopper(device: Device, problem: Problem) -> str | None:
         return "an operand is interleaved"
     if device.arch != "sm_90":
         return f"the target is {device.arch}"
-    if (problem.quantized or problem.stored.a.storage) and (why := obstacle_to_quantized(problem)):
+    if (problem.quantized or problem.is_block_scaled) and (why := obstacle_to_quantized(problem)):
         return why
     if problem.groups and dtype.itemsize != 2 and not problem.quantized:
         return f"the Hopper kernel takes groups in 16-bit types, and these are {dtype}"
@@ -35,8 +35,8 @@ def obstacle_to_hopper(device: Device, problem: Problem) -> str | None:
         return "the shape is outside TMA's range"
     if problem.gathered_side and gathered(problem).columns.multiple_of * dtype.itemsize < VECTOR_BYTES:
         return "the gathered rows are not whole vectors of 16 bytes"
-    if problem.later and not _are_terms_alike(problem):
-        return "it chains only terms in 16-bit types that TMA reads alike, without groups"
+    if problem.later and not _can_chain(problem):
+        return "it chains only terms in 16-bit types that TMA reads alike, or those after block fp8, without groups"
     for side, reuse in (("a", n), ("b", m)):
         if _is_readable(problem, side):
             continue
@@ -62,6 +62,8 @@ def obstacle_to_config(problem: Problem, config: HopperConfig) -> str | None:
         and (config.columns % step or config.columns > 256 or not is_trimmable),
         "a quantised product takes one panel, no inline PTX, and is swapped if it dequantises": problem.quantized
         and (len(config.panel_widths) > 1 or config.inline_ptx or config.swapped != bool(problem.mixed)),
+        "block fp8 takes one consumer, and at most 128 rows": problem.is_block_scaled
+        and (config.consumers > 1 or config.rows > 128),
         "multicast needs inline PTX": config.multicast and not config.inline_ptx,
         "a tile repeated to fill a cluster would add twice in place": problem.in_place
         and ceil_div(config.extent(problem)[0], config.tile(problem)[0]) % config.cluster,
@@ -71,11 +73,15 @@ def obstacle_to_config(problem: Problem, config: HopperConfig) -> str | None:
     return next(filter(rules.get, rules), None)
 
 
-def _are_terms_alike(problem: Problem) -> bool:
+def _can_chain(problem: Problem) -> bool:
     lefts = [problem.a, *(term.a for term in problem.later)]
     rights = [*problem.bs, *(b for term in problem.later for b in term.bs if b)]
-    if problem.groups or problem.batch or problem.a.dtype.itemsize != 2 or 0 in problem.depths:
+    if problem.groups or problem.batch or 0 in problem.depths:
         return False
+    if any(a.dtype.itemsize != 2 for a in lefts[problem.is_block_scaled :]):
+        return False
+    if problem.is_block_scaled:  # the later terms are narrow, and so cheap to copy
+        return True
     k_major = rights[0].transposed().suits_tma
     return all(a.suits_tma for a in lefts) and all((b.transposed() if k_major else b).suits_tma for b in rights)
 
@@ -89,9 +95,10 @@ def _is_readable(problem: Problem, side: str) -> bool:
     """Whether TMA can read a side's operands alike. wgmma wants K contiguous, except in 16-bit types.
 
     A group may start anywhere, and TMA's blocks only at 16 bytes along a contiguous axis, which is so never ragged.
+    Only the groups of block fp8 start at whole steps of K.
     """
     operands = _operands(problem, side)
-    if problem.ragged_axis != K and all(x.suits_tma for x in operands):
+    if (problem.ragged_axis != K or problem.is_block_scaled) and all(x.suits_tma for x in operands):
         return True
     may_transpose = problem.a.dtype.itemsize == 2 and problem.ragged_axis != (M if side == "a" else N)
     return may_transpose and all(x.transposed().suits_tma for x in operands)
@@ -117,5 +124,13 @@ def realigned(builder: PlanBuilder, problem: Problem, also: str = "") -> Problem
         keeps_order = operands[0].dtype.itemsize == 2 and 0 < row_stride < column_stride
         return [_copied(builder, x, problem.ragged_axis == K if problem.groups else keeps_order) for x in operands]
 
+    def k_major(x: Strided) -> Strided:
+        return x if x.suits_tma else _copied(builder, x, False)
+
+    if problem.is_block_scaled:
+        later = [
+            Term(k_major(a), tuple(b and k_major(b.transposed()).transposed() for b in bs)) for a, bs in problem.later
+        ]
+        return problem._replace(later=tuple(later))
     bs = tuple(b.transposed() for b in readable("b"))
     return problem._replace(a=readable("a")[0], bs=bs)
