@@ -25,7 +25,7 @@ def adapters(config):
 
 def groups_of_tokens():
     with running("raggedk_blockscaled"):
-        products.test_groups_of_tokens_along_k()
+        products.test_groups_of_tokens_along_k(128, 128)
 
 
 @pytest.mark.parametrize("b_rows", [128, 1], ids=["a scale for each block", "a scale for each column"])

@@ -85,12 +85,13 @@ def test_groups_of_rows():
     assert torch.equal(found.double(), grouped_mm(left, right.mT, offs))
 
 
-def test_groups_of_tokens_along_k():
+@pytest.mark.parametrize(("first", "multiple_of"), [(128, 128), (77, 1)])
+def test_groups_of_tokens_along_k(first, multiple_of):
     """One is empty, and what lies past the last holds NaN."""
-    (dy, left), (x, right), offs = scaled(136, 512), scaled(264, 512), offsets(128, 128, 384, 384)
+    (dy, left), (x, right), offs = scaled(136, 512), scaled(264, 512), offsets(first, first, 384, 384)
     for operand in (dy, x):
         operand.data[:, 384:], operand.scales[0][:, 3:] = math.nan, math.nan
-    (found,) = product(Term(dy, (x.mT,)), groups=Groups(offs))
+    (found,) = product(Term(dy, (x.mT,)), groups=Groups(offs, multiple_of=multiple_of))
     assert torch.equal(found.double(), grouped_mm(left, right.mT, offs))
 
 

@@ -106,7 +106,6 @@ class Groups(NamedTuple):
     """`offsets` cut one axis of a product into groups. Each of `biases` is (groups, N), for one accumulator.
 
     Rows or columns past the last offset get accumulators of zero. With `skips_rest` they are not written at all.
-    Where the offsets cut the K of quantised operands, each must be a multiple of their blocks' width.
     Every offset is known to be a multiple of `multiple_of`.
     """
 

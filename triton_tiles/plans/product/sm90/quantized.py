@@ -6,7 +6,7 @@ from ....runtime.device import Device
 from ...strided import ceil_div, power_of_two
 from ..problem import Problem
 from ..quantized import batched_tensors, with_axes_of
-from ..spec import FORMATS, Storage
+from ..spec import FORMATS, K, Storage
 from .config import MOST_BATCH_AXES, HopperConfig
 
 SCALED_BLOCK = 128  # a step of fp8 along K, and the columns that one wgmma of it multiplies
@@ -38,6 +38,8 @@ def obstacle_to_quantized(problem: Problem) -> str | None:
         return f"it scales only fp8 on both sides, whose blocks are multiples of {SCALED_BLOCK} along K"
     if storage.block_rows > 1 and storage.block_rows % SCALED_BLOCK:
         return f"the weight's blocks have neither one row nor a multiple of {SCALED_BLOCK}"
+    if problem.groups and problem.ragged_axis == K and problem.groups.multiple_of % SCALED_BLOCK:
+        return "a group may start within a step of K"
     if a.is_transposed or not with_axes_of(a, problem.a):
         return "the input's scales do not lie along its rows"
     return None
