@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from tests.nn.families import assert_agree, fused_steps
 from tests.nn.test_own_models import WIDTH, Bare, norm, reason, twins
@@ -88,3 +89,46 @@ def test_only_diffusers_own_attention_processors_are_rehearsed():
     assert can_rehearse(attention)
     attention.set_processor(type("Recording", (type(attention.processor),), {"__module__": __name__})())
     assert not can_rehearse(attention)
+
+
+def with_a_prefix(s, x, table):
+    prefix, patches = (x @ s.a).tanh().split((x.shape[1] - table.shape[0], table.shape[0]), dim=1)
+    return norm(torch.cat([prefix, (patches * table).sin()], dim=1)) @ s.b
+
+
+class WithAnother(Bare):
+    def forward(self, x, other):
+        return self.body(self, x, other)
+
+
+def test_a_table_may_cover_all_tokens_but_a_prefix():
+    """As DINOv3's does. Without a prefix the block is traced again."""
+    ours, theirs = twins(WithAnother(with_a_prefix))
+    for tokens, patches, traces in ((5, 4, 1), (7, 3, 1), (3, 3, 2)):
+        inputs = randn(2, tokens, WIDTH), randn(patches, WIDTH)
+        assert_alike(ours, theirs, lambda model: model(*inputs))  # noqa: B023
+        assert ours._traces.count == traces
+        assert fused_steps(ours) == ("1 | norm | norm 1" if traces == 1 else None), reason(ours)
+
+
+def test_cross_attention_by_torchs_function():
+    def attend(s, x, text):
+        return F.scaled_dot_product_attention((x @ s.a).tanh(), (text @ s.b).tanh(), text)
+
+    ours, theirs = twins(WithAnother(attend))
+    for tokens, words in ((3, 4), (5, 3)):
+        inputs = randn(2, tokens, WIDTH), randn(2, words, WIDTH)
+        assert_alike(ours, theirs, lambda model: model(*inputs))  # noqa: B023
+    assert (fused_steps(ours), ours._traces.count) == ("1 | 1", 1), reason(ours)
+
+
+def test_a_short_axis_is_fixed_if_the_forward_needs_it_so():
+    def modulated(s, x, modulations):
+        scale, shift = modulations.chunk(2, dim=1)
+        return (norm(x) * scale + shift) @ s.a
+
+    ours, theirs = twins(WithAnother(modulated))
+    for batch, tokens in ((2, 3), (3, 4)):
+        inputs = randn(batch, tokens, WIDTH), randn(batch, 2, WIDTH)
+        assert_alike(ours, theirs, lambda model: model(*inputs))  # noqa: B023
+    assert (fused_steps(ours), ours._traces.count) == ("norm 1", 1), reason(ours)

@@ -56,7 +56,7 @@ def _splitting(x: Tensor, lengths: list[int], axis: int, sizes: TracedSizes) -> 
     rest = sizes.other_parts(x.shape[axis], lengths[0]) if lengths else None
     if rest is None or sorted(rest) != sorted(lengths[1:]):
         return None
-    return JointCall(lambda: tuple(x.narrow(axis, 0, length) for length in lengths), tuple(lengths))
+    return JointCall(lambda: tuple(_part(x, axis, length) for length in lengths), tuple(lengths))
 
 
 def _slicing(x: Tensor, index: Any, sizes: TracedSizes) -> JointCall | None:
@@ -73,4 +73,11 @@ def _slicing(x: Tensor, index: Any, sizes: TracedSizes) -> JointCall | None:
         return None
     rest = sizes.other_parts(x.shape[axis], bound)
     lengths = rest and ([int(bound)] if cut.start is None else rest)
-    return JointCall(partial(x.narrow, axis, 0, lengths[0]), (lengths[0],)) if lengths and len(lengths) == 1 else None
+    return JointCall(partial(_part, x, axis, lengths[0]), (lengths[0],)) if lengths and len(lengths) == 1 else None
+
+
+def _part(x: Tensor, axis: int, length: int) -> Tensor:
+    """Not by `narrow`, since a part's prime may be larger than the whole's."""
+    shape = list(x.shape)
+    shape[axis] = length
+    return x.as_strided(shape, x.stride())

@@ -88,9 +88,11 @@ class Guess(NamedTuple):
 
     fixes_tables: bool = False
     fixes_ones: bool = False  # which may broadcast, or be the length of one token
+    fixes_few: bool = False  # the short axes of other tensors than the first, as of a patch's two coordinates
 
 
-GUESSES = Guess(), Guess(True), Guess(True, True)
+GUESSES = Guess(), Guess(True), Guess(True, True), Guess(True, False, True)
+_FEW = 9
 
 
 def symbolic_shapes(tensors: Sequence[Tensor], takes_images: bool, guess: Guess) -> tuple[Shapes, list[int]]:
@@ -103,7 +105,8 @@ def symbolic_shapes(tensors: Sequence[Tensor], takes_images: bool, guess: Guess)
     def symbolic(x: Tensor) -> tuple[int, ...]:
         is_table = guess.fixes_tables and _may_be_a_table(x, first[-2], first[features])
         has_features = is_table or (x.is_floating_point() and x.ndim in (2, 3))
-        return leading if x.shape == first else symbolic_shape(x, sizes, has_features, guess.fixes_ones)
+        most_fixed = _FEW if guess.fixes_few else 0
+        return leading if x.shape == first else symbolic_shape(x, sizes, has_features, guess.fixes_ones, most_fixed)
 
     return tuple(map(symbolic, tensors)), sizes
 
@@ -116,7 +119,9 @@ def _may_be_a_table(x: Tensor, tokens: int, features: int) -> bool:
     return features % x.shape[-1] == 0 and not is_like_a_mask
 
 
-def symbolic_shape(x: Tensor, sizes: list[int], has_features: bool, fixes_ones: bool) -> tuple[int, ...]:
+def symbolic_shape(
+    x: Tensor, sizes: list[int], has_features: bool, fixes_ones: bool, most_fixed: int = 0
+) -> tuple[int, ...]:
     """An axis shares the symbol of an equal size, or gets a new one. Only features and broadcast axes are fixed."""
     shape = list(x.shape)
     for axis in range(x.ndim - has_features):
@@ -124,7 +129,7 @@ def symbolic_shape(x: Tensor, sizes: list[int], has_features: bool, fixes_ones: 
             continue
         if axis < len(sizes) and shape[axis] == sizes[axis]:
             shape[axis] = ~axis
-        elif shape[axis] > 1:
+        elif shape[axis] > max(most_fixed, 1):
             if shape[axis] not in sizes:
                 sizes.append(shape[axis])
             shape[axis] = sizes[::-1].index(shape[axis]) - len(sizes)
@@ -146,10 +151,8 @@ def size_finder(
             for wanted, size in zip(pattern, shape, strict=True):
                 if size != (wanted if wanted >= 0 else found.setdefault(~wanted, size)):
                     return None
-        for symbol, parts in totals:
-            total = sum(x.evaluate(found) for x in parts)
-            if found.setdefault(symbol, total) != total:
-                return None
+        if not all(total.solve(found) for total in totals):
+            return None
         sizes = tuple(found[symbol] for symbol in range(len(found)))
         return sizes if all(sizes) and all(x.holds(sizes) for x in comparisons) else None
 

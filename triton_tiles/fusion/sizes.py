@@ -3,11 +3,11 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from .graph import Monomial, Symbols
+from .graph import Misfit, Monomial, Symbols
 from .stand_ins import ARITHMETIC, COMPARISONS, CONVERSIONS, UNARY, refuse
 
 _ONLY_PASS_IT = "Write -1 for it, or compute it in the block's caller: a length can only be multiplied and compared"
@@ -31,6 +31,16 @@ class Total(NamedTuple):
     symbol: int
     parts: tuple[Monomial, ...]
 
+    def solve(self, sizes: dict[int, int]) -> bool:
+        """Add the one symbol that `sizes` may lack, which is the sum or a part of it. Returns whether the sum holds."""
+        known = [x for x in self.parts if all(symbol in sizes for symbol in x.symbols)]
+        total = sum(x.evaluate(sizes) for x in known)
+        if len(known) == len(self.parts):
+            return sizes.setdefault(self.symbol, total) == total
+        ((rest,),) = [x.symbols for x in self.parts if x not in known]
+        sizes[rest] = sizes[self.symbol] - total
+        return sizes[rest] > 0
+
 
 class TracedSizes:
     """The symbols' `values` in the call that is traced."""
@@ -46,17 +56,31 @@ class TracedSizes:
 
     def total(self, parts: Sequence[int]) -> int:
         """The fake size that stands for their sum. A symbol of that value may be there, as a table's length."""
-        monomials = tuple(sorted(map(self.symbols.monomial, parts), key=repr))
-        if known := [x.symbol for x in self.totals if x.parts == monomials]:
+        if known := [x.symbol for x in self.totals if x.parts == self._sorted(parts)]:
             return self.symbols.primes[known[0]]
         value = sum(map(self.real, parts))
-        latest = max(symbol for x in monomials for symbol in x.symbols)
-        equal = [symbol for symbol, each in enumerate(self.values) if each == value and symbol > latest]
-        if not equal:
-            self.values.append(value)
-            self.symbols.extend_to(len(self.values))
-        self.totals.append(Total(equal[0] if equal else len(self.values) - 1, monomials))
-        return self.symbols.primes[self.totals[-1].symbol]
+        symbol = self.values.index(value) if value in self.values else self._new_symbol(value)
+        self.totals.append(Total(symbol, self._sorted(parts)))
+        return self.symbols.primes[symbol]
+
+    def difference(self, total: int, part: int) -> int | None:
+        """The fake size that stands for it. None unless both are symbols, and it is positive."""
+        if (rest := self.other_parts(total, part)) is not None:
+            return rest[0] if len(rest) == 1 else None
+        primes, value = self.symbols.primes, self.real(total) - self.real(part)
+        if total not in primes or part not in primes or value <= 0:
+            return None
+        rest_symbol = self._new_symbol(value)
+        self.totals.append(Total(primes.index(total), self._sorted([part, primes[rest_symbol]])))
+        return primes[rest_symbol]
+
+    def _new_symbol(self, value: int) -> int:
+        self.values.append(value)
+        self.symbols.extend_to(len(self.values))
+        return len(self.values) - 1
+
+    def _sorted(self, parts: Sequence[int]) -> tuple[Monomial, ...]:
+        return tuple(map(self.symbols.monomial, sorted(parts)))
 
     def other_parts(self, total: int, part: int) -> list[int] | None:
         """What is left of a `total` without one of its parts, in fake sizes. None if they are not so related."""
@@ -93,19 +117,22 @@ class Size:
 
     def __mul__(self, other: Any) -> "int | Size":
         if not isinstance(other, int):
-            refuse("computes with a size", _ONLY_PASS_IT)
+            _computes()
         return self.sizes.size(self.value * (other.value if type(other) is Size else other))
 
     __rmul__ = __mul__
 
     def __sub__(self, other: Any) -> "int | Size":
-        rest = self.sizes.other_parts(self.value, other.value) if type(other) is Size else None
-        if rest is None or len(rest) != 1:
-            refuse("computes with a size", _ONLY_PASS_IT)
-        return self.sizes.size(rest[0])
+        rest = self.sizes.difference(self.value, other.value) if type(other) is Size else None
+        return _computes() if rest is None else self.sizes.size(rest)
 
     def __bool__(self) -> bool:
         return self != 0
+
+
+def _computes(*_: Any) -> NoReturn:
+    """Another guess may take the size for a fixed one."""
+    refuse("computes with a size", _ONLY_PASS_IT, Misfit)
 
 
 def _comparing(compare: Callable[[int, int], bool]) -> Callable[[Size, Any], bool]:
@@ -115,7 +142,7 @@ def _comparing(compare: Callable[[int, int], bool]) -> Callable[[Size, Any], boo
 for _name in COMPARISONS:
     setattr(Size, f"__{_name}__", _comparing(getattr(operator, _name)))
 for _name in {*ARITHMETIC, *[f"r{x}" for x in ARITHMETIC], *UNARY, *CONVERSIONS} - {"mul", "rmul", "sub", "bool"}:
-    setattr(Size, f"__{_name}__", lambda *_: refuse("computes with a size", _ONLY_PASS_IT))
+    setattr(Size, f"__{_name}__", _computes)
 
 
 class Shape(tuple[Any, ...]):

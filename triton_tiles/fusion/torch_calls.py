@@ -80,7 +80,8 @@ def fake_result(function: Any, name: str, args: Any, kwargs: Any, tape: Tape) ->
     is_even_split = name == "split" and not any(type(x) in (tuple, list) for x in (*args, *kwargs.values()))
     cuts = is_even_split or name == "__getitem__"
     shown = leaves([result, _call_with(_shortened, function, args, kwargs)] if cuts else result)
-    if name not in CASTS | FACTORIES and any(not wanted <= tape.symbols.symbols_in(x.shape) for x in shown):
+    may_drop_an_axis = name in CASTS | FACTORIES or name == "scaled_dot_product_attention"  # that of the keys
+    if not may_drop_an_axis and any(not wanted <= tape.symbols.symbols_in(x.shape) for x in shown):
         refuse(f"applies {name} across tokens", kind=Misfit)
     may_copy = name == "contiguous" and tape.is_given(result)
     return result.view_as(result) if may_copy else result
