@@ -39,6 +39,7 @@ class LinearCall(NamedTuple):
     storage: Any = None  # of a quantised weight
     lora_scale: float = 1.0
     lora_dropout: float = 0.0
+    recipe: Any = None  # of a layer in fp8
 
 
 @dataclass(frozen=True)

@@ -166,7 +166,7 @@ def _independent_of(nodes: Sequence[Node]) -> Callable[[Node], bool]:
 
 def _products(layers: Sequence[Node], regions: RegionFinder) -> list[Found]:
     pieces = [piece for layer in layers for piece in _pieces(layer, regions.leading)]
-    is_pair = len(pieces) == 2 and len({x.stop - x.start for x in pieces}) == 1
+    is_pair = len(pieces) == 2 and len({(x.stop - x.start, x.layer.meta["linear"].recipe) for x in pieces}) == 1
     if (len(pieces) == 1 or is_pair) and (region := regions.after([x.node for x in pieces], lambda _: True)):
         return [Found(tuple(pieces), region)]
     products = []

@@ -154,7 +154,8 @@ class _Builder:
                 dropout = self._dropout(call.lora_dropout, value_of(node.all_input_nodes[0]).shape[-1])
                 adapter = Adapter(places["down"], places["up"], _scaled(call.lora_scale, self._dtype), dropout)
             scales = (places["scales"], call.storage) if "scales" in places else None
-            self._layers[node] = Layer(places["weight"], call.is_transposed, places.get("bias"), adapter, scales)
+            layer = Layer(places["weight"], call.is_transposed, places.get("bias"), adapter, scales, call.recipe)
+            self._layers[node] = layer
         return self._layers[node]
 
     def _dropout(self, rate: float, width: int) -> TracedEpilogue | None:

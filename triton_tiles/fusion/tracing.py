@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from ..nn.layers import Conv1D, DepthwiseConv2d
 from ..nn.quantized_layer import QuantizedLayer
 from ..ops.common.arguments import OPERAND_TYPES, autocast_type
+from ..ops.fp8.recipe import recipe_of
 from . import torch_calls
 from .arguments import Argument, Arguments, Opaque
 from .containers import WatchedList
@@ -211,6 +212,7 @@ class Tracer(TorchFunctionMode):
             return F.linear(rows, weight, fakes.get("bias"))
 
         linear = LinearCall(results, is_transposed, storage, *(lora[2:] if lora else ()))
+        linear = linear._replace(recipe=recipe_of(base))
         return self.tensor(self._add(Call(call_layer, (self._passed(x), self._passed(module)), {}, linear), compute))
 
     def _convolve(self, layer: Any, x: TracedTensor) -> TracedTensor:

@@ -34,6 +34,27 @@ def quantizable(model: nn.Module, excluded: Collection[nn.Module]) -> dict[str, 
     return found
 
 
+def sensitive_layers(model: nn.Module) -> dict[nn.Module, str]:
+    """Those whose products must not be coarser than their weights, each with the reason."""
+    adapters = [x for name, x in model.named_modules() if any(part.startswith("lora_") for part in name.split("."))]
+    kept = [x for owner in filter(is_pretrained, model.modules()) for x in _kept_in_fp32(owner)]
+    tables = {id(x.weight) for x in model.modules() if isinstance(x, nn.Embedding)}
+    sizes = {x.num_embeddings for x in model.modules() if isinstance(x, nn.Embedding)}
+    heads = list(_heads(model))
+    for name, module in model.named_modules():
+        # A model that does not name its head has it outside its list of blocks.
+        is_in_a_list = any(part.isdigit() for part in name.split(".")[:-1])
+        scores_tokens = getattr(module, "out_features", None) in sizes and not is_in_a_list
+        if isinstance(module, nn.Linear) and (scores_tokens or id(module._parameters.get("weight")) in tables):
+            heads.append(module)
+    return {
+        **dict.fromkeys([*kept, *_wider_than_the_rest(model)], "the model keeps it in fp32"),
+        **dict.fromkeys(_routers(model), "it is a router"),
+        **dict.fromkeys(heads, "it is a head"),
+        **dict.fromkeys(adapters, "it is an adapter"),
+    }
+
+
 def needing_parameters(model: nn.Module) -> set[nn.Module]:
     """Modules that may go wrong if quantised: tied ones, those kept in fp32, and those whose weights others use."""
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))

@@ -12,6 +12,7 @@ import triton.language as tl
 from ..language import StoreStage, View, make_tile_iterator, make_tile_scheduler, store_tile
 from ..language.ordering import await_earlier_kernels
 from ..language.view import pointers_at
+from .gemm.grouped_scheduler import group_bounds
 from .pointwise import tile_coordinates
 
 _PROGRAMS_AT_ONCE = tl.constexpr(16)
@@ -19,7 +20,10 @@ _ROWS_AT_ONCE = tl.constexpr(8)  # loads in flight
 
 
 class Choices(NamedTuple):
-    """A program takes `share` of the `total` choices, `chunk` at a time. `bins` exceeds the number of `experts`."""
+    """A program takes `share` of the `total` choices, `chunk` at a time. `bins` exceeds the number of `experts`.
+
+    Each expert gets a `multiple` of so many rows, out of `rows` for all. Spare rows have token -1 and weight 0.
+    """
 
     chosen: View
     top_k: Any
@@ -28,6 +32,8 @@ class Choices(NamedTuple):
     share: Any
     chunk: int
     bins: int
+    multiple: int
+    rows: Any
 
 
 class SortedChoices(NamedTuple):
@@ -52,13 +58,18 @@ def _experts_of(choices: Choices, numbers: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def count_choices(choices: Choices, counts: tl.tensor) -> None:
+def count_choices(choices: Choices, counts: tl.tensor, routing: SortedChoices) -> None:
     """Each program writes a row of `counts`: how often its share chooses each expert."""
     await_earlier_kernels()
     first, found = tl.program_id(0) * choices.share, tl.zeros((choices.bins,), tl.int32)
     for start in range(first, first + choices.share, choices.chunk):
         found += tl.histogram(_experts_of(choices, start + tl.arange(0, choices.chunk)), choices.bins)
     tl.store(counts + tl.program_id(0) * choices.bins + tl.arange(0, choices.bins), found)
+    if choices.multiple > 1:
+        for row in range(tl.program_id(0) * choices.chunk, choices.rows, tl.num_programs(0) * choices.chunk):
+            rows = row + tl.arange(0, choices.chunk)
+            tl.store(routing.tokens + rows, -1, rows < choices.rows)
+            tl.store(routing.weights + rows, 0.0, rows < choices.rows)
 
 
 @triton.jit
@@ -79,6 +90,7 @@ def sort_choices(choices: Choices, counts: tl.tensor, weights: View, routing: So
     """A counting sort, which keeps the order of an expert's choices."""
     await_earlier_kernels()
     total, earlier = _totals(counts, choices.bins)
+    total = tl.cdiv(total, choices.multiple) * choices.multiple
     ends, bins, within = tl.cumsum(total), tl.arange(0, choices.bins), tl.arange(0, choices.chunk)
     if tl.program_id(0) == 0:
         tl.store(routing.offsets + bins, ends, bins < choices.experts)
@@ -92,6 +104,30 @@ def sort_choices(choices: Choices, counts: tl.tensor, weights: View, routing: So
         tl.store(routing.tokens + rows, numbers // choices.top_k, inside)
         tl.store(routing.weights + rows, _load_choices(weights, choices, numbers, 0.0), inside)
         next_rows += tl.histogram(experts, choices.bins)
+
+
+@triton.jit
+def align_groups(
+    offsets: View,
+    groups: tl.tensor,
+    length: tl.tensor,
+    aligned: tl.tensor,
+    rows: tl.tensor,
+    multiple: tl.constexpr,
+    bins: tl.constexpr,
+) -> None:
+    """Give each group a `multiple` of so many rows. A program lists where that many come from, or -1 for spare ones."""
+    await_earlier_kernels()
+    numbers = tl.arange(0, bins)
+    starts, ends = group_bounds(offsets, groups, length, numbers)
+    sizes = tl.where(numbers < groups, tl.cdiv(ends - starts, multiple) * multiple, 0)
+    aligned_ends = tl.cumsum(sizes)
+    if tl.program_id(0) == 0:
+        tl.store(aligned + numbers, aligned_ends, numbers < groups)
+    first, within = tl.program_id(0) * multiple, tl.arange(0, multiple)
+    is_own = (aligned_ends - sizes <= first) & (first < aligned_ends)
+    sources = first + tl.sum(tl.where(is_own, starts - (aligned_ends - sizes), 0)) + within
+    tl.store(rows + first + within, tl.where(sources < tl.sum(tl.where(is_own, ends, 0)), sources, -1))
 
 
 @triton.jit

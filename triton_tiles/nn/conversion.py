@@ -20,6 +20,7 @@ from . import layers
 from .class_change import change_class, hides_forward
 from .experts import Experts
 from .outcomes import IN_A_BLOCK, Outcome
+from .precision import check_model, put_in_fp8
 from .precompile import compile_at_first_call
 from .quantization import CONV1D, Choice, checked_choice, quantize_module
 from .quantized_layer import QuantizedModule, quantized_modules
@@ -40,6 +41,7 @@ def convert(
     fuse_loss: bool = False,
     quantize: str | tuple[str, tuple[int, int]] | None = None,
     exclude: Iterable[str] = (),
+    precision: str | None = None,
 ) -> _Model:
     """Put the model's linear layers, experts and depthwise convolutions on our kernels, fuse its blocks, and return it.
 
@@ -53,9 +55,13 @@ def convert(
     experts, where that is safe, by frozen quantised ones. Layers that transformers loaded in fp8, compressed-tensors
     or MXFP4 are taken over as they are. `exclude` holds names of modules, or glob patterns. Each is left as it is,
     with its children.
+
+    With `precision="fp8"`, the products of both passes run on operands that are cast to fp8 in blocks. Parameters and
+    gradients keep their types. Heads, routers and small layers stay in 16 bits, and the report names them.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    check_model(model, precision)
     excluded = excluded_modules(model, exclude)
     choice = None if quantize is None else _checked_choice(model, quantize)
     takeover.take_over(model, excluded)
@@ -70,6 +76,7 @@ def convert(
         if may_be_block(module) and not hides_forward(module) and excluded.isdisjoint(module.modules()):
             change_class(module, subclass_of(Block, type(module)))
     outcomes = _with_subclasses_in_blocks(model, outcomes)
+    in_16_bits = put_in_fp8(model, outcomes) if precision else []
     replay_generation([x for x in model.modules() if x not in excluded], report)
     has_blocks = any(isinstance(x, Block) and any(y.ndim == 2 for y in x.parameters()) for x in model.modules())
     if not report and (warning := warning_for([x for x in outcomes if x.reason != EXCLUDED], has_blocks)):
@@ -80,7 +87,7 @@ def convert(
         if not report and outcome != "fused":
             warnings.warn(f"fuse_loss: {outcome}", stacklevel=2)
     if report:
-        print_report(model, outcomes, of_loss=outcome)
+        print_report(model, outcomes, of_loss=outcome, in_16_bits=in_16_bits)
     compile_at_first_call(model)
     return model
 

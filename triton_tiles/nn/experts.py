@@ -9,6 +9,7 @@ from ..epilogues import swiglu
 from ..ops.common import checks
 from ..ops.experts.api import run_experts, traced_activation
 from ..ops.experts.layer import MOST_EXPERTS, ExpertLayer, Projection
+from ..ops.fp8.recipe import recipe_of
 from .quantized_layer import QuantizedModule
 
 
@@ -70,5 +71,5 @@ def projection_of(module: Any, name: str, is_transposed: bool = False, has_bias:
         vars(module).get("_adapters", {}).get(name, ()),
     )
     if isinstance(module, QuantizedModule):
-        return Projection(module._stored(name), False, bias, adapters)
-    return Projection(getattr(module, name), is_transposed, bias, adapters)
+        return Projection(module._stored(name), False, bias, adapters, recipe_of(module))
+    return Projection(getattr(module, name), is_transposed, bias, adapters, recipe_of(module))

@@ -9,10 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..ops.branch.linear import gains_from_fp8, linear_as_branch
 from ..ops.common.arguments import autocast
 from ..ops.copy.api import copy
 from ..ops.depthwise.api import depthwise_conv1d, depthwise_conv2d
+from ..ops.fp8.recipe import recipe_of
 from ..ops.product.api import linear
+from ..ops.quantized.tensor import Quantized
 from .called import note_call
 from .subclasses import Mixin, as_shipped, is_patched
 
@@ -37,6 +40,15 @@ def _with_channels(x: Tensor, channels: int, axis: int) -> Tensor:
     return x
 
 
+def linear_in_fp8(layer: Any, x: Tensor, weight: Any) -> Tensor:
+    """`weight` is (N, K): a tensor, or a `Quantized`."""
+    if isinstance(x, Tensor) and gains_from_fp8(x):
+        tensors, storage = (weight._tensors, weight._storage) if isinstance(weight, Quantized) else ([weight], None)
+        result = linear_as_branch(x, tensors, storage, layer.bias, recipe_of(layer))
+        return linear(layer_input(x), weight, layer.bias, precision="fp8") if result is None else result
+    return linear(x, weight, layer.bias, precision="fp8" if isinstance(x, torch.fx.Proxy) else None)
+
+
 for _leaf in ("linear", "depthwise_conv1d", "depthwise_conv2d", "_contiguous", "_with_channels"):
     torch.fx.wrap(_leaf)  # torch.fx records each as one call
 
@@ -50,23 +62,32 @@ def _zero_padding(layer: nn.Conv1d | nn.Conv2d) -> str | tuple[int, ...]:
 class Linear(nn.Linear):
     """`torch.nn.Linear` on `tt.linear`."""
 
+    _precision: str | None = None  # set by `convert`
+
     def _is_patched(self) -> bool:
         return nn.Linear.forward is not _LINEAR or F.linear is not torch._C._nn.linear
 
     def forward(self, input: Tensor) -> Tensor:
         note_call(self)
-        return super().forward(input) if self._is_patched() else linear(layer_input(input), self.weight, self.bias)
+        if self._is_patched():
+            return super().forward(input)
+        if self._precision:
+            return linear_in_fp8(self, input, self.weight)
+        return linear(layer_input(input), self.weight, self.bias)
 
 
 class Conv1D(Mixin):
     """For transformers' `Conv1D`, a linear layer whose weight is stored transposed."""
 
     _is_patched = is_patched
+    _precision: str | None = None
 
     def forward(self: Any, x: Tensor) -> Tensor:
         note_call(self)
         if is_patched(self):
             return super().forward(x)  # type: ignore[misc]
+        if self._precision:
+            return linear_in_fp8(self, x, self.weight.t())
         return linear(layer_input(x), self.weight.t(), self.bias)
 
 

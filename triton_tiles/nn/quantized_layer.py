@@ -7,11 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from ..integrations.checkpoints.resuming import take_saved_weight
+from ..ops.branch.linear import gains_from_fp8
 from ..ops.common.distributed import any_distributed
 from ..ops.product.api import linear
 from ..ops.quantized.api import stored_linear
 from ..ops.quantized.tensor import Quantized
 from .called import note_call
+from .layers import linear_in_fp8
 from .quantized_parameter import PermutedParameter, QuantizedParameter, refuse_writing
 from .subclasses import Mixin
 
@@ -47,6 +49,7 @@ class QuantizedModule(Mixin):
     """
 
     _held: Mapping[str, Held] = {}
+    _precision: str | None = None
     _places: tuple[str, ...] = ()  # its parameters' names before it was quantised, in their order
     _dtype: torch.dtype  # what the weights dequantise to. It follows the model's casts.
 
@@ -145,6 +148,8 @@ class QuantizedLayer(QuantizedModule):
         note_call(self)
         if isinstance(input, Quantized):
             return linear(input, self._stored("weight"), self.bias)
+        if self._precision and gains_from_fp8(input):
+            return linear_in_fp8(self, input, self._stored("weight"))
         return stored_linear(input, self._tensors("weight"), self._held["weight"].storage, self.bias)
 
 

@@ -16,15 +16,21 @@ from . import call_report
 from .called import was_called
 from .method_sources import is_only_used
 from .outcomes import IN_A_BLOCK, Outcome, lines_of, phrases_of, plural
+from .precision import is_in_fp8
 from .quantized_layer import QuantizedModule
 from .subclasses import is_pretrained
 
 
-def print_report(model: nn.Module, outcomes: Sequence[Outcome], of_loss: str | None) -> None:
+def print_report(
+    model: nn.Module, outcomes: Sequence[Outcome], of_loss: str | None, in_16_bits: Sequence[Outcome] = ()
+) -> None:
     """`of_loss` is what `fuse_loss` said. A block is traced when it is called, so the second half may have to wait."""
     has_run = call_report.has_run(model)
     layers, in_doubt = (_as_observed(model, outcomes), []) if has_run else _as_expected(model, outcomes)
     print(*_layer_lines(model, layers, in_doubt), sep="\n")
+    in_fp8 = [x._replace(reason=None) for x in outcomes if is_in_fp8(x.module)]
+    for line in lines_of("in fp8", in_fp8) + lines_of("16 bits", in_16_bits):
+        print(line)
 
     language_models = [module for module in model.modules() if isinstance(module, loss.FusedLoss)]
     awaits_loss = not all(module in loss.latest_outcomes for module in language_models)

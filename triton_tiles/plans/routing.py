@@ -15,28 +15,48 @@ _CHUNK = 128  # choices, each of which is compared with every other
 
 
 def plan_sort(job: Job) -> Plan:
-    """The operands are the index and the weights, and the one setting is the number of experts.
+    """The operands are the index and the weights, and the settings the number of experts and the `multiple` of rows.
 
     The results are the `SortedChoices`. Their weights are a column, in the type of the program's input.
     """
-    builder, (index, weights), (experts,) = PlanBuilder(job.device, job.slots), job.operands, job.settings
+    builder, (index, weights), (experts, multiple) = PlanBuilder(job.device, job.slots), job.operands, job.settings
     count = index.shape[0] * index.shape[1]
+    rows = _most_rows(count, experts, multiple)
     routing = kernels.SortedChoices(
         offsets=builder.result((experts,), torch.int32).pointer(),
-        tokens=builder.result((count,), torch.int32).pointer(),
-        weights=builder.result((count, 1), job.program.inputs[0]).pointer(),
+        tokens=builder.result((rows,), torch.int32).pointer(),
+        weights=builder.result((rows, 1), job.program.inputs[0]).pointer(),
         positions=builder.result(index.shape, torch.int32).pointer(),
     )
     share = ceil_div(count, _CHUNK * builder.device.multiprocessors) * _CHUNK
     programs, bins = ceil_div(count, share), power_of_two(experts + 1, 32, 2**31)
     sizes = Int(index.shape[1]), Int(count), Int(experts), Int(share)
-    choices = kernels.Choices(index.view(spanning=(0, 1)), *sizes, _CHUNK, bins)
+    choices = kernels.Choices(index.view(spanning=(0, 1)), *sizes, _CHUNK, bins, multiple, Int(rows))
     counts = builder.workspace((programs, bins), torch.int32).pointer()
     options = {"num_warps": 4 if bins <= 256 else 8, **builder.overlap}
-    builder.launch(kernels.count_choices, programs, (choices, counts), "each expert's choices, counted", **options)
+    builder.launch(
+        kernels.count_choices, programs, (choices, counts, routing), "each expert's choices, counted", **options
+    )
     arguments = (choices, counts, weights.view(spanning=(0, 1)), routing)
     builder.launch(kernels.sort_choices, programs, arguments, "the choices, sorted by expert", **options)
     return builder.finish()
+
+
+def _most_rows(count: int, groups: int, multiple: int) -> int:
+    """Of all groups, once each is filled up to a multiple."""
+    return ceil_div(count + groups * (multiple - 1), multiple) * multiple
+
+
+def launch_align_groups(builder: PlanBuilder, offsets: Strided, length: int, multiple: int) -> tuple[Strided, Strided]:
+    """The offsets of groups that are filled up to a `multiple` of rows, and each row's source or -1."""
+    (groups,) = offsets.shape
+    aligned = builder.workspace((groups,), torch.int32)
+    rows = builder.workspace((_most_rows(length, groups, multiple),), torch.int32)
+    given = offsets.view(spanning=(0,)), Int(groups), Int(length)
+    arguments = (*given, aligned.pointer(), rows.pointer(), multiple, power_of_two(groups, 32, 2**31))
+    why = f"each group's rows, filled up to a multiple of {multiple}"
+    builder.launch(kernels.align_groups, rows.shape[0] // multiple, arguments, why, num_warps=4, **builder.overlap)
+    return aligned, rows
 
 
 def plan_sum_rows(job: Job) -> Plan:

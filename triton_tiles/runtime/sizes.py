@@ -276,5 +276,6 @@ def _with_sizes(value_of: Callable[[Size], int], tree: Any) -> Any:
     return tree
 
 
-def is_symbolic(shape: Sequence[Any]) -> bool:
-    return any(type(size) is Size for size in shape)
+def grows_with_tokens(shape: Sequence[Any]) -> bool:
+    """Whether a size is a multiple of the symbols. One that is rounded up from them is not."""
+    return any(type(size) is Size and size.monomial is not None for size in shape)

@@ -89,7 +89,7 @@ def test_gathered_rows_by_quantised_experts_with_an_argument_for_each_group():
 def test_a_weights_gradient_from_gathered_rows(is_column_major):
     x, gradient, tokens, offs = halves(4, 16), halves(7, 8), offsets(3, 0, 0, 2, 1, 3, 2), offsets(2, 2, 7)
     like = torch.empty(3, 8, 16, device=DEVICE).mT if is_column_major else torch.empty(3, 16, 8, device=DEVICE)
-    contract(Operand(x, rows=tokens).mT, gradient, like, None, None, offs)
+    contract(Operand(x, rows=tokens).mT, gradient, like, None, None, Groups(offs))
     assert torch.equal(like, grouped_mm(x[tokens].float().mT, gradient.float(), offs))
 
 

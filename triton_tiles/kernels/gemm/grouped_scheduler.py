@@ -44,12 +44,12 @@ def _element(values: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _group_bounds(offsets: View, table: WorkTable, numbers: tl.tensor) -> tl.tuple:
+def group_bounds(offsets: View, groups: tl.tensor, length: tl.tensor, numbers: tl.tensor) -> tl.tuple:
     """Each group's start and end. An offset that falls gives an empty group, and one past the end is cut back."""
-    length, pointers = table.mnk[table.ragged_axis], offsets.pointer + numbers * offsets.strides[0]
-    before = tl.load(pointers - offsets.strides[0], (numbers > 0) & (numbers <= table.groups), 0)
+    pointers = offsets.pointer + numbers * offsets.strides[0]
+    before = tl.load(pointers - offsets.strides[0], (numbers > 0) & (numbers <= groups), 0)
     starts = tl.minimum(tl.associative_scan(before, 0, _larger), length)
-    given = tl.load(pointers, numbers < table.groups, length)
+    given = tl.load(pointers, numbers < groups, length)
     return starts, tl.maximum(starts, tl.minimum(given, length))
 
 
@@ -77,7 +77,7 @@ def list_work_tiles(offsets: View, table: WorkTable, wave: tl.tensor, tile: tl.c
     """
     await_earlier_kernels()
     group, numbers = tl.program_id(0), tl.arange(0, block)
-    starts, ends = _group_bounds(offsets, table, numbers)
+    starts, ends = group_bounds(offsets, table.groups, table.mnk[table.ragged_axis], numbers)
     start, end, sizes = _element(starts, group), _element(ends, group), ends - starts
     all_rows, all_columns = _tile_counts(table, sizes, tile)
     all_tiles = tl.where(numbers < tl.num_programs(0), all_rows * all_columns, 0)

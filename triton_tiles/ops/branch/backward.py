@@ -15,16 +15,33 @@ import torch
 from torch import Tensor
 
 from ...epilogues.ir.program import Output, Program
+from ...plans.product.spec import Groups
 from ...plans.strided import view_strides
 from ..common.arguments import accumulator_type
+from ..fp8.matrix import BLOCK, Forms, Fp8Matrix, plain_of
 from ..product.op import contract
 from .adapters import adapter_of, blocks_of
-from .branch import INPUT, Adapter, Columns, Layer, Product, ResultView, Step, columns_of, spans_of, width_of
+from .branch import (
+    INPUT,
+    Adapter,
+    Columns,
+    Layer,
+    Product,
+    ResultView,
+    Step,
+    columns_of,
+    fp8_layers,
+    fp8_width,
+    layers_of,
+    spans_of,
+    width_of,
+)
+from .casts import in_forms, transposed_weights
 from .derivatives import adding_last
-from .flow import Derivative, Flow
+from .flow import FP8_INPUT, FP8_WEIGHTS, Derivative, Flow
 from .forward import Pass
 from .pointwise_each import Part, run_each
-from .sums import Sum, as_matrix, computed, evaluate, in_groups
+from .sums import Sum, as_matrix, computed, evaluate, evaluate_into, in_groups
 
 
 class Backward(Pass):
@@ -33,6 +50,7 @@ class Backward(Pass):
         self.needs, self.row_count = flow.needs, math.prod(self.leading)
         self.found: dict[int, Tensor] = {}  # by place
         self.joined: dict[Step, Any] = {}
+        self._joined_in_fp8: dict[Step, Fp8Matrix] = {}  # the part that belongs to the step's fp8 layers
         self._of_adapters: dict[Adapter, Tensor] = {}  # of their narrow results
         self._of_input: list[Tensor] = []  # addends: from residuals, and from a norm
 
@@ -52,7 +70,8 @@ class Backward(Pass):
     def finish(self, of_input: Sum) -> None:
         """The first step's weights, and then the input, which may take the memory of what those read."""
         first = self.branch.steps[0]
-        self.weight_gradients(first, self.operand(INPUT) if self.flow.reads_input(self.flow.layers(first)) else None)
+        is_read = self.flow.forms_read(self.flow.layers(first)).plain
+        self.weight_gradients(first, self.operand(INPUT) if is_read else None)
         if of_input.terms or self._of_input:
             total = of_input._replace(addends=(*of_input.addends, *self._of_input))
             self.found[INPUT] = computed(total, self.flow.dtype)
@@ -70,7 +89,7 @@ class Backward(Pass):
                 self.differentiate(step, product, Sum.of(self.rows(gradient)))
         run_each(parts)
 
-    def differentiate(self, step: Step, product: Product, gradient: Sum) -> Tensor | None:
+    def differentiate(self, step: Step, product: Product, gradient: Sum) -> Any:
         """Run the epilogue's derivative. Where that restates the epilogue's result, return it."""
         if (derivative := self.flow.derivatives.get(product)) is None:
             return None
@@ -86,15 +105,40 @@ class Backward(Pass):
             self._of_input = []
         inputs.insert(position, None)
 
-        results = self.run_derivative(program, inputs, position, gradient, self._out(step, columns))
-        if len(columns_of(step)) == len(columns) == 1:
-            self.joined[step] = as_matrix(results[0])
+        if gradient.terms and self.casts_in_derivative(step, columns, program):
+            results = self._run_derivative_in_fp8(step, columns, program, inputs, position, gradient)
+        else:
+            results = self.run_derivative(program, inputs, position, gradient, self._out(step, columns))
+            if len(columns_of(step)) == len(columns) == 1:
+                self.joined[step] = as_matrix(results[0])
         for place, result in zip(places, results[len(columns) :], strict=False):
             if place == INPUT:
                 self._of_input.append(as_matrix(result))
             else:
                 self.found[place] = result
-        return as_matrix(results[-1]) if derivative.restates else None
+        if not derivative.restates:
+            return None
+        return results[-1] if isinstance(results[-1], Fp8Matrix) else as_matrix(results[-1])
+
+    def casts_in_derivative(self, step: Step, columns: Sequence[Columns], program: Program) -> bool:
+        """Whether the derivative can write the whole joined gradient in fp8. If not, that is cast afterwards."""
+        are_blocks = all(x.layer.recipe and x.width % BLOCK == 0 for x in columns)
+        is_whole = bool(columns) and len(columns) == len(columns_of(step))
+        return is_whole and are_blocks and not program.group and self.flow.gradient_forms(step).any_fp8
+
+    def _run_derivative_in_fp8(
+        self, step: Step, columns: Sequence[Columns], program: Program, inputs: list[Any], position: int, gradient: Sum
+    ) -> list[Any]:
+        """Its kernel casts the accumulators' gradients, and the result that it restates for the next step's weights."""
+        joined = self.empty_matrix((self.row_count, width_of(step)), self.flow.gradient_forms(step))
+        self.joined[step], self._joined_in_fp8[step] = joined.plain, joined
+        width = columns[0].width
+        into = {index: joined.columns(slice(index * width, (index + 1) * width)) for index in range(len(columns))}
+        read = self.flow.forms_read(self.flow.layers(self.branch.steps[self.branch.steps.index(step) + 1]))
+        if self.flow.derivatives[step[0]].restates and read.columnwise:
+            into[len(program.outputs) - 1] = self.empty_matrix((self.row_count, width), read)
+        used = [index for index in program.used_inputs if index != position]
+        return evaluate_into([gradient], program.taking((position, *used)), [inputs[index] for index in used], into)
 
     def run_derivative(
         self, program: Program, inputs: list[Any], position: int, gradient: Sum, out: Tensor | None
@@ -165,6 +209,7 @@ class Backward(Pass):
         """Of a step. On the way, it finds the gradients of the adapters' narrow results."""
         step, is_wanted = self.branch.steps[index], self.flow.input_needs[index]
         terms, addends = list[tuple[Any, Any]](), list[Tensor]()
+        self._cast_gradient(step)
         for layers in self._reached_adapters(step):
             adapter = adapter_of(layers)
             if is_wanted or self.needs[adapter.down]:
@@ -176,29 +221,74 @@ class Backward(Pass):
                 terms += of_input.terms
                 addends += of_input.addends
         for layer in self.flow.layers(step) if is_wanted else ():
-            gradient = self._of_layers(step, [layer])
-            terms.append((gradient, self.weight(Columns(layer, 0, gradient.shape[1]))))
+            if not layer.recipe:
+                gradient = self._of_layers(step, [layer])
+                terms.append((gradient, self.weight(Columns(layer, 0, gradient.shape[1]))))
+        if is_wanted and step in self._joined_in_fp8:
+            terms.append((self._joined_in_fp8[step].as_left, self._fp8_weights(step).as_right))
         return Sum(tuple(terms), tuple(addends), self.offsets)
+
+    def _cast_gradient(self, step: Step) -> None:
+        """Unless the derivative has, or no fp8 layer gets one."""
+        if step in self._joined_in_fp8 or not any(layer.recipe for layer in self.flow.layers(step)):
+            return
+        forms, joined = self.flow.gradient_forms(step), self.joined[step]
+        if fp8_width(step) < width_of(step):
+            self._joined_in_fp8[step] = in_forms(joined[:, : fp8_width(step)], forms, self.dtype)
+        else:
+            self._joined_in_fp8[step] = in_forms(joined, forms, self.dtype)
+            self.joined[step] = self._joined_in_fp8[step].plain
+
+    def _fp8_weights(self, step: Step) -> Fp8Matrix:
+        if (kept := self.kept_in_fp8((step, FP8_WEIGHTS))) is None:
+            return transposed_weights(step, self.tensors)
+        *batch, inputs, outputs = kept.data.shape
+        return Fp8Matrix((*batch, outputs, inputs), BLOCK, columnwise=kept)
 
     def _reached_adapters(self, step: Step) -> list[list[Layer]]:
         return [layers for layers in self.adapted_together(step) if set(layers) & set(self.flow.layers(step))]
 
     def weight_gradients(self, step: Step, x: Any) -> None:
         """Of the step's weights, biases and adapters. `x` is its input, if any of those needs it."""
-        spans, layers = spans_of(step), self.flow.layers(step)
-        trained = [layer for layer in layers if self.needs[layer.weight]]
-        types = {self.tensors[layer.weight].dtype for layer in trained}
-        if len(trained) == len(spans) > 1 and len(types) == 1 and not any(layer.is_transposed for layer in trained):
-            of_all = computed(self.product(self.joined[step].mT, x), types.pop())
-            self.found |= {layer.weight: of_all[spans[layer]] for layer in trained}
-        else:
-            for layer in trained:
-                gradient = self.found[layer.weight] = self.empty_like(layer.weight)
-                self.contract(self._of_layers(step, [layer]), x, gradient.mT if layer.is_transposed else gradient)
+        layers = self.flow.layers(step)
+        if (read := self.flow.forms_read(layers)).columnwise:
+            x = self._with_columnwise(step, x, read)
+            self._multiply_by_input(step, fp8_layers(step), x.as_right)
+        elif fp8_layers(step) and read.plain:
+            x = in_forms(x, read, self.dtype)
+        x = plain_of(x)
+        self._multiply_by_input(step, [layer for layer in layers_of(step) if not layer.recipe], x)
         if not self.flow.sums_biases(step):
             self.bias_gradients(step, {x: x.bias for x in layers if x.bias is not None and self.needs[x.bias]})
         for adapted in self._reached_adapters(step):
             self._adapter_gradients(step, adapted, x)
+
+    def _with_columnwise(self, step: Step, x: Any, forms: Forms) -> Fp8Matrix:
+        """The step's input, of which the forward pass may have saved that form."""
+        if (kept := self.kept_in_fp8((step, FP8_INPUT))) is None:
+            return in_forms(x, forms, self.dtype)
+        return Fp8Matrix((self.row_count, kept.data.shape[0]), plain=plain_of(x), columnwise=kept)
+
+    def _multiply_by_input(self, step: Step, layers: Sequence[Layer], x: Any) -> None:
+        """Find the weights' gradients. The `layers` are all of the step's in one precision, which `x` is in."""
+        spans, reached = spans_of(step), self.flow.layers(step)
+        trained = [layer for layer in layers if layer in reached and self.needs[layer.weight]]
+        types = {self.tensors[layer.weight].dtype for layer in trained}
+        is_joint = len(trained) == len(spans) > 1 and len(types) == 1 and not any(x.is_transposed for x in trained)
+
+        def gradient_of(part: Sequence[Layer]) -> Any:
+            if not part[0].recipe:
+                return self._of_layers(step, part)
+            columns = slice(spans[part[0]].start, spans[part[-1]].stop)
+            return self._joined_in_fp8[step].columns(columns).as_right
+
+        if is_joint:
+            of_all = computed(self.product(gradient_of(trained).mT, x), types.pop())
+            self.found |= {layer.weight: of_all[spans[layer]] for layer in trained}
+            return
+        for layer in trained:
+            gradient = self.found[layer.weight] = self.empty_like(layer.weight)
+            self.contract(gradient_of([layer]), x, gradient.mT if layer.is_transposed else gradient)
 
     def bias_gradients(self, step: Step, places: dict[Layer, int]) -> None:
         for dtype in dict.fromkeys(self.tensors[place].dtype for place in places.values()):
@@ -230,7 +320,8 @@ class Backward(Pass):
 
     def contract(self, gradient: Any, x: Any, out: Tensor) -> None:
         """`gradient.T @ x`, summed over all rows, or over each group's."""
-        contract(gradient.mT, x, out, None, None, self.offsets)
+        groups = None if self.offsets is None else Groups(self.offsets, multiple_of=self.branch.rows_multiple)
+        contract(gradient.mT, x, out, None, None, groups)
 
 
 def _unpermuted(gradient: Tensor, view: ResultView) -> Tensor:

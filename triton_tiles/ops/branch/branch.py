@@ -1,14 +1,17 @@
 """A branch: the part of a block that is one node of autograd's graph. It names tensors by their place in a list."""
 
 import functools
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 
 from ...epilogues.ir.program import Program
 from ...plans.product.spec import Storage
+from ..fp8.matrix import BLOCK
+from ..fp8.recipe import Recipe
 
 INPUT = 0  # the place of the branch's input
 
@@ -46,6 +49,7 @@ class Layer(NamedTuple):
     bias: int | None
     adapter: Adapter | None
     scales: tuple[int, Storage] | None = None  # of a quantised weight. Any zero points have the next place.
+    recipe: Recipe | None = None  # if its products are in fp8. Both its widths are then whole blocks.
 
     @property
     def scale_places(self) -> range:
@@ -139,14 +143,46 @@ class Branch:
         index = [self.routing.experts] if self.routing else []
         return frozenset([INPUT, *index, *(argument.place for argument in arguments if argument.has_rows)])
 
+    @functools.cached_property
+    def has_fp8(self) -> bool:
+        return any(fp8_layers(step) for step in self.steps)
+
+    @property
+    def rows_multiple(self) -> int:
+        """Each expert's rows are filled up to a multiple of this."""
+        return BLOCK if self.has_fp8 else 1
+
+    @functools.cached_property
+    def without_fp8(self) -> "Branch":
+        def plain(product: Product) -> Product:
+            columns = tuple(x._replace(layer=x.layer._replace(recipe=None)) for x in product.columns)
+            return product._replace(columns=columns)
+
+        return replace(self, steps=tuple(tuple(map(plain, step)) for step in self.steps))
+
+    def rows_for_each_weight(self, tensors: Sequence[torch.Tensor]) -> int:
+        """For experts, their mean."""
+        if not self.routing:
+            return math.prod(self.leading_sizes(tensors))
+        return tensors[self.routing.experts].numel() // tensors[layers_of(self.steps[0])[0].weight].shape[0]
+
 
 def columns_of(step: Step) -> list[Columns]:
-    """In the order of the layers' outputs, laid end to end."""
-    return sorted((columns for product in step for columns in product.columns), key=lambda x: (x.layer.weight, x.start))
+    """In the order of the layers' outputs, laid end to end. Those in fp8 come first."""
+    found = [columns for product in step for columns in product.columns]
+    return sorted(found, key=lambda x: (not x.layer.recipe, x.layer.weight, x.start))
 
 
 def layers_of(step: Step) -> list[Layer]:
     return list(dict.fromkeys(columns.layer for columns in columns_of(step)))
+
+
+def fp8_layers(step: Step) -> list[Layer]:
+    return [layer for layer in layers_of(step) if layer.recipe]
+
+
+def fp8_width(step: Step) -> int:
+    return sum(columns.width for columns in columns_of(step) if columns.layer.recipe)
 
 
 def spans_of(step: Step) -> dict[Layer, slice]:

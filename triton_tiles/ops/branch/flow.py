@@ -11,10 +11,13 @@ import torch
 
 from ...epilogues.autodiff.derivative import Wanted
 from ...epilogues.ir.program import Program
+from ..fp8.matrix import Forms
 from . import derivatives
-from .branch import INPUT, Branch, Columns, Layer, Product, Step, columns_of, layers_of
+from .branch import INPUT, Branch, Columns, Layer, Product, Step, columns_of, fp8_layers, layers_of
 
 Instead = Literal["slope", "result"] | None  # what a plain activation saves in its accumulator's stead
+# With a step, each names the columnwise form of one of its operands.
+FP8_INPUT, FP8_WEIGHTS = "input", "weights"
 
 
 class Derivative(NamedTuple):
@@ -61,7 +64,7 @@ class Flow:
         self.passes_input = branch.passes_input and needs[INPUT]
         self.unread = [place for place in range(len(needs)) if place not in self._read]
         weights = {layer.weight for step in branch.steps for layer in layers_of(step)}
-        shaping = self._shaping if self.saved - weights and not branch.routing else ()
+        shaping = self._shaping if self.saved - weights and not (branch.routing or branch.has_fp8) else ()
         # Not read, but a second derivative goes through the saved values to them.
         self.linked = [place for place in self.unread if needs[place] and place in shaping]
         # Read, though torch would not keep them, and without rows, so cheap to copy.
@@ -79,7 +82,27 @@ class Flow:
 
     def reads_input(self, layers: Sequence[Layer]) -> bool:
         """Whether the gradients of these layers' weights are wanted, which are products with their input."""
-        return any(self.needs[x.weight] or (x.adapter and self.needs[x.adapter.down]) for x in layers)
+        return any(self.forms_read(layers))
+
+    def forms_read(self, layers: Sequence[Layer]) -> Forms:
+        """Those in which these products read it."""
+        trained = [layer for layer in layers if self.needs[layer.weight]]
+        trains_adapter = any(layer.adapter and self.needs[layer.adapter.down] for layer in layers)
+        plain = trains_adapter or any(not layer.recipe for layer in trained)
+        return Forms(plain, columnwise=any(layer.recipe for layer in trained))
+
+    def input_forms(self, step: Step) -> Forms:
+        """Those that the forward pass makes of the input of a step that has fp8 layers."""
+        plain = any(layer.adapter or not layer.recipe for layer in layers_of(step))
+        return Forms(plain, rowwise=True, columnwise=(step, FP8_INPUT) in self.saved)
+
+    def gradient_forms(self, step: Step) -> Forms:
+        """Those that the backward pass makes of its joined gradient."""
+        layers = layers_of(step)
+        has_bias = any(layer.bias is not None for layer in layers) and not self.sums_biases(step)
+        plain = has_bias or any(layer.adapter or not layer.recipe for layer in layers)
+        rowwise = self.input_needs[self.branch.steps.index(step)]
+        return Forms(plain, rowwise, self.forms_read(self.layers(step)).columnwise)
 
     def for_second_derivative(self) -> set[int]:
         """The places of the weights and biases that only a second derivative reads."""
@@ -108,22 +131,29 @@ class Flow:
 
     def _follow_gradients(self, arrives: Sequence[bool]) -> None:
         """From the results to the input."""
-        is_result_read = False
+        read = Forms()  # of the step's result
         for index, step in reversed(list(enumerate(self.branch.steps))):
             for product, has_gradient in zip(step, arrives, strict=True):
                 if has_gradient and self._sources[product]:
-                    self._add_derivative(product, index, is_result_read)
-            if is_result_read and not (step[0] in self.derivatives and self.derivatives[step[0]].restates):
-                self.saved.add(step)
+                    self._add_derivative(product, index, any(read))
+            if not (step[0] in self.derivatives and self.derivatives[step[0]].restates):
+                self.saved.update([step] if read.plain else [])
+                self.saved.update([(self.branch.steps[index + 1], FP8_INPUT)] if read.columnwise else [])
             layers = self.layers(step)
             if self.input_needs[index]:
                 self.saved.update(layer.weight for layer in layers)  # the name of its cast, if autocast makes one
+                if layers and all(x.recipe and x.recipe.keeps_weight and not x.scales for x in fp8_layers(step)):
+                    self.saved.update([(step, FP8_WEIGHTS)] if fp8_layers(step) else [])
             adapters = [layer.adapter for layer in layers_of(step) if layer.adapter]  # all, since they may be joined
             self.saved.update(adapter for adapter in adapters if layers and self.needs[adapter.up])
-            arrives, is_result_read = [bool(layers)], self.reads_input(layers)
-        if is_result_read and self.dtype == self.branch.operand_dtype:
+            arrives, read = [bool(layers)], self.forms_read(layers)
+        if self.branch.routing:  # a cast has a row for each choice, so the input itself is less to keep
+            read = Forms(plain=any(read))
+        if read.columnwise:
+            self.saved.add((self.branch.steps[0], FP8_INPUT))
+        if read.plain and self.dtype == self.branch.operand_dtype:
             self._read.add(INPUT)
-        elif is_result_read:
+        elif read.plain:
             self.saved.add(INPUT)
 
     def _add_derivative(self, product: Product, step: int, is_result_read: bool) -> None:
@@ -176,7 +206,8 @@ class Flow:
         program = product.epilogue.program
         if not len(product.columns) == len(program.inputs) == 1 or program.group:
             return None
-        if derivatives.is_relu(program) and step + 1 < len(self.branch.steps):
+        later = self.branch.steps[step + 1 :]
+        if derivatives.is_relu(program) and later and not fp8_layers(later[0]):
             return "result"
         has_input = self._follows_norm(step) or self.reads_input([product.columns[0].layer])
         return "slope" if has_input and derivatives.is_nonlinear(program) else None

@@ -9,14 +9,16 @@ from torch import Tensor
 
 from ...epilogues.ir.program import Output
 from ...plans.product.spec import Operand
+from ..fp8.matrix import Forms, Fp8Matrix, Scaled, plain_of
 from ..quantized.storage import quantized_rows
 from .adapters import adapted_together, adapter_of, blocks_of, joined_factors
-from .branch import INPUT, Columns, Layer, Product, Step, TracedEpilogue, layers_of
+from .branch import INPUT, Columns, Layer, Product, Step, TracedEpilogue, fp8_layers, layers_of, spans_of
+from .casts import cast_weight, empty_weights, in_forms
 from .concatenation import evaluate_concatenated, products_to_concatenate
 from .derivatives import with_slope
-from .flow import Flow
+from .flow import FP8_INPUT, FP8_WEIGHTS, Flow
 from .pointwise_each import Part, run_each
-from .sums import Sum, as_matrix, cast, computed, evaluate, fits_in_a_tile, reshaped
+from .sums import Sum, as_matrix, cast, computed, evaluate, evaluate_into, fits_in_a_tile, reshaped
 from .views import viewed
 
 _WIDEST_UNSPILLED_GROUP = 128  # columns, in a product's registers. Storing the accumulator too takes twice as many.
@@ -37,11 +39,19 @@ class Pass:
         self.values[name] = value
         return value
 
+    def kept_in_fp8(self, name: Hashable) -> Scaled | None:
+        """A saved value in fp8 is two tensors."""
+        return Scaled(self.values[name, "data"], self.values[name, "scales"]) if (name, "data") in self.values else None
+
     def rows(self, x: Tensor) -> Tensor:
         return reshaped(x, (math.prod(self.leading), -1))
 
     def new_empty(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
         return self.tensors[INPUT].new_empty(shape, dtype=dtype or self.dtype)
+
+    def empty_matrix(self, shape: Sequence[int], forms: Forms) -> Fp8Matrix:
+        matrix = Fp8Matrix.empty(self.tensors[INPUT], shape, forms._replace(plain=False))
+        return matrix._replace(plain=self.new_empty(shape) if forms.plain else None)
 
     def product(self, left: Any, right: Any) -> Sum:
         return Sum(((left, right),), offsets=self.offsets)
@@ -99,10 +109,12 @@ class Forward(Pass):
     def __init__(self, flow: Flow, tensors: Sequence[Tensor], values: dict[Hashable, Tensor]) -> None:
         super().__init__(flow, tensors, values)
         self._low_rank: dict[Layer, tuple[Tensor, Tensor]] = {}  # an adapter's narrow result, and its `up`
+        self._fp8_weights: dict[Layer, Operand] = {}
+        self._saved_in_fp8: dict[Hashable, Scaled] = {}
 
     def results(self) -> list[Tensor]:
         self.prepare_operands()
-        results = self.through_steps(self.operand(INPUT) if layers_of(self.branch.steps[0]) else self.matrix(INPUT))
+        results = self.through_steps(self.operand(INPUT) if self._casts_input else self.matrix(INPUT))
         return [
             result.view(*self.leading, *view.columns).permute(view.order)
             for result, view in zip(results, self.branch.results, strict=True)
@@ -110,24 +122,59 @@ class Forward(Pass):
 
     def saved(self) -> dict[Hashable, Tensor]:
         """What the backward pass reads of the `values`."""
-        return {name: value for name, value in self.values.items() if name in self.flow.saved}
+        saved = {name: value for name, value in self.values.items() if name in self.flow.saved}
+        for name, (data, scales) in self._saved_in_fp8.items():
+            saved |= {(name, "data"): data, (name, "scales"): scales}
+        return saved
+
+    @property
+    def _casts_input(self) -> bool:
+        """Whether a product reads the input in the operands' type."""
+        return any(layer.adapter or not layer.recipe for layer in layers_of(self.branch.steps[0]))
 
     def prepare_operands(self) -> None:
         """Copy the tables, make all of autocast's casts, and join the adapters, in one launch."""
         steps = self.branch.steps
-        places = [INPUT] if layers_of(steps[0]) else []
-        places += [layer.weight for step in steps for layer in layers_of(step) if not layer.scales]
+        places = [INPUT] if self._casts_input else []
+        places += [layer.weight for step in steps for layer in layers_of(step) if not (layer.scales or layer.recipe)]
         run_each([*self.copies_of_tables, *self.casts(places), *self.adapter_factors()])
 
     def through_steps(self, x: Any) -> list[Tensor]:
         """The last step's results, as matrices."""
         for step in self.branch.steps:
+            if fp8_layers(step):
+                x = self._cast_operands(step, x)
             for layers in self.adapted_together(step):
-                self._run_adapter(step, layers, x)
-            made = self.concatenated_results(step, x) if len(step) > 1 else {}
+                self._run_adapter(step, layers, plain_of(x))
+            made = self.concatenated_results(step, x) if len(step) > 1 and not fp8_layers(step) else {}
             results = [made[y] if y in made else self.result(y, self.accumulators(y, x)) for y in step]
-            x = self.keep(step, results[0])
+            x = results[0]
+            self.keep(step, plain_of(x))
         return results
+
+    def _cast_operands(self, step: Step, x: Any) -> Fp8Matrix:
+        """Cast the weights, and the input unless the step before has. Returns that."""
+        x = in_forms(x, self.flow.input_forms(step), self.dtype)
+        if x.columnwise:
+            self._saved_in_fp8[step, FP8_INPUT] = x.columnwise
+        kept = empty_weights(step, self.tensors) if (step, FP8_WEIGHTS) in self.flow.saved else None
+        if kept and kept.columnwise:
+            self._saved_in_fp8[step, FP8_WEIGHTS] = kept.columnwise
+        for layer in fp8_layers(step):
+            if not layer.scales:
+                columnwise = kept.rows(spans_of(step)[layer]).columnwise if kept else None
+                self._fp8_weights[layer] = cast_weight(layer, self.tensors, columnwise)
+        return x
+
+    def cast_result(self, product: Product, number: int, sums: Sequence[Sum]) -> dict[int, Tensor | Fp8Matrix]:
+        """Where the product's result, which has this `number` in its program, goes if the next step is in fp8."""
+        steps, program = self.branch.steps, product.epilogue.program
+        later = [steps[index + 1] for index in range(len(steps) - 1) if steps[index] == (product,)]
+        if not (later and fp8_layers(later[0])) or program.widths[program.outputs[0].value] != max(program.group, 1):
+            return {}
+        rows = (sums[0].terms[-1][0] if sums[0].terms else sums[0].addends[0]).shape[0]
+        width = product.columns[0].width if product.columns else sums[0].addends[0].shape[1]
+        return {number: self.empty_matrix((rows, width), self.flow.input_forms(later[0]))}
 
     def concatenated_results(self, step: Step, x: Tensor) -> dict[Product, Tensor]:
         if not (products := products_to_concatenate(self.flow, step, x.shape[0])):
@@ -145,12 +192,13 @@ class Forward(Pass):
         for layer, (outputs, ranks) in blocks_of(step, layers, narrow.shape[-1]).items():
             self._low_rank[layer] = narrow[:, ranks], up[..., outputs, ranks]
 
-    def result(self, product: Product, sums: list[Sum]) -> Tensor:
+    def result(self, product: Product, sums: list[Sum]) -> Any:
         program, derivative = product.epilogue.program, self.flow.derivatives.get(product)
         if derivative and derivative.instead == "result":
             return self.keep((product, 0), evaluate(sums, program)[0])
+        into = self.cast_result(product, 0, sums)
         if derivative and derivative.instead == "slope":
-            result, self.values[product, 0] = evaluate(sums, with_slope(program, self.dtype))
+            result, self.values[product, 0] = evaluate_into(sums, with_slope(program, self.dtype), (), into)
             return result
         saved = dict(derivative.saved) if derivative else {}
         registers = program.group * (2 if saved else 1)
@@ -161,10 +209,11 @@ class Forward(Pass):
                 if saved.pop(index, None) is not None:
                     self.keep((product, index), accumulator)
         outputs = [Output(value, self._saved_type(product, index)) for index, value in saved.items()]
-        result, *others = evaluate(sums, program.giving([*program.outputs, *outputs]), self.arguments(product.epilogue))
+        program = program.giving([*program.outputs, *outputs])
+        result, *others = evaluate_into(sums, program, self.arguments(product.epilogue), into)
         for index, value in zip(saved, others, strict=True):
             self.keep((product, index), as_matrix(value))
-        return as_matrix(result)
+        return result if into else as_matrix(result)
 
     def _saved_type(self, product: Product, index: int) -> torch.dtype:
         """A sum with a residual has the type that torch gives it."""
@@ -179,7 +228,11 @@ class Forward(Pass):
 
     def accumulator(self, columns: Columns, x: Any) -> Sum:
         layer, part = columns.layer, slice(columns.start, columns.stop)
-        terms = [(x, self.weight(columns).mT)]
+        if layer in self._fp8_weights:
+            weight = quantized_rows(self._fp8_weights[layer], columns.start, columns.stop, self.dtype)
+        else:
+            weight = self.weight(columns)
+        terms = [(x.as_left if layer.recipe else plain_of(x), weight.mT)]
         if layer.adapter:
             narrow, up = self._low_rank[layer]
             terms.insert(0, (narrow, up[..., part, :].mT))

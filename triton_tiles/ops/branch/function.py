@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from ...runtime.sizes import is_symbolic
+from ...runtime.sizes import grows_with_tokens
 from ..common import torch_private
 from ..common.replay import replay
+from ..fp8.recipe import LEAST_ROWS_WITHOUT_GRADIENTS
 from .backward import Backward
 from .branch import INPUT, Branch
 from .flow import Flow, flow_of
@@ -23,6 +24,8 @@ from .views import gradients_before_views
 def run_branch(branch: Branch, *tensors: Tensor) -> Sequence[Tensor]:
     """The branch's results, and then its input."""
     records, x = torch_private.records_gradients(), tensors[INPUT]
+    if not records and branch.has_fp8 and branch.rows_for_each_weight(tensors) < LEAST_ROWS_WITHOUT_GRADIENTS:
+        branch = branch.without_fp8
     flow = flow_of(branch, tuple([records and tensor.requires_grad for tensor in tensors]), x.dtype, None)
     if not flow.derivatives:
         return [*_replay_forward(flow, tensors)[:-1], x]
@@ -123,7 +126,7 @@ def _forward(flow: Flow, tensors: Sequence[Any]) -> list[Any]:
     results = [x.detach() for x in forward.results()]
     saved = forward.saved() if flow.derivatives else {}
     given = [*tensors, *saved.values(), *results, tensors[INPUT]]
-    with_tokens = frozenset(place for place, x in enumerate(given) if is_symbolic(x.shape))
+    with_tokens = frozenset(place for place, x in enumerate(given) if grows_with_tokens(x.shape))
     return [*results, *saved.values(), _Saved(tuple(saved), with_tokens)]
 
 

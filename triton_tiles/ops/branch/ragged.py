@@ -5,6 +5,8 @@
 The routing weights scale the first step's result, so that its derivative gives their gradient too. The last layer's
 bias is therefore scaled by them as well. Of all that has a row for each choice, only the pre-activation is saved, and
 the adapters' narrow results.
+
+In fp8, rows of zeros fill up each expert's to whole blocks, so that no block of scales lies across two experts.
 """
 
 import functools
@@ -18,7 +20,7 @@ from ...epilogues.ir.composition import identity
 from ...epilogues.ir.program import Builder, Output, Program
 from ...kernels.routing import SortedChoices
 from ...plans.product.spec import Operand
-from ...plans.routing import plan_sort, plan_sum_rows
+from ...plans.routing import plan_sort
 from ..common.arguments import accumulator_type
 from ..common.op import Call, UntunedOp
 from .backward import Backward
@@ -27,17 +29,13 @@ from .derivatives import constant
 from .flow import Flow
 from .forward import Forward, Pass
 from .pointwise_each import Part, run_each
-from .sums import Sum, as_matrix, computed, evaluate
+from .sums import Sum, as_matrix, computed, evaluate, evaluate_into, sum_rows
 
 PREACTIVATION = "preactivation"
 SAVED = (*SortedChoices._fields, PREACTIVATION)  # the names that it saves besides the flow's
 
 
-_sort_choices, _sum_rows = UntunedOp("sort_choices", plan_sort), UntunedOp("sum_rows", plan_sum_rows)
-
-
-def sum_rows(rows: Tensor, positions: Tensor, dtype: torch.dtype) -> Tensor:
-    return _sum_rows.run(Call([rows, positions], [], identity(dtype)))[0]
+_sort_choices = UntunedOp("sort_choices", plan_sort)
 
 
 class _RaggedPass(Pass):
@@ -77,7 +75,7 @@ class RaggedForward(_RaggedPass, Forward):
     def results(self) -> list[Tensor]:
         choices = [self.rows(self.tensors[place]) for place in (self.routing.experts, self.routing.weights)]
         experts = self.tensors[self.up.columns[0].layer.weight].shape[0]
-        routing = _sort_choices.run(Call(choices, [], identity(self.wide), (experts,)))
+        routing = _sort_choices.run(Call(choices, [], identity(self.wide), (experts, self.branch.rows_multiple)))
         self.values.update(zip(SortedChoices._fields, routing, strict=True))
         self.use_sorted()
         run_each(self.adapter_factors())
@@ -92,7 +90,7 @@ class RaggedForward(_RaggedPass, Forward):
             return [self.accumulator(Columns(product.columns[0].layer, 0, width_of((product,))), x)]
         return super().accumulators(product, x)
 
-    def result(self, product: Product, sums: list[Sum]) -> Tensor:
+    def result(self, product: Product, sums: list[Sum]) -> Any:
         if product is self.down:
             (total,) = sums
             if not total.addends:
@@ -106,7 +104,10 @@ class RaggedForward(_RaggedPass, Forward):
         if saves:
             out = self.keep(PREACTIVATION, self.new_empty((self.row_count, width_of((product,)))))
             out = out if is_interleaved else self.halves(out)
-        return as_matrix(evaluate(sums, program, [weights], out)[-1])
+        if is_interleaved or not (into := self.cast_result(product, len(program.outputs) - 1, sums)):
+            return as_matrix(evaluate(sums, program, [weights], out)[-1])
+        into |= {} if out is None else {index: out[index] for index in range(len(sums))}
+        return evaluate_into(sums, program, [weights], into)[-1]
 
 
 class RaggedBackward(_RaggedPass, Backward):
@@ -136,6 +137,9 @@ class RaggedBackward(_RaggedPass, Backward):
         words, of_words = (x.view(torch.int32) for x in (self.values[PREACTIVATION], self.joined[self.up,]))
         results = evaluate([gradient], _on_words(program), [words, self.sorted.weights], of_words)
         return [out[0], out[1], *results[1:]]
+
+    def casts_in_derivative(self, step: Step, columns: Sequence[Columns], program: Program) -> bool:
+        return not self.routing.is_interleaved and super().casts_in_derivative(step, columns, program)
 
     def part_of(self, step: Step, columns: Columns) -> Tensor:
         return self.halves(self.joined[step])[self.up.columns.index(columns)]

@@ -25,6 +25,8 @@ def differentiable_gradients(
     """Of the branch's tensors. `incoming` are the gradients of its results, and of its input if it passes that on."""
     if flow.branch.routing:
         raise RuntimeError(NO_SECOND_DERIVATIVE)
+    if flow.branch.has_fp8:
+        raise RuntimeError("a layer in fp8 has no second derivative, so create_graph=True cannot be used with it")
     views = [x.view_as(x) for x in tensors]  # one tensor may have two places
     wanted = [x if x.requires_grad else x.requires_grad_() for x, need in zip(views, flow.needs, strict=True) if need]
     results = [*_Recomputation(flow, views, saved).results(), views[0]]

@@ -4,7 +4,7 @@ All of this only calls ops and takes views, so it runs on tensors and on a launc
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,13 +12,19 @@ from torch import Tensor
 
 from ...epilogues.ir.composition import adding_first, identity
 from ...epilogues.ir.program import Program
+from ...plans.product.casting import plan_pointwise_into, plan_product_into
 from ...plans.product.plan import widest_group
 from ...plans.product.spec import GemmSpec, Groups, Operand, Term
+from ...plans.routing import plan_sum_rows
 from ...plans.strided import view_strides
 from ..common.arguments import accumulator_type
-from ..common.op import Call, FusedOp
+from ..common.op import Call, FusedOp, UntunedOp
 from ..common.pointwise import pointwise
+from ..fp8.matrix import BLOCK, Fp8Matrix
 from ..product.op import call_of, gemm
+
+_sum_rows = UntunedOp("sum_rows", plan_sum_rows)
+_INTO = {gemm: UntunedOp("gemm_into", plan_product_into), pointwise: UntunedOp("pointwise_into", plan_pointwise_into)}
 
 
 class Sum(NamedTuple):
@@ -45,22 +51,50 @@ def evaluate(
 
     An `out` with one more axis in front stacks the first results.
     """
+    op, call = _call(sums, program, args)
+    return list(op(call)) if out is None else [out, *op.run(call, in_groups(out, program))]
+
+
+def evaluate_into(
+    sums: Sequence[Sum], program: Program, args: Sequence[Tensor], into: Mapping[int, Tensor | Fp8Matrix]
+) -> list[Any]:
+    """As `evaluate`, with the results of these numbers in the given places. The one kernel writes every form.
+
+    Any offsets must be multiples of `BLOCK`.
+    """
+    if not into:
+        return evaluate(sums, program, args)
+    order = [*into, *(index for index in range(len(program.outputs)) if index not in into)]
+    program, outs = program.giving(program.outputs[index] for index in order), list[Tensor]()
+    for target in into.values():
+        if isinstance(target, Fp8Matrix):
+            program, tensors = target.storing(program, len(outs))
+            outs += tensors
+        else:
+            outs.append(in_groups(target, program))
+    op, call = _call(sums, program, args, BLOCK)
+    results, shape = dict[int, Any](into), op.shape(call)
+    for index, output in zip(order[len(into) :], call.program.outputs[len(outs) :], strict=True):
+        results[index] = outs[0].new_empty(call.program.result_shape(output, shape), dtype=output.dtype)
+        outs.append(results[index].view(call.program.result_shape(output._replace(keepdim=True), shape)))
+    _INTO[op].run(call._replace(args=[*call.args, *outs]))
+    return [results[index] for index in sorted(results)]
+
+
+def _call(sums: Sequence[Sum], program: Program, args: Sequence[Tensor], multiple_of: int = 1) -> tuple[FusedOp, Call]:
     if sums[0].terms and not fits_in_a_tile(program, len(sums)):
         sums = [Sum.of(computed(each, spec_of([each]).dtype)) for each in sums]
     # Without terms, each sum's first addend takes the accumulator's place.
     addends = [each.addends if each.terms else each.addends[1:] for each in sums]
     rest = [*(in_groups(x, program) for each in addends for x in each), *args]
     whole = adding_first(program, tuple(map(len, addends)))
-    op: FusedOp
     if sums[0].terms:
-        op, call = gemm, call_of(spec_of(sums), rest, whole)
-    else:
-        first, *others = (in_groups(each.addends[0], program) for each in sums)
-        op, call = pointwise, Call([first], [*others, *rest], whole)
-    return list(op(call)) if out is None else [out, *op.run(call, in_groups(out, program))]
+        return gemm, call_of(spec_of(sums, multiple_of), rest, whole)
+    first, *others = (in_groups(each.addends[0], program) for each in sums)
+    return pointwise, Call([first], [*others, *rest], whole)
 
 
-def spec_of(sums: Sequence[Sum]) -> GemmSpec:
+def spec_of(sums: Sequence[Sum], multiple_of: int = 1) -> GemmSpec:
     """Products that share a left operand become one term."""
     terms: dict[tuple[int, int], tuple[Any, list[Operand | None]]] = {}
     for index, each in enumerate(sums):
@@ -68,7 +102,7 @@ def spec_of(sums: Sequence[Sum]) -> GemmSpec:
             _, rights = terms.setdefault((position, id(left) if position else 0), (left, [None] * len(sums)))
             rights[index] = Operand.of(right)
     biases = [each.bias for each in sums if each.bias is not None]
-    groups = None if sums[0].offsets is None else Groups(sums[0].offsets, biases, skips_rest=True)
+    groups = None if sums[0].offsets is None else Groups(sums[0].offsets, biases, True, multiple_of)
     return GemmSpec(tuple(Term(Operand.of(left), tuple(rights)) for left, rights in terms.values()), groups)
 
 
@@ -80,6 +114,11 @@ def computed(total: Sum, dtype: torch.dtype) -> Tensor:
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return computed(Sum.of(x), dtype)
+
+
+def sum_rows(rows: Tensor, positions: Tensor, dtype: torch.dtype) -> Tensor:
+    """Row `i` is the sum of `rows[positions[i]]`, where a negative position adds nothing."""
+    return _sum_rows.run(Call([rows, positions], [], identity(dtype)))[0]
 
 
 def fits_in_a_tile(program: Program, accumulators: int) -> bool:

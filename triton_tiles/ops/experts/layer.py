@@ -16,6 +16,7 @@ from ..branch.branch import Adapter, Argument, Branch, Columns, Layer, Product, 
 from ..common import checks
 from ..common.arguments import OPERAND_TYPES, accumulator_type, check_matching_dtype
 from ..common.distributed import check_not_distributed
+from ..fp8.recipe import Recipe
 from ..product.checks import check_bias
 from ..quantized.tensor import Quantized
 
@@ -38,6 +39,7 @@ class Projection(NamedTuple):
     is_transposed: bool = False
     bias: Tensor | None = None
     adapters: Sequence[LowRank] = ()
+    recipe: Recipe | None = None
 
     @property
     def matrices(self) -> Any:
@@ -57,9 +59,8 @@ class Projection(NamedTuple):
     @property
     def form(self) -> "_Form":
         storage = self.weight._storage if isinstance(self.weight, Quantized) else None
-        return _Form(
-            storage, self.is_transposed, self.bias is not None, self.adapters[0].scale if self.adapters else None
-        )
+        scale = self.adapters[0].scale if self.adapters else None
+        return _Form(storage, self.is_transposed, self.bias is not None, scale, self.recipe)
 
     def check(self, name: str, x: Tensor, experts: int, casts: bool) -> None:
         if not isinstance(self.weight, Quantized):
@@ -87,6 +88,7 @@ class _Form(NamedTuple):
     is_transposed: bool
     has_bias: bool
     adapter_scale: float | None
+    recipe: Recipe | None
 
 
 class ExpertLayer(NamedTuple):
@@ -177,4 +179,5 @@ def _layer(form: _Form, places: Iterator[int], dtype: torch.dtype) -> Layer:
         builder = Builder([wide := accumulator_type(dtype)])
         scaled = builder.finish([Output(builder.emit("mul", wide, 0, builder.const(form.adapter_scale, wide)), dtype)])
         adapter = Adapter(next(places), next(places), scaled, None)
-    return Layer(weight, form.is_transposed, bias, adapter, (scales[0], form.storage) if form.storage else None)
+    stored = (scales[0], form.storage) if form.storage else None
+    return Layer(weight, form.is_transposed, bias, adapter, stored, form.recipe)

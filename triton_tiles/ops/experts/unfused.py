@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..fp8.recipe import LEAST_ROWS_WITHOUT_GRADIENTS
 from ..product.api import grouped_mm
 from .layer import ExpertLayer, Projection
 
@@ -25,7 +26,9 @@ def unfused_experts(layer: ExpertLayer, gate: Callable[[Tensor], Tensor], norm: 
 
 
 def project(rows: Tensor, offs: Tensor, projection: Projection) -> Tensor:
-    result = grouped_mm(rows, projection.matrices, offs=offs, bias=projection.bias)
+    gains = torch.is_grad_enabled() or rows.shape[0] // offs.shape[0] >= LEAST_ROWS_WITHOUT_GRADIENTS
+    precision = "fp8" if projection.recipe and gains else None
+    result = grouped_mm(rows, projection.matrices, offs=offs, bias=projection.bias, precision=precision)
     for adapter in projection.adapters:
         down, up = (x.to(rows.dtype).contiguous().mT for x in (adapter.down, adapter.up))
         result = result.add(grouped_mm(grouped_mm(rows, down, offs=offs), up, offs=offs), alpha=adapter.scale)

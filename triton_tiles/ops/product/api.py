@@ -16,13 +16,16 @@ from ..common.distributed import check_not_distributed
 from ..common.entry_point import EntryPoint
 from ..common.torch_private import PLAIN_TYPES
 from ..copy.packing import Packed
+from ..fp8.recipe import check_card, check_operand_type, check_precision
 from ..quantized.api import dequantized, is_quantized, quantized_product
 from ..quantized.tensor import Quantized
-from .call import NOT_PACKED, SCHEMA_TAIL, grouped_call, linear_call, matmul_call, uncast_call
+from .call import NOT_PACKED, SCHEMA_TAIL, fp8_call, grouped_call, linear_call, matmul_call, uncast_call
 from .checks import EIGHT_BIT_TYPES, check_operands, check_store_stage, grouped_shape
 
 OneOrPair: TypeAlias = Tensor | Sequence[Tensor]
 Scale: TypeAlias = Tensor | float
+
+_FP8_CUTS_ROWS = "with a precision, a must be (M, K) and b (groups, K, N), with offs to cut the rows"
 
 
 def matmul(
@@ -59,12 +62,20 @@ def linear(
     scale_a: Scale | None = None,
     scale_b: Scale | Sequence[Scale] | None = None,
     fast_accum: bool = False,
+    precision: str | None = None,
 ) -> Results:
     """`epilogue(x @ weight.T * scale_a * scale_b + bias, *args)` in one kernel, with nothing rounded in between.
 
     `weight`, and then `bias` and `scale_b`, may be a pair, and the epilogue then gets two accumulators.
     `fast_accum` lets fp8 sums lose precision for speed. A `Quantized` operand means its dequantised value.
+    With `precision="fp8"`, the products of both passes run on operands that are cast to fp8 in blocks.
     """
+    if precision is not None:
+        if scale_a is not None or scale_b is not None or fast_accum:
+            raise ValueError(
+                "precision chooses the scales and the sums itself; leave out scale_a, scale_b and fast_accum"
+            )
+        return _in_fp8(precision, x, weight, None, bias, epilogue, args, out_dtype)
     if type(x) is Quantized or (type(weight) not in PLAIN_TYPES and is_quantized(weight)):
         if scale_a is not None or scale_b is not None:
             raise ValueError("a Quantized operand has scales of its own; apply scale_a and scale_b in the epilogue")
@@ -83,17 +94,44 @@ def grouped_mm(
     epilogue: Epilogue | None = None,
     args: Sequence[Argument] = (),
     out_dtype: torch.dtype | None = None,
+    precision: str | None = None,
 ) -> Results:
     """`epilogue(F.grouped_mm(a, b, offs=offs) + bias, *args)`, with nothing rounded in between.
 
     `offs` holds each group's end as int32, and is never read on the host. It cuts the rows of a 2-D `a` by a 3-D `b`,
     the columns of a 2-D `b` by a 3-D `a`, or K if both are 2-D. Past the last offset the product is zero. `bias` is
     (groups, N). `b`, and then `bias`, may be a pair, and the epilogue then gets two accumulators. Where the rows are
-    cut, `b` may be `Quantized`.
+    cut, `b` may be `Quantized`, and `precision="fp8"` runs the products of both passes in fp8.
     """
+    if precision is not None:
+        if offs is None:
+            raise ValueError(_FP8_CUTS_ROWS)
+        return _in_fp8(precision, a, b, offs, bias, epilogue, args, out_dtype)
     if is_quantized(b):
         return quantized_product(a, b, offs, bias, epilogue, args, out_dtype)
     return _GROUPED_MM.run((dequantized(a), b, offs, bias), None, epilogue, args, out_dtype)
+
+
+def _in_fp8(precision: str, a: Any, b: Any, offs: Tensor | None, bias: Any, *store_stage: Any) -> Results:
+    check_precision(precision)
+    if is_quantized(b):
+        return quantized_product(dequantized(a), b, offs, bias, *store_stage, is_weight=offs is None, in_fp8=True)
+    return _FP8_MM.run((dequantized(a), b, offs, bias), None, *store_stage)
+
+
+def _check_fp8(a: Tensor, b: Any, offs: Tensor | None, bias: Any, _: None, *store_stage: Any) -> tuple[Any, ...]:
+    if offs is None:
+        a, bs, *checked = _check_linear(a, b, None, None, bias, False, *store_stage)[:6]
+        if bs[0].ndim != 2:
+            raise ValueError(f"weight has shape {tuple(bs[0].shape)}; with precision='fp8' it must be (N, K)")
+        check_not_distributed("weight", bs[0], "a product in fp8")
+    else:
+        a, bs, _, *checked = _check_grouped(a, b, offs, bias, None, *store_stage)
+        if (a.ndim, bs[0].ndim) != (2, 3):
+            raise ValueError(_FP8_CUTS_ROWS)
+    check_operand_type(a.dtype)
+    check_card(a.device)
+    return a, bs, offs, *checked
 
 
 def _check_matmul(
@@ -212,9 +250,6 @@ _MATMUL_INTO = EntryPoint(
     uncast_call,
     bool,
 )
-_GROUPED_MM = EntryPoint(
-    "grouped_mm(Tensor a, Tensor[] b, Tensor? offs, Tensor[] bias, str? epilogue, Tensor[] args, ScalarType? out_dtype)"
-    " -> Tensor[]",
-    _check_grouped,
-    grouped_call,
-)
+_WITH_OFFSETS = "Tensor a, Tensor[] b, Tensor? offs, Tensor[] bias, str? epilogue, Tensor[] args, ScalarType? out_dtype"
+_GROUPED_MM = EntryPoint(f"grouped_mm({_WITH_OFFSETS}) -> Tensor[]", _check_grouped, grouped_call)
+_FP8_MM = EntryPoint(f"fp8_mm({_WITH_OFFSETS}) -> Tensor[]", _check_fp8, fp8_call)

@@ -15,8 +15,9 @@ from ...plans.product.spec import GemmSpec, Groups, K, Operand, Packing, Storage
 from ..common.arguments import operand_dtype
 from ..common.call_builder import Viewed, ViewedCall, build_call
 from ..common.distributed import any_distributed
+from ..fp8.op import fp8_gemm_by_weight
 from .checks import EIGHT_BIT_TYPES, sum_type
-from .op import gemm
+from .op import Gemm, gemm
 from .sharding import sharded_gemm
 
 # What the composite ops `matmul`, `linear` and `matmul_into` take after their operands.
@@ -39,6 +40,7 @@ def gemm_call(
     fast_accum: bool = False,
     transposed: bool = False,
     autocasts: bool = False,
+    op: Gemm = gemm,
 ) -> ViewedCall:
     """The call that multiplies `a` by each of `bs`, applies each side's `scales`, adds the bias, and runs the epilogue.
 
@@ -66,7 +68,7 @@ def gemm_call(
     a, *bs = (x._replace(data=view) for x, view in zip(term.operands, [left, *rights], strict=True))
     operands, settings = spec._replace(terms=(Term(a, tuple(bs)),)).encode()
     viewed = build_call(
-        gemm,
+        op,
         [*map(_viewed, operands)],
         settings,
         program,
@@ -148,6 +150,12 @@ def grouped_call(
     return gemm_call(packed_operands(a, bs, ()), offs, biases, *rest, autocasts=True)
 
 
+def fp8_call(a: Tensor, bs: Sequence[Tensor], offs: Tensor | None, bias: Sequence[Tensor], *rest: Any) -> ViewedCall:
+    """A linear layer's product, or with `offs`, a grouped one."""
+    term = packed_operands(a, bs, ())
+    return gemm_call(term, offs, bias, *rest, transposed=offs is None, autocasts=True, op=fp8_gemm_by_weight)
+
+
 def quantized_call(
     a: Tensor,
     stored: Sequence[Tensor],
@@ -155,5 +163,6 @@ def quantized_call(
     bias: Sequence[Tensor],
     settings: Sequence[int],
     *rest: Any,
+    op: Gemm = gemm,
 ) -> ViewedCall:
-    return gemm_call(quantized_operands(a, stored, settings), offs, bias, *rest)
+    return gemm_call(quantized_operands(a, stored, settings), offs, bias, *rest, op=op)

@@ -1,7 +1,8 @@
 """The op whose accumulators are sums of products, and its backward rule. Its call holds an encoded `GemmSpec`."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -94,11 +95,14 @@ class Gemm(FusedOp):
         if call.program.group:
             gradients = [x.reshape(call.program.in_columns(x.shape)) for x in gradients]
         offsets = spec.groups.offsets if spec.groups else None
+        groups = None if offsets is None else Groups(offsets)
         given = {place.data: x for place, x in zip(places.operands, spec.operands, strict=True)}
         operands = {index: _unpacked(x) for index, x in given.items()}
         found: list[Tensor | None] = [None] * len(needs)
+        lefts = [term.a.data for term in places.terms if not is_column_major(operands[term.a.data].data)]
         for index, left, right in gradient_terms(call, operands, gradients, needs):
-            found[index] = contract(left, right, operands[index].data, found[index], needs[index], offsets)
+            choose_op = partial(self.for_gradient, reads_b=index in lefts)
+            found[index] = contract(left, right, operands[index].data, found[index], needs[index], groups, choose_op)
         for index, operand in given.items():
             if operand.packing and (gradient := found[index]) is not None:
                 found[index] = pack(gradient, operand.packed_layout).data
@@ -106,6 +110,10 @@ class Gemm(FusedOp):
             if dtype := needs[index]:
                 found[index] = _column_sums(gradient, offsets, dtype, spec.ragged_axis == M)
         return found
+
+    def for_gradient(self, spec: GemmSpec, reads_b: bool) -> "Gemm":
+        """The op for a product of the backward pass. If it `reads_b`, its right side is this op's, transposed."""
+        return self
 
     def recomputed_gradients(self, derivative: Call, needs: Needs) -> list[Tensor | None]:
         has_chunks = spec_of(derivative).is_plain and not (derivative.program.group or derivative.program.reads_indices)
@@ -139,23 +147,30 @@ def is_column_major(x: Tensor) -> bool:
 
 
 def contract(
-    left: Any, right: Any, like: Tensor, addend: Tensor | None, dtype: torch.dtype | None, offsets: Tensor | None = None
+    left: Any,
+    right: Any,
+    like: Tensor,
+    addend: Tensor | None,
+    dtype: torch.dtype | None,
+    groups: Groups | None = None,
+    choose_op: Callable[[GemmSpec], Gemm] = lambda _: gemm,
 ) -> Tensor:
     """`addend + left @ right` in the shape and layout of `like`: in a new tensor of `dtype`, or with None, in `like`.
 
     The two sides are tensors or `Operand`s. Batch axes that `like` lacks join the contraction.
     """
     left, right = Operand.of(left), Operand.of(right)
-    if is_column_major(like) and not right.storage:
-        return contract(right.mT, left.mT, like.mT, None if addend is None else addend.mT, dtype, offsets).mT
-    if offsets is None and left.is_plain and right.is_plain:
+    if is_column_major(like) and (left.storage or not right.storage):
+        addend = None if addend is None else addend.mT
+        return contract(right.mT, left.mT, like.mT, addend, dtype, groups, choose_op).mT
+    if groups is None and left.is_plain and right.is_plain:
         left, right = map(Operand, _with_batch_in_k(left.data, right.data, like))
-    spec = GemmSpec((Term(left, (right,)),), None if offsets is None else Groups(offsets))
+    spec = GemmSpec((Term(left, (right,)),), groups)
     program = identity(accumulator_type(spec.dtype), dtype or like.dtype)
     call = call_of(spec, [], program) if addend is None else call_of(spec, [addend], preceded_by(program, "add", 1))
     if dtype:
-        return gemm(call)[0]
-    gemm.run(call, like)
+        return choose_op(spec)(call)[0]
+    choose_op(spec).run(call, like)
     return like
 
 

@@ -1,6 +1,7 @@
 """`linear` and `grouped_mm` where an operand is `Quantized`. torch.compile traces the checks."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from ...plans.product.sm90.quantized import activation_storage
 from ..common import checks
 from ..common.arguments import OPERAND_TYPES, Argument, Results, autocast, autocast_type, one_or_pair
 from ..common.entry_point import EntryPoint
+from ..fp8.op import fp8_gemm_by_weight
+from ..fp8.recipe import check_card, check_operand_type, is_in_blocks
 from ..product.call import quantized_call, quantized_operands
 from ..product.checks import check_store_stage, grouped_shape, stand_in
 from .tensor import Quantized
@@ -34,6 +37,7 @@ def quantized_product(
     args: Sequence[Argument],
     out_dtype: torch.dtype | None,
     is_weight: bool = False,
+    in_fp8: bool = False,
 ) -> Results:
     """`a @ b`, for each group if there are `offs`. A `b` that `is_weight` is transposed, as in a linear layer."""
     first, last = (bs := one_or_pair("weight" if is_weight else "b", b))[0], bs[-1]
@@ -50,7 +54,15 @@ def quantized_product(
         return _PRODUCT.run(inputs, settings, epilogue, args, out_dtype)
     a = dequantized(a)
     checks.check_tensor("x" if is_weight else "a", a, OPERAND_TYPES)
-    return _PRODUCT.run((autocast(a), [], stored, offs, bias), settings, epilogue, args, out_dtype)
+    if in_fp8:
+        if not is_in_blocks(first._storage):
+            raise ValueError(
+                f"with precision='fp8', a quantised weight must be fp8 in blocks of 128 by 128, not {first}"
+            )
+        check_operand_type(a.dtype)
+        check_card(a.device)
+    entry_point = _IN_FP8 if in_fp8 else _PRODUCT
+    return entry_point.run((autocast(a), [], stored, offs, bias), settings, epilogue, args, out_dtype)
 
 
 def stored_linear(x: Tensor, stored: list[Tensor], storage: Sequence[int], bias: Tensor | None) -> Results:
@@ -104,10 +116,9 @@ def _check(
     return data, [*stored, *scales], offs, biases, list(settings), *rest
 
 
-_PRODUCT = EntryPoint(
-    "quantized_mm(Tensor a, Tensor[] stored, Tensor? offs, Tensor[] bias, int[] settings, str? epilogue, "
-    "Tensor[] args, ScalarType? out_dtype) -> Tensor[]",
-    _check,
-    quantized_call,
-    tuple,
+_SCHEMA = (
+    "(Tensor a, Tensor[] stored, Tensor? offs, Tensor[] bias, int[] settings, str? epilogue, Tensor[] args, "
+    "ScalarType? out_dtype) -> Tensor[]"
 )
+_PRODUCT = EntryPoint(f"quantized_mm{_SCHEMA}", _check, quantized_call, tuple)
+_IN_FP8 = EntryPoint(f"fp8_quantized_mm{_SCHEMA}", _check, partial(quantized_call, op=fp8_gemm_by_weight), tuple)

@@ -1,0 +1,77 @@
+"""Fused blocks and experts in fp8."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import triton_tiles as tt
+from tests.nn.families import assert_agree, fused_steps, loss_and_gradients, tokens, with_lora
+from tests.nn.fp8.models import TOLERANCE, in_fp8, small, twins
+from tests.nn.twins import result_and_gradients
+from tests.ops.fp8 import reference
+from tests.support import DEVICE, randn
+
+pytestmark = pytest.mark.usefixtures("any_width")
+on_gpu = pytest.mark.gpu
+
+
+def assert_train_alike(ours, theirs, **options):
+    assert_agree(loss_and_gradients(ours, **options), loss_and_gradients(theirs, **options), TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "layers"),
+    [
+        ("qwen2", {}, 7),
+        ("gpt2", {"n_inner": 128}, 4),
+        pytest.param("qwen3", {"head_dim": 128, "intermediate_size": 384}, 7, marks=on_gpu),
+        pytest.param("llama", {"num_key_value_heads": 1}, 5, marks=on_gpu),  # whose keys and values are half a block
+        pytest.param("phi3", {}, 4, marks=on_gpu),
+        pytest.param("opt", {"ffn_dim": 256, "word_embed_proj_dim": 128}, 6, marks=on_gpu),
+    ],
+)
+def test_a_decoder_rounds_each_operand_as_the_recipe_says(family, options, layers):
+    ours, theirs = twins(small(family, **options))
+    assert len(in_fp8(ours)) == layers
+    assert_train_alike(ours, theirs, input_ids=tokens(2, 9))
+    assert any(map(fused_steps, ours.modules()))
+
+
+@pytest.mark.parametrize("quantize", [pytest.param(None, marks=on_gpu), "fp8"])
+def test_lora_reads_the_frozen_weight_in_fp8_in_both_passes(quantize):
+    model = small("llama")
+    for weight in (x for x in model.parameters() if x.ndim == 2):
+        weight.data[0, 0] = 448 / 512  # a scale that is a power of two, which no kernel needs to round
+    model = with_lora(model, target_modules=["q_proj", "up_proj", "down_proj"])
+    ours, theirs = twins(model, **{"quantize": quantize} if quantize else {})
+    assert len(in_fp8(ours)) == 7
+    assert_train_alike(ours, theirs)
+
+
+def rounded_experts(experts, x, index, weights):
+    result = torch.zeros_like(x)
+    for expert in range(experts.num_experts):
+        rows, choices = (index == expert).nonzero(as_tuple=True)
+        if len(rows):
+            gate, up = reference.linear(x[rows], experts.gate_up_proj[expert]).chunk(2, -1)
+            hidden = F.silu(gate) * up * weights[rows, choices, None]
+            result = result.index_add(0, rows, reference.linear(hidden, experts.down_proj[expert]))
+    return result
+
+
+@pytest.mark.parametrize("count", [9, pytest.param(777, marks=on_gpu)])
+def test_experts(count):
+    """One expert gets no token, and one choice is of no expert."""
+    experts = tt.nn.convert(tt.nn.Experts(3, 128, 128, device=DEVICE), precision="fp8")
+    x, weights = randn(count, 128, grad=True), randn(count, 2, grad=True)
+    index = torch.tensor([[0, 2], [2, 0], [2, 7]], device=DEVICE).repeat(count // 3, 1)
+    runs = [experts(x, index, weights), rounded_experts(experts, x, index, weights)]
+    seed = randn(count, 128)
+    found, expected = ((y, *torch.autograd.grad(y, (x, weights, *experts.parameters()), seed)) for y in runs)
+    assert_agree(found, expected, TOLERANCE)
+
+
+def test_a_layer_on_its_own():
+    ours, theirs = twins(torch.nn.Sequential(torch.nn.Linear(128, 256, device=DEVICE)))
+    x = randn(131, 128, grad=True)
+    assert_agree(result_and_gradients(ours, x), result_and_gradients(theirs, x), 1e-3)

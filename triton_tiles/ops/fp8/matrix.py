@@ -1,0 +1,126 @@
+"""A matrix in the forms that its products read.
+
+fp8 tensor cores want K contiguous in both operands, and blocks of scales that lie along K. So a matrix that is summed
+along its rows in one product, and along its columns in another, is cast once for each:
+
+    product            left                 right
+    forward            x, rowwise           weight, rowwise
+    input's gradient   gradient, rowwise    weight, columnwise
+    weight's gradient  gradient, columnwise x, columnwise
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...epilogues.ir.fp8 import with_fp8_results
+from ...epilogues.ir.program import Program
+from ...plans.product.casting import BLOCK
+from ...plans.product.spec import FORMATS, Operand, Storage
+from ...plans.strided import ceil_div
+
+
+class Forms(NamedTuple):
+    """Which forms of a matrix are wanted. The `plain` one is in the operands' own type."""
+
+    plain: bool = False
+    rowwise: bool = False
+    columnwise: bool = False
+
+    @property
+    def any_fp8(self) -> bool:
+        return self.rowwise or self.columnwise
+
+
+class Scaled(NamedTuple):
+    """e4m3 `data` whose rows run along K, and a scale for each block. Both may be padded along K, to whole blocks."""
+
+    data: Tensor
+    scales: Tensor
+
+
+class Fp8Matrix(NamedTuple):
+    """A matrix, or a batch of them. A form that it lacks is None, and the `columnwise` one holds its transpose.
+
+    A block spans `block_rows` rows of a form: one for an activation or a gradient, and `BLOCK` for a weight.
+    """
+
+    shape: tuple[int, ...]
+    block_rows: int = 1
+    plain: Any = None
+    rowwise: Scaled | None = None
+    columnwise: Scaled | None = None
+
+    @classmethod
+    def empty(cls, like: Tensor, shape: Sequence[int], forms: Forms, block_rows: int = 1) -> "Fp8Matrix":
+        """On the device of `like`, and with the plain form in its type."""
+        *batch, rows, columns = shape
+
+        def scaled(rows: int, depth: int) -> Scaled:
+            blocks = ceil_div(depth, BLOCK)
+            data = like.new_empty((*batch, rows, blocks * BLOCK), dtype=torch.float8_e4m3fn)
+            # A step of the main loop reads one scale of each row, so those are contiguous.
+            return Scaled(data, like.new_empty((*batch, blocks, ceil_div(rows, block_rows)), dtype=torch.float32).mT)
+
+        plain = like.new_empty(shape) if forms.plain else None
+        rowwise = scaled(rows, columns) if forms.rowwise else None
+        return cls(tuple(shape), block_rows, plain, rowwise, scaled(columns, rows) if forms.columnwise else None)
+
+    @property
+    def mT(self) -> "Fp8Matrix":
+        *batch, rows, columns = self.shape
+        plain = None if self.plain is None else self.plain.mT
+        return Fp8Matrix((*batch, columns, rows), self.block_rows, plain, self.columnwise, self.rowwise)
+
+    def rows(self, part: slice) -> "Fp8Matrix":
+        """A range that starts and stops at the edges of blocks."""
+        start, stop = part.start, part.stop
+        plain = None if self.plain is None else self.plain[..., part, :]
+        rowwise, columnwise = self.rowwise, self.columnwise
+        if rowwise:
+            blocks = slice(start // self.block_rows, stop // self.block_rows)
+            rowwise = Scaled(rowwise.data[..., part, :], rowwise.scales[..., blocks, :])
+        if columnwise:
+            columnwise = Scaled(columnwise.data[..., part], columnwise.scales[..., start // BLOCK : stop // BLOCK])
+        return Fp8Matrix((*self.shape[:-2], stop - start, self.shape[-1]), self.block_rows, plain, rowwise, columnwise)
+
+    def columns(self, part: slice) -> "Fp8Matrix":
+        return self.mT.rows(part).mT
+
+    @property
+    def as_left(self) -> Operand:
+        assert self.rowwise is not None
+        (data, scales), depth = self.rowwise, self.shape[-1]
+        return Operand(data[..., :depth], Storage(FORMATS["fp8"], self.block_rows, BLOCK, depth, 0), (scales,))
+
+    @property
+    def as_right(self) -> Operand:
+        return self.mT.as_left.mT
+
+    def storing(self, program: Program, output: int) -> tuple[Program, list[Tensor]]:
+        """The program with results for all its forms in place of the one numbered `output`, and their tensors."""
+        names = ("rows", "columns") if self.block_rows == 1 else ("blocks", "transposed_blocks")
+        orientations, tensors = [], []
+
+        def in_groups(x: Tensor) -> Tensor:
+            return x.view(program.in_groups(x.shape)) if program.group else x
+
+        if self.rowwise:
+            data, scales = self.as_left.tensors
+            orientations.append(names[0])
+            tensors += [in_groups(data), scales]
+        if self.columnwise:
+            orientations.append(names[1])
+            tensors += [in_groups(x.mT) for x in self.mT.as_left.tensors]
+        if self.plain is not None:
+            outputs = program.outputs
+            plain = outputs[output]._replace(dtype=self.plain.dtype)
+            program, output = program.giving([*outputs[:output], plain, *outputs[output:]]), output + 1
+            tensors.insert(0, in_groups(self.plain))
+        return with_fp8_results(program, output, tuple(orientations), BLOCK), tensors
+
+
+def plain_of(x: Any) -> Any:
+    return x.plain if isinstance(x, Fp8Matrix) else x

@@ -1,0 +1,98 @@
+"""Plans for casts to fp8: in the kernel that computes a matrix, and in front of a product that is given plain ones."""
+
+import torch
+
+from ...epilogues.ir.composition import identity
+from ...epilogues.ir.fp8 import with_fp8_results
+from ...runtime.plan import Plan
+from ..builder import PlanBuilder
+from ..column_groups.kernel import launch_groups
+from ..copy import launch_copy
+from ..job import Job
+from ..routing import launch_align_groups, launch_sum_rows
+from ..store import allocate_results, plan_empty, store_into
+from ..strided import CACHE_LINE_BYTES, Strided, ceil_div
+from .plan import launch_product, product_store
+from .problem import padded
+from .spec import FORMATS, GemmSpec, K, Operand, Storage, Term
+
+BLOCK = 128  # elements along K that share a scale
+
+
+def plan_product_into(job: Job) -> Plan:
+    """A product whose results all exist, as parts of joined matrices do. They are the last arguments."""
+    builder, count = PlanBuilder(job.device, job.slots), len(job.program.outputs)
+    spec = GemmSpec.decode(job.operands, job.settings)
+    arguments, results = job.arguments[:-count], job.arguments[-count:]
+    launch_product(builder, job, spec, product_store(spec, results, job.program, arguments))
+    return builder.finish()
+
+
+def plan_pointwise_into(job: Job) -> Plan:
+    """The same for the store stage on its own."""
+    builder, count = PlanBuilder(job.device, job.slots), len(job.program.outputs)
+    arguments, results = job.operands + job.arguments[:-count], job.arguments[-count:]
+    shape = job.program.in_columns(job.operands[0].shape)
+    launch_groups(builder, store_into(results, job.program, shape, arguments), "a cast to fp8")
+    return builder.finish()
+
+
+def plan_fp8_product(job: Job, block_rows: int) -> Plan:
+    """Cast the operands of one term, and multiply them. A block of `b` spans `block_rows` of its columns."""
+    builder, spec = PlanBuilder(job.device, job.slots), GemmSpec.decode(job.operands, job.settings)
+    results = allocate_results(builder, job.program, spec.shape, job.out)
+    store = product_store(spec, results, job.program, job.arguments)
+    if 0 in store.shape:
+        plan_empty(builder, store)
+        return builder.finish()
+    if spec.terms[0].a.shape[-1]:
+        spec = _in_whole_blocks(builder, spec) if spec.ragged_axis == K else spec
+        ((a, bs),) = spec.terms
+        left = _cast(builder, a.data, 1)
+        rights = tuple(_as_right(builder, b, block_rows) for b in bs)
+        spec = spec._replace(terms=(Term(left, rights),))
+    launch_product(builder, job, spec, store)
+    return builder.finish()
+
+
+def _in_whole_blocks(builder: PlanBuilder, spec: GemmSpec) -> GemmSpec:
+    """With zeros after each group's part of K, so that no block lies across two groups."""
+    assert spec.groups is not None
+    ((a, bs),) = spec.terms
+    offsets, rows = launch_align_groups(builder, spec.groups.offsets, a.shape[-1], BLOCK)
+
+    def spread(x: Strided) -> Strided:
+        copy = builder.workspace((rows.shape[0], x.shape[1]), x.dtype)
+        launch_sum_rows(builder, x, rows.inserted(1, 1), copy, "each group's rows, in whole blocks")
+        return copy
+
+    term = Term(Operand(spread(a.data.transposed()).transposed()), tuple(Operand(spread(b.data)) for b in bs))
+    return spec._replace(terms=(term,), groups=spec.groups._replace(offsets=offsets, multiple_of=BLOCK))
+
+
+def _as_right(builder: PlanBuilder, b: Operand, block_rows: int) -> Operand:
+    """With K contiguous. One that is stored in square blocks is at most moved, and not rounded again."""
+    if not b.storage:
+        return _cast(builder, b.data.transposed(), block_rows).mT
+    if b.is_transposed:
+        return b
+    source = b.data._replace(dtype=torch.uint8).transposed()
+    data = padded(builder, source.shape, torch.uint8, CACHE_LINE_BYTES)
+    launch_copy(builder, source, data, "the fp8 weight, transposed")
+    return Operand(data, b.storage._replace(columns=source.shape[-1]), (b.scales[0].transposed(),)).mT
+
+
+def _cast(builder: PlanBuilder, x: Strided, block_rows: int) -> Operand:
+    """Launch a cast in blocks along the last axis."""
+    *batch, rows, depth = x.shape
+    blocks = ceil_div(depth, BLOCK)
+    data = padded(builder, x.shape, torch.float8_e4m3fn, CACHE_LINE_BYTES)
+    scales = builder.workspace((blocks, *batch, ceil_div(rows, block_rows)), torch.float32)
+    scales = scales.select([*range(1, len(x.shape)), 0])
+    source, results = x, [data, scales]
+    if x.strides[-1] != 1 and x.strides[-2] == 1:  # it is read along its contiguous axis
+        source, results = x.transposed(), [result.transposed() for result in results]
+    orientations = ("rows", "columns") if block_rows == 1 else ("blocks", "transposed_blocks")
+    program = with_fp8_results(identity(torch.float32, x.dtype), 0, (orientations[source is not x],), BLOCK)
+    launch_groups(builder, store_into(results, program, source.shape, [source]), "an operand, cast to fp8")
+    return Operand(data, Storage(FORMATS["fp8"], block_rows, BLOCK, depth, 0), (scales,))
