@@ -71,7 +71,7 @@ def test_gradient_checkpointing(reentrant):
         loss.backward()
     assert_agree([loss, *(x.grad for x in ours.parameters())], loss_and_gradients(theirs))
     assert fused_steps(ours.model.layers[0]) == WHOLE_LAYER
-    assert len(second) > 2 * len(first), "the layer did not run again"
+    assert len(second) > 2 * (len(first) - 2), "the layer did not run again"  # two plans make the rotary tables
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

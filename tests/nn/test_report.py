@@ -17,6 +17,7 @@ from tests.support import DEVICE, kernels_of, randn, recording
 FUSED_LLAMA = [
     "  fused      2 LlamaDecoderLayers (model.layers.0, ...): all but attention",
     "  fused      1 LlamaRMSNorm (model.norm): all of it",
+    "  fused      1 LlamaRotaryEmbedding (model.rotary_emb): all but to, mul, cat",
 ]
 
 
@@ -24,7 +25,12 @@ def printed_by_a_call(model, capsys, **arguments):
     capsys.readouterr()
     with torch.no_grad():
         model(tokens(), **arguments)
-    return capsys.readouterr().out.splitlines()
+    return printed(capsys)
+
+
+def printed(capsys):
+    """Transformers 5.17 computes the rotation's angles with `@`."""
+    return capsys.readouterr().out.replace("to, matmul, cat", "to, mul, cat").splitlines()
 
 
 def test_the_first_call_says_what_is_fused_and_later_ones_are_silent(capsys):
@@ -42,7 +48,7 @@ def test_a_model_that_has_run_is_reported_at_once(capsys):
     model = tt.nn.convert(tiny("llama", num_hidden_layers=2))
     assert printed_by_a_call(model, capsys) == []
     tt.nn.convert(model, report=True)
-    assert capsys.readouterr().out.splitlines()[-2:] == FUSED_LLAMA
+    assert printed(capsys)[-3:] == FUSED_LLAMA
     assert not model._forward_hooks
 
 
@@ -172,4 +178,4 @@ def test_a_block_that_embeds_its_own_condition_is_reported_as_unfused(capsys):
 def test_nothing_is_claimed_of_a_compiled_layer(capsys):
     model = tt.nn.convert(tiny("llama"), report=True)
     model.model.layers[0].compile(backend="eager", fullgraph=True)
-    assert printed_by_a_call(model, capsys)[2:] == ["  not fused  1 LlamaDecoderLayer (model.layers.0): it is compiled"]
+    assert printed_by_a_call(model, capsys)[3:] == ["  not fused  1 LlamaDecoderLayer (model.layers.0): it is compiled"]

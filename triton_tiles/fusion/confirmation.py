@@ -20,13 +20,13 @@ from torch.overrides import TorchFunctionMode
 
 from .arguments import is_cache
 from .graph import Monomial, Untraceable, leaves, mapped
+from .modes import Modes
 from .reasons import explained
-from .tape import Marker, Result, ReturnedShape, Step, call_layer, faking, log, update_cache
+from .tape import WHOLE_CALLS, Marker, Result, ReturnedShape, Step, call_layer, faking, log, update_cache
 from .torch_calls import FACTS, SIZES, name_of_function, with_fields, without_fields
 from .tracing import Tracer
 from .watching import CONSTANTS
 
-_WHOLE = {call_layer: "a layer", update_cache: "the cache", log: "a logger", operator.call: "attention"}
 _ADVICE = "Let it choose by plain attributes, and not by an object's true type or identity"
 
 
@@ -36,7 +36,7 @@ def confirm(tracer: Tracer) -> None:
     follower = _Follower(tracer)
     try:
         with follower.intercepting(), _left_unchanged([*map(vars, block.modules()), tracer.arguments.values]):
-            with follower.storing(), follower:
+            with tracer.modes.entered(), follower.storing(), follower:
                 result = original.forward(block, *args, **kwargs)
             follower.finish(result)
     except Exception as error:
@@ -53,7 +53,7 @@ class _Follower(TorchFunctionMode):
         self._disagreement: Untraceable | None = None
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if name_of_function(function) in FACTS | SIZES:
+        if name_of_function(function) in FACTS | SIZES or function is torch._C._set_grad_enabled:
             return function(*args, **kwargs or {})
         return with_fields(function, self._answer(function, *args, **kwargs or {}))
 
@@ -133,8 +133,10 @@ class _Follower(TorchFunctionMode):
             self.disagree(f"calls {_described(function)} where the trace {expected}")
         if not _are_same(mapped(self._real, (step.call.args, step.call.kwargs)), (args, kwargs)):
             self.disagree(f"gives {_described(function)} other values than the trace")
+        if Modes.current() != (step.call.modes or self._tracer.modes):
+            self.disagree(f"calls {_described(function)} in another mode than the trace")
         with torch._C.DisableTorchFunction():
-            if function not in _WHOLE and not step.is_checked:
+            if function not in WHOLE_CALLS and not step.is_checked:
                 self._check_shapes(step, args, kwargs)
             given = [x for x in leaves((step.call.args, step.call.kwargs)) if type(x) is Result]
             aliases = {id(self._tape.value(x)): self._values[x] for x in given if self._tape.value(x) is not None}
@@ -176,7 +178,7 @@ def _fresh(x: Any) -> Any:
 
 
 def _described(function: Any) -> str:
-    return _WHOLE.get(function) or name_of_function(function)
+    return WHOLE_CALLS.get(function) or name_of_function(function)
 
 
 def _are_same(expected: Any, found: Any, is_exact: bool = False) -> bool:

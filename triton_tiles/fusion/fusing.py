@@ -13,10 +13,11 @@ from ..ops.branch.branch import Branch
 from ..ops.common.arguments import autocast_type
 from .codegen import generate
 from .graph import Untraceable, add_call, exits_of, is_view, mapped, name_of, value_of
+from .modes import Modes
 from .partition import partition
 from .products import leave_routers, linear_call_of
 from .reasons import worded
-from .tape import Marker, Result, ReturnedShape, Step, Tape, call_layer, log, update_cache
+from .tape import WHOLE_CALLS, Marker, Result, ReturnedShape, Step, Tape, call_layer, log, update_cache
 from .torch_calls import CASTS, name_of_function
 from .writes import filled_tensor, unshared, write_to_slice
 
@@ -51,6 +52,9 @@ def _fused(tape: Tape) -> Fused:
         raise Untraceable("it has nothing to fuse")
     unfused = [name for node in graph.nodes if (name := _unfused_name(node))]
     _keep_contiguous(graph, tape)
+    for node in graph.nodes:
+        if "modes" in node.meta:
+            node.target = node.meta["modes"].applied(node.target, Modes.current())
     left = set(graph.nodes)
     inputs = [x.meta["input"] for layer, x in weights.items() if layer not in left and x.op == "placeholder"]
     return Fused(generate(graph), branches, unfused, inputs)
@@ -87,13 +91,15 @@ class _GraphBuilder:
         self.graph, self._lines = Graph(), tape.lines
         self._nodes: dict[Result, Node] = {}
         self._may_be_copied: set[Node] = set()  # by a `contiguous` that left the fake tensor as it was
+        self._modes, self._without_gradients = Modes.current(), set[Node]()
         for marker in (Marker.ARGUMENT, Marker.OBJECT, Marker.PARAMETER):
             for place, step in enumerate(tape.steps):
                 if step.call.function is marker:
                     self._add_input(Result(place), step)
         for place, step in enumerate(tape.steps[:-1]):
             if Result(place) not in self._nodes:
-                self._add_call(place, step)
+                with (step.call.modes or self._modes).entered():
+                    self._add_call(place, step)
         self.graph.output(mapped(self._argument, tape.steps[-1].call.args[0]))
 
     def _add_input(self, result: Result, step: Step) -> None:
@@ -107,6 +113,14 @@ class _GraphBuilder:
         if function in (operator.setitem, log):
             add_call(self.graph, function, args)
             return
+        if not step.writes and (same := _given_back(value, args, kwargs)) is not None:
+            if name_of_function(function) == "contiguous":
+                self._may_be_copied.add(same)
+            self._nodes[Result(place)] = same
+            return
+        linear = step.call.linear
+        linear = linear and linear._replace(tensors=mapped(self._operand, linear.tensors))
+        args, kwargs = mapped(self._operand, step.call[1:3])
         if function in (operator.call, update_cache):
             if function is operator.call and all(value_of(x) is not None for x in args[2:5]):
                 args = (*args[:2], *map(self._as_attention_reads, args[2:5]), *args[5:])
@@ -118,9 +132,8 @@ class _GraphBuilder:
             node = written
         else:
             return
-        if (linear := step.call.linear) is not None:
-            node.meta["linear"] = linear._replace(tensors=mapped(self._argument, linear.tensors))
-        elif linear := linear_call_of(node):
+        self._note_modes(node, step)
+        if linear := linear or linear_call_of(node):
             node.meta["linear"] = linear
         self._nodes[Result(place)] = node
         for item, each in enumerate(() if isinstance(value, Tensor) else value):
@@ -128,12 +141,7 @@ class _GraphBuilder:
 
     def _torch_call(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
         function, value, name = step.call.function, step.value, name_of_function(step.call.function)
-        same = next((x for x in (*args, *kwargs.values()) if isinstance(x, Node) and value_of(x) is value), None)
-        if same is not None:
-            if name == "contiguous":
-                self._may_be_copied.add(same)
-            return same
-        elif name in CASTS and value.device == value_of(args[0]).device and "memory_format" not in kwargs:
+        if name in CASTS and value.device == value_of(args[0]).device and "memory_format" not in kwargs:
             is_copy = value.dtype == value_of(args[0]).dtype
             function, args, kwargs = (
                 (Tensor.clone, args[:1], {}) if is_copy else (Tensor.to, (args[0], value.dtype), {})
@@ -163,12 +171,39 @@ class _GraphBuilder:
             return node
         return add_call(self.graph, Tensor.to, (node, dtype), value=x.to(dtype))
 
+    def _note_modes(self, node: Node, step: Step) -> None:
+        """A call of torch needs no `no_grad`, as its operands are detached. A whole call has tensors of its own."""
+        modes = step.call.modes or self._modes
+        if step.call.function not in WHOLE_CALLS:
+            modes = modes._replace(records_gradients=self._modes.records_gradients)
+        if modes != self._modes and not is_view(node):
+            node.meta["modes"] = modes
+        if not torch.is_grad_enabled():
+            self._without_gradients.add(node)
+
+    def _operand(self, x: Any) -> Any:
+        """Detached under the `forward`'s own `no_grad`, so that a branch can mix such calls with others."""
+        node = self._argument(x)
+        if torch.is_grad_enabled() == self._modes.records_gradients or type(x) is not Result:
+            return node
+        fake = value_of(node)
+        is_constant = not self._without_gradients.isdisjoint([node, self._nodes.get(Result(x.place))])
+        if is_constant or fake is None or not (fake.is_floating_point() or fake.is_complex()):
+            return node
+        return add_call(self.graph, Tensor.detach, [node], value=fake.detach())
+
     def _argument(self, x: Any) -> Any:
         if type(x) is ReturnedShape:
             return add_call(self.graph, torch.Size, [x.sizes])
         if type(x) is Result and x not in self._nodes:
             raise _in_place("a slice", self._lines.get(x.place))
         return self._nodes[x] if type(x) is Result else x
+
+
+def _given_back(value: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node | None:
+    """The argument that a call returns as it is."""
+    nodes = [x for x in (*args, *kwargs.values()) if isinstance(x, Node)]
+    return next((x for x in nodes if value is not None and value_of(x) is value), None)
 
 
 def _in_place(name: str, line: str | None) -> Untraceable:

@@ -8,6 +8,7 @@ import contextlib
 import enum
 import functools
 import logging
+import operator
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from .graph import LinearCall, Symbols, leaves
+from .modes import Modes
 from .reasons import users_line
 from .stand_ins import refuse
 
@@ -50,6 +52,7 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     linear: LinearCall | None = None
+    modes: Modes | None = None  # where they are not those of the block's call
 
 
 @dataclass(eq=False)
@@ -74,6 +77,10 @@ def log(logger: logging.Logger, method: str, /, *args: Any) -> None:
 
 def update_cache(cache: Any, /, *args: Any, **kwargs: Any) -> Any:
     return cache.update(*args, **kwargs)
+
+
+# The calls that are not torch's, as messages name them.
+WHOLE_CALLS = {call_layer: "a layer", update_cache: "the cache", log: "a logger", operator.call: "attention"}
 
 
 class Tape:

@@ -99,6 +99,12 @@ def check_slices(x: Tensor, index: Any, sizes: TracedSizes) -> None:
                 refuse("slices by the number of tokens")
 
 
+def check_copies(x: Tensor, tape: Tape) -> None:
+    """Under `no_grad`, a copy has no gradient, but a tensor that is given back keeps its own."""
+    if tape.is_given(x):
+        refuse("calls contiguous on an input under no_grad", "Clone it instead")
+
+
 def without_fields(function: Any, result: Any) -> Any:
     """A tape holds the named tuple of a call such as `topk` as a plain one."""
     return tuple(result) if type(result) is _named_tuple_of(function) else result

@@ -22,6 +22,7 @@ from .graph import LinearCall, Misfit, Symbols, Untraceable, leaves, mapped
 from .guards import Getter, is_plain_tensor, kind_of
 from .joined import joint_call
 from .linear import is_linear, parts_of
+from .modes import Modes
 from .reasons import explained
 from .signature import GUESSES, Shapes, symbolic_shapes, with_values
 from .sizes import Shape, Size, TracedSizes
@@ -60,7 +61,7 @@ class Tracer(TorchFunctionMode):
         self.widths = {size for x in call.block.parameters() for size in x.shape}
         fixed = {size for shape in shapes for size in shape if size > 0}
         symbols = Symbols(len(sizes), fixed | self.widths)
-        self.call, self.sizes = call, TracedSizes(symbols, sizes)
+        self.call, self.sizes, self.modes = call, TracedSizes(symbols, sizes), Modes.current()
         self.tape, self.watcher = Tape((call.signature, shapes), symbols), Watcher(call.block, self)
         self.inputs: dict[Result, Any] = {}  # their real values
         self.registries: set[tuple[type, str]] = set()  # with the method that gave an attention function
@@ -72,7 +73,8 @@ class Tracer(TorchFunctionMode):
         """Fill the tape, or raise `Untraceable`."""
         token = refusals.set(refused := [])
         try:
-            self._run()
+            with self.modes.entered():
+                self._run()
         except Exception as error:  # if the input is at fault, the block's own forward will say so
             refused.append(_failure(error))
         finally:
@@ -92,8 +94,8 @@ class Tracer(TorchFunctionMode):
         given = self.arguments.add(values, self.arguments.shapes)
         args, kwargs = with_values(args, given), {name: with_values(x, given) for name, x in kwargs.items()}
         result = self.watcher.attribute(original, "forward")(self.watcher.watch(block), *args, **kwargs)
-        if any(self.watcher.variables.values()):
-            refuse("sets a context variable")
+        if any(self.watcher.variables.values()) or Modes.current() != self.modes:
+            refuse("sets a context variable or a mode, and leaves it so")
         kinds = {class_of(x) for x in self.arguments.stand_ins if type(x) is Argument}
         if twice := self.watcher.classes_seen() & kinds:
             refuse(f"reads a {twice.pop().__name__} that may also be its argument")
@@ -162,6 +164,8 @@ class Tracer(TorchFunctionMode):
             size = function(*args, **kwargs)
             return self.sizes.size(size) if isinstance(size, int) else Shape(map(self.sizes.size, size))
         torch_calls.check_call(function, name, args, kwargs, self.tape.symbols)
+        if name == "contiguous" and self.modes.records_gradients and not torch.is_grad_enabled():
+            torch_calls.check_copies(args[0], self.tape)
         joint = joint_call(name, args, kwargs, self.sizes)
         if name == "__getitem__" and not joint:
             torch_calls.check_slices(args[0], args[1], self.sizes)
@@ -264,6 +268,8 @@ class Tracer(TorchFunctionMode):
     def _add(self, call: Call, compute: Any, sizes: Hashable = None) -> Result:
         if len(self.tape.steps) >= MOST_STEPS:
             refuse(f"makes more than {MOST_STEPS} calls", "Split it into several modules")
+        if (modes := Modes.current()) != self.modes:
+            call = call._replace(modes=modes)
         try:
             return self.tape.add(call, compute, sizes)
         except Exception as error:

@@ -33,6 +33,7 @@ CONSTANTS = (type(None), type(...), bool, int, float, str, torch.dtype, torch.de
 _PURE_BUILTINS = "abs all any bool dict divmod enumerate float getattr hasattr int iter len list map max min next pow"
 _PURE = {id(getattr(builtins, x)) for x in f"{_PURE_BUILTINS} range reversed round set slice str sum tuple zip".split()}
 _PURE |= {id(x) for x in (Tensor, torch.finfo, nullcontext, functools.partial, operator.index, *vars(math).values())}
+_PURE |= {id(torch.no_grad), id(torch.autocast)}  # the recorder notes the modes of each call
 # The recorder sees every call of these modules' functions that involves a tensor.
 _TORCH = {f"torch{x}" for x in ("", "._C", "._C._nn", "._C._special", "._tensor", ".functional", ".nn.functional")}
 _STATELESS = {"torch.nn.modules.module", "torch.nn.modules.activation"}
