@@ -8,6 +8,7 @@ from tests.nn.families import assert_agree, fused_steps
 from tests.nn.test_own_models import WIDTH, Bare, norm, reason, twins
 from tests.support import DEVICE, randn
 from triton_tiles.nn.precompile import can_rehearse
+from triton_tiles.ops.branch import views
 
 
 def assert_alike(ours, theirs, run):
@@ -132,3 +133,47 @@ def test_a_short_axis_is_fixed_if_the_forward_needs_it_so():
         inputs = randn(batch, tokens, WIDTH), randn(batch, 2, WIDTH)
         assert_alike(ours, theirs, lambda model: model(*inputs))  # noqa: B023
     assert (fused_steps(ours), ours._traces.count) == ("norm 1", 1), reason(ours)
+
+
+def modulated_mlp(s, x, condition):
+    shift, scale, gate = condition[:, None].chunk(3, -1)
+    hidden = F.gelu(F.linear(norm(x) * s.bias * (1 + scale) + shift, s.a, s.bias))
+    return x + gate * F.linear(hidden, s.b, s.bias)
+
+
+def modulated_pair(s, x, condition):
+    """Between two products, and with one number for each sample."""
+    return (F.silu(x @ s.a * condition[:, None, :1]) * (x @ s.b + condition[:, None, :WIDTH])) @ s.stacked[0]
+
+
+@pytest.mark.parametrize("body", [modulated_mlp, modulated_pair])
+def test_a_modulation_is_not_copied_to_each_token(body, monkeypatch):
+    """Products run sample by sample where those fill their tiles, and otherwise leave the rest to a second kernel."""
+    monkeypatch.setattr(views, "_copy_in_groups", None)
+    ours, theirs = twins(WithAnother(body))
+    for batch, tokens in ((2, 3), (2, 128), (1, 20), (3, 1), (1, 1), (3, 7)):
+        inputs = randn(batch, tokens, WIDTH, grad=True), randn(batch, 3 * WIDTH, grad=True)
+        found, expected = ([y := x(*inputs), *gradients(y, x, inputs)] for x in (ours, theirs))
+        assert_agree(found, expected)
+    assert len(ours._traces.latest.branches) == 1
+
+
+def gradients(y, model, inputs, **options):
+    return torch.autograd.grad(y.square().sum(), [*inputs, *model.parameters()], materialize_grads=True, **options)
+
+
+def test_a_modulations_second_derivative():
+    inputs, results = (randn(2, 3, WIDTH, grad=True), randn(2, 3 * WIDTH, grad=True)), []
+    for model in twins(WithAnother(modulated_mlp)):
+        _, of_condition, *_ = gradients(model(*inputs), model, inputs, create_graph=True)
+        results.append(gradients(of_condition, model, inputs))
+    assert_agree(*results)
+
+
+def test_each_sample_has_its_own_dropout_mask():
+    ours, _ = twins(WithAnother(lambda s, x, gate: F.dropout(x @ s.a, 0.5) * gate[:, None]))
+    x, gate = randn(1, 4, WIDTH).expand(2, -1, -1), torch.ones(2, WIDTH, device=DEVICE, requires_grad=True)
+    y = ours(x, gate)
+    assert fused_steps(ours) == "1"
+    assert 0.3 < ((y[0] == 0) != (y[1] == 0)).float().mean() < 0.7
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), gate)[0], y.sum(1))

@@ -1,5 +1,6 @@
 """Replaces the calls that were found by one call of a branch. The calls that stay keep their order."""
 
+import dataclasses
 import functools
 import operator
 from collections import defaultdict
@@ -25,6 +26,7 @@ from ..ops.branch.branch import (
     TensorView,
     TracedEpilogue,
 )
+from ..ops.branch.derivatives import row_axes
 from ..ops.branch.function import run_branch
 from ..ops.common.arguments import draw_seed
 from .calls import ancestors_from, is_unused_item, layout_of
@@ -138,7 +140,9 @@ class _Builder:
             columns = tuple(Columns(self._layer(x.layer), x.start, x.stop) for x in pieces)
             dtype = value_of(region.result).dtype if is_last else self._dtype
             program = region.program.giving(output._replace(dtype=dtype) for output in region.program.outputs)
-            products.append(Product(columns, TracedEpilogue(program, self._arguments(region))))
+            # Several products may share a launch, in which all have the same rows.
+            epilogue = TracedEpilogue(program, self._arguments(region, may_run_by_sample=len(found) == 1))
+            products.append(Product(columns, _counting_samples(epilogue) if epilogue.runs_by_sample else epilogue))
         return tuple(products)
 
     def _place(self, node: Node) -> int:
@@ -167,20 +171,25 @@ class _Builder:
     def _seed(self) -> int:
         return self._place(add_call(self._graph, draw_seed, [value_of(self._source).device]))
 
-    def _arguments(self, region: Region) -> tuple[Argument, ...]:
+    def _arguments(self, region: Region, may_run_by_sample: bool) -> tuple[Argument, ...]:
         externals = region.externals
         return tuple(
-            Argument(self._external(externals[index]) if index < len(externals) else self._seed(), shape)
+            self._external(externals[index], shape, may_run_by_sample)
+            if index < len(externals)
+            else Argument(self._seed(), shape)
             for index, shape in region.arguments
         )
 
-    def _external(self, external: External) -> int:
+    def _external(self, external: External, shape: tuple[int, ...], may_run_by_sample: bool) -> Argument:
         node, (order, _), has_rows = external
         if node is self._source and order == layout_of(value_of(node).shape, self._leading).order:
-            return INPUT
+            return Argument(INPUT, shape)
         missing = len(order) - value_of(node).ndim  # the axes that broadcasting puts in front
+        own_order = [axis - missing for axis in order if axis >= missing]
         absent = [axis for axis, size in enumerate(self._leading) if has_rows and size not in value_of(node).shape]
-        return self._place_before_views(node, [axis - missing for axis in order if axis >= missing], tuple(absent))
+        if may_run_by_sample and absent and absent == [*range(1, len(self._leading))]:
+            return Argument(self._place_before_views(node, own_order), shape, is_per_sample=True)
+        return Argument(self._place_before_views(node, own_order, tuple(absent)), shape)
 
     def _place_before_views(self, node: Node, order: Sequence[int], broadcast: tuple[int, ...] = ()) -> int:
         node, order = before_views(node, order, self._leading)
@@ -189,6 +198,16 @@ class _Builder:
         if broadcast or axes != sorted(axes) or (place == INPUT and shape[: len(self._leading)] != self._leading):
             self._views[node, order, broadcast].append(place)
         return place
+
+
+def _counting_samples(epilogue: TracedEpilogue) -> TracedEpilogue:
+    """Dropout numbers the elements along the rows, and must go on from one sample to the next."""
+    samples, tokens = row_axes(epilogue)
+    nodes = [
+        x._replace(parameters=(samples, *x.parameters)) if x.op == "index" and tokens in x.parameters else x
+        for x in epilogue.program.nodes
+    ]
+    return epilogue._replace(program=dataclasses.replace(epilogue.program, nodes=tuple(nodes)))
 
 
 @functools.lru_cache(256)

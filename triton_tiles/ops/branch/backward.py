@@ -105,7 +105,8 @@ class Backward(Pass):
             self._of_input = []
         inputs.insert(position, None)
 
-        if gradient.terms and self.casts_in_derivative(step, columns, program):
+        gradient = self.for_epilogue(gradient, product.epilogue)
+        if gradient.terms and gradient.samples is None and self.casts_in_derivative(step, columns, program):
             results = self._run_derivative_in_fp8(step, columns, program, inputs, position, gradient)
         else:
             results = self.run_derivative(program, inputs, position, gradient, self._out(step, columns))

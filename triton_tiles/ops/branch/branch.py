@@ -17,10 +17,14 @@ INPUT = 0  # the place of the branch's input
 
 
 class Argument(NamedTuple):
-    """A tensor that an epilogue reads, in the `shape` that the program takes it in. -1 stands for the rows."""
+    """A tensor that an epilogue reads, in the `shape` that the program takes it in. -1 stands for the rows.
+
+    One that `is_per_sample`, as adaLN's modulation, has a row for each sample, which all that sample's tokens share.
+    """
 
     place: int
     shape: tuple[int, ...]
+    is_per_sample: bool = False
 
     @property
     def has_rows(self) -> bool:
@@ -32,6 +36,11 @@ class TracedEpilogue(NamedTuple):
 
     program: Program
     arguments: tuple[Argument, ...] = ()
+
+    @property
+    def runs_by_sample(self) -> bool:
+        """Whether the program sees its rows as two axes: samples, and then tokens."""
+        return any(argument.is_per_sample for argument in self.arguments)
 
 
 class Adapter(NamedTuple):

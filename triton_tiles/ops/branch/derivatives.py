@@ -1,13 +1,13 @@
 """The programs that take a result's gradient back through its epilogue, and what they need saved."""
 
 import functools
-from collections.abc import Sequence
 
 import torch
 
 from ...epilogues.autodiff.derivative import Wanted, derive
 from ...epilogues.ir.composition import from_values
 from ...epilogues.ir.program import Builder, Node, Output, Program
+from .branch import Argument, TracedEpilogue
 
 
 @functools.lru_cache(1024)
@@ -66,10 +66,17 @@ def times_slope(accumulator: torch.dtype) -> Program:
     return builder.finish([Output(builder.emit("mul", accumulator, 0, builder.emit("detach", accumulator, 0)))])
 
 
-def broadcast_axes(program: Program, index: int, shape: Sequence[int], width: int | None) -> tuple[int, ...]:
-    """Those that the gradient of input `index`, of `shape`, is summed over. The result has `width` columns."""
-    rank = 3 if program.group else 2
-    axes = [axis for axis in range(-rank, 0) if axis < -len(shape) or shape[axis] == 1]
+def row_axes(epilogue: TracedEpilogue) -> tuple[int, ...]:
+    """Counted from the end."""
+    tokens = -3 if epilogue.program.group else -2
+    return (tokens - 1, tokens) if epilogue.runs_by_sample else (tokens,)
+
+
+def broadcast_axes(epilogue: TracedEpilogue, index: int, argument: Argument, width: int | None) -> tuple[int, ...]:
+    """Those that the gradient of input `index`, an `argument`, is summed over. The result has `width` columns."""
+    program, shape, rows = epilogue.program, argument.shape, row_axes(epilogue)
+    axes = [*rows] if not argument.has_rows else [rows[-1]] if argument.is_per_sample else []
+    axes += [axis for axis in range(rows[-1] + 1, 0) if axis < -len(shape) or shape[axis] == 1]
     if axes == [-2] and program.group == width:  # a sum over the only group would be a copy
         return ()
     return tuple(axis for axis in axes if not (axis == -1 and program.group and program.widths[index] == 1))
@@ -77,18 +84,22 @@ def broadcast_axes(program: Program, index: int, shape: Sequence[int], width: in
 
 @functools.lru_cache(4096)
 def derivative_of(
-    program: Program, values: tuple[int, ...], wanted: tuple[Wanted, ...], biases: tuple[int, ...], restates: bool
+    program: Program,
+    values: tuple[int, ...],
+    wanted: tuple[Wanted, ...],
+    biases: tuple[int, ...],
+    rows: tuple[int, ...],
+    restates: bool,
 ) -> Program:
     """From the program's `values`, which stand for its inputs, and then the result's gradient.
 
-    Its results are the `wanted` gradients, the sums over rows of those numbered `biases`, and where it `restates`, the
-    program's own result.
+    Its results are the `wanted` gradients, the sums over `rows` of those numbered `biases`, and where it `restates`,
+    the program's own result.
     """
     derivative = derive(program, wanted, (0,), values)
     builder = Builder(derivative.inputs, derivative.input_widths)
     outputs = builder.inline(derivative, range(len(derivative.inputs)))
-    row_axis = -3 if program.group else -2
-    outputs += [Output(outputs[index].value, None, "sum", (row_axis,), keepdim=True) for index in biases]
+    outputs += [Output(outputs[index].value, None, "sum", rows, keepdim=True) for index in biases]
     if restates:
         outputs += builder.inline(from_values(program, values, program.outputs), range(len(program.inputs)))
     return builder.finish(outputs)

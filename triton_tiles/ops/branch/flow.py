@@ -124,7 +124,7 @@ class Flow:
             for product in step:
                 trained = [any(self.needs[place] for place in columns.layer.places) for columns in product.columns]
                 needs = [input_needs or is_trained for is_trained in trained] or [input_needs]
-                needs += [self.needs[place] for place, _ in product.epilogue.arguments]
+                needs += [self.needs[argument.place] for argument in product.epilogue.arguments]
                 reaching = derivatives.differentiable_inputs(product.epilogue.program)
                 self._sources[product] = [index for index, need in enumerate(needs) if need and index in reaching]
             input_needs = bool(self._sources[step[0]])
@@ -165,7 +165,7 @@ class Flow:
         trained = [index for index in self._sources[product] if index >= count]
         wanted = [Wanted(index, program.inputs[index]) for index in accumulators]
         for index in trained:
-            axes = derivatives.broadcast_axes(program, index, arguments[index].shape, width)
+            axes = derivatives.broadcast_axes(product.epilogue, index, arguments[index], width)
             wanted.append(Wanted(index, program.inputs[index], axes))
         biases = {}  # their places, by their accumulators' numbers among the wanted
         if self.sums_biases(self.branch.steps[step]) and product.columns:
@@ -175,10 +175,12 @@ class Flow:
 
         instead, values = self._saves_instead(product, step), _values_to_save(product)
         if instead == "slope" and self._follows_norm(step):
-            self._read.update([INPUT, *(place for place, _ in self.branch.steps[0][0].epilogue.arguments)])
+            self._read.update([INPUT, *(x.place for x in self.branch.steps[0][0].epilogue.arguments)])
         restates = is_result_read and not instead
         differentiated = derivatives.times_slope(program.inputs[0]) if instead == "slope" else program
-        derivative = derivatives.derivative_of(differentiated, values, tuple(wanted), tuple(biases), restates)
+        derivative = derivatives.derivative_of(
+            differentiated, values, tuple(wanted), tuple(biases), derivatives.row_axes(product.epilogue), restates
+        )
 
         saved = {}
         for index in derivative.used_inputs:

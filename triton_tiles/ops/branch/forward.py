@@ -76,7 +76,13 @@ class Pass:
         return (weight.mT if layer.is_transposed else weight)[..., columns.start : columns.stop, :]
 
     def arguments(self, epilogue: TracedEpilogue) -> list[Tensor]:
-        return [reshaped(self.tensors[place], shape) for place, shape in epilogue.arguments]
+        arguments = []
+        for place, shape, is_per_sample in epilogue.arguments:
+            arguments.append(reshaped(self.tensors[place], (-1, 1, *shape[1:]) if is_per_sample else shape))
+        return arguments
+
+    def for_epilogue(self, total: Sum, epilogue: TracedEpilogue) -> Sum:
+        return total._replace(samples=self.leading[0]) if epilogue.runs_by_sample else total
 
     def dropped(self, x: Sum, dropout: TracedEpilogue | None) -> Sum:
         """The seed is an argument, so both passes draw the same mask."""
@@ -196,7 +202,7 @@ class Forward(Pass):
         program, derivative = product.epilogue.program, self.flow.derivatives.get(product)
         if derivative and derivative.instead == "result":
             return self.keep((product, 0), evaluate(sums, program)[0])
-        into = self.cast_result(product, 0, sums)
+        into = {} if product.epilogue.runs_by_sample else self.cast_result(product, 0, sums)
         if derivative and derivative.instead == "slope":
             result, self.values[product, 0] = evaluate_into(sums, with_slope(program, self.dtype), (), into)
             return result
@@ -210,6 +216,7 @@ class Forward(Pass):
                     self.keep((product, index), accumulator)
         outputs = [Output(value, self._saved_type(product, index)) for index, value in saved.items()]
         program = program.giving([*program.outputs, *outputs])
+        sums = [self.for_epilogue(each, product.epilogue) for each in sums]
         result, *others = evaluate_into(sums, program, self.arguments(product.epilogue), into)
         for index, value in zip(saved, others, strict=True):
             self.keep((product, index), as_matrix(value))

@@ -72,7 +72,7 @@ class _Recomputation(Forward):
 
         def evaluated(output: Output) -> Tensor:
             part = from_values(program, tuple(values), (output,))
-            return evaluate([Sum.of(as_matrix(inputs[0]))], part, inputs[1:])[0]
+            return evaluate([self.for_epilogue(Sum.of(as_matrix(inputs[0])), product.epilogue)], part, inputs[1:])[0]
 
         for index in sorted(saved, key=saved.__getitem__):
             value = inputs[index] if saved[index] == index else evaluated(Output(saved[index], program.inputs[index]))

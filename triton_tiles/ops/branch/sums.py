@@ -23,6 +23,8 @@ from ..common.pointwise import pointwise
 from ..fp8.matrix import BLOCK, Fp8Matrix
 from ..product.op import call_of, gemm
 
+_TILE_ROWS = 128
+
 _sum_rows = UntunedOp("sum_rows", plan_sum_rows)
 _INTO = {gemm: UntunedOp("gemm_into", plan_product_into), pointwise: UntunedOp("pointwise_into", plan_pointwise_into)}
 
@@ -31,13 +33,14 @@ class Sum(NamedTuple):
     """`left @ right` for each of the `terms`, plus the `addends`. The largest term comes last.
 
     A term's sides are tensors or `Operand`s. With `offsets` every term is ragged, `bias` has a row for each group, and
-    rows past the last offset are not written.
+    rows past the last offset are not written. With `samples`, its epilogue sees the rows as (samples, tokens).
     """
 
     terms: tuple[tuple[Any, Any], ...] = ()
     addends: tuple[Tensor, ...] = ()
     offsets: Tensor | None = None
     bias: Tensor | None = None
+    samples: int | None = None
 
     @classmethod
     def of(cls, x: Tensor) -> "Sum":
@@ -51,8 +54,47 @@ def evaluate(
 
     An `out` with one more axis in front stacks the first results.
     """
+    if sums[0].samples is not None:
+        return _evaluate_by_sample(sums, program, args, out)
     op, call = _call(sums, program, args)
     return list(op(call)) if out is None else [out, *op.run(call, in_groups(out, program))]
+
+
+def _evaluate_by_sample(
+    sums: Sequence[Sum], program: Program, args: Sequence[Tensor], out: Tensor | None
+) -> list[Tensor]:
+    """The samples are a batch axis, so an argument for each is read where it lies, and its gradient is a reduction."""
+    samples: Any = sums[0].samples
+    sums = [each._replace(samples=None) for each in sums]
+    if not all(_multiplies_well_by_sample(left, samples) for each in sums for left, _ in each.terms):
+        sums = [Sum.of(computed(each, spec_of([each]).dtype)) for each in sums]
+
+    def split(x: Tensor, rank: int = 2) -> Tensor:
+        has_rows = x.ndim == rank and x.shape[0] != 1
+        return x.view(samples, x.shape[0] // samples, *x.shape[1:]) if has_rows else x
+
+    def batched(each: Sum) -> Sum:
+        terms = tuple((left.view(samples, -1, left.shape[1]), right) for left, right in each.terms)
+        return Sum(terms, tuple(x.view(samples, -1, x.shape[1]) if x.ndim == 2 else x for x in each.addends))
+
+    args = [split(x, 3 if program.group else 2) for x in args]
+    place = None if out is None else out.view(*out.shape[:-2], samples, -1, out.shape[-1])
+    results = evaluate([*map(batched, sums)], program, args, place)
+    outputs = program.outputs[len(program.outputs) - len(results) :]
+    for index, (x, output) in enumerate(zip(results, outputs, strict=True)):
+        if x is place:
+            results[index] = out  # type: ignore[assignment]
+        elif not output.reduction:
+            results[index] = x.view(-1, *x.shape[2:])
+    return results
+
+
+def _multiplies_well_by_sample(left: Any, samples: int) -> bool:
+    """Each sample starts a tile of its own, and a short one would leave most of that empty."""
+    if isinstance(left, Operand):
+        return False
+    tokens = left.shape[0] // samples
+    return samples == 1 or tokens >= 16 * _TILE_ROWS or tokens % _TILE_ROWS == 0
 
 
 def evaluate_into(
