@@ -11,6 +11,7 @@ import torch
 
 from ..epilogues.ir.composition import identity
 from ..epilogues.ir.primitives import computed_in
+from ..epilogues.ir.program import NO_BLOCK
 from ..kernels import copy as kernels
 from ..runtime.plan import Int, Plan
 from ..runtime.sizes import gcd
@@ -58,7 +59,7 @@ def plan_copy(job: Job, config: CopyConfig | None = None) -> Plan:
 def copy_candidates(job: Job) -> dict[str, CopyConfig]:
     """What the autotuner times: the chosen kernel with other warp counts and, if it takes any tile, larger tiles."""
     builder, shape = PlanBuilder(job.device, job.slots), job.operands[0].shape
-    if 0 in shape or job.program.group or job.program.from_blocks:
+    if 0 in shape or job.program.group or job.program.block != NO_BLOCK:
         return {}
     store = make_store(builder, job.program, shape, job.operands + job.arguments, job.out, job.settings)
     chosen = choose_copy(_simplified(store))

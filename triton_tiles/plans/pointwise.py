@@ -15,6 +15,7 @@ from .strided import Strided, ceil_div, power_of_two
 Tiling = tuple[tuple[int, int], int]
 
 _BLOCK_TILE = 8192  # elements
+_MOST_REGISTERS = 128
 
 
 def pointwise_tiling(store: Store, sums_partials: bool = False) -> Tiling:
@@ -45,7 +46,7 @@ def _block_tiling(store: Store) -> Tiling:
         rows = max(_BLOCK_TILE // 2 // columns, 1)
     elif columns == 1:
         columns = max(store.group, power_of_two(store.shape[-1], 1, min(_BLOCK_TILE // rows, 512)))
-    inputs = len(store.program.inputs) - sum(not all(x.strides[-2:]) for x in store.arguments)
+    inputs = len(store.program.inputs) - sum(not all(x.strides[-2:]) or bool(x.grouping) for x in store.arguments)
     per_lane = 64 if inputs == 1 else 32
     return (rows, columns), power_of_two(rows * columns // (32 * per_lane), 4 if rows * columns > 2048 else 1, 16)
 
@@ -60,7 +61,7 @@ def launch_pointwise(
     with store_stage(builder, store, tile) as stage:
         arguments = (views, *splits, tuple(map(Int, batch)), *stage.extent[-2:], stage, tile)
         programs = math.prod(batch) * ceil_div(m, tile[0]) * ceil_div(n, tile[1])
-        options = {"num_warps": warps, **store.options, **_options(builder, partials)}
+        options = {"num_warps": warps, **store.options, **_options(builder, [store], partials)}
         name = kernel_name("split_k_reduction" if partials else "pointwise", tile, program=store.program)
         builder.launch(pointwise, programs, arguments, why, name=name, **options)
 
@@ -74,9 +75,13 @@ def _splits(partials: Sequence[Strided]) -> tuple[Any, Any]:
     return (Int(partials[0].shape[0]), partials[0].view((0,)).strides[0]) if partials else (None, None)
 
 
-def _options(builder: PlanBuilder, partials: Sequence[Strided]) -> dict[str, Any]:
-    """With no limit on registers, the assembler aims at 32 and loads one part at a time."""
-    return builder.overlap | ({"maxnreg": 128} if partials and builder.device.arch.startswith("sm_") else {})
+def _options(builder: PlanBuilder, stores: Sequence[Store], partials: Sequence[Strided]) -> dict[str, Any]:
+    """Limit the registers where the assembler chooses badly.
+
+    It would load partials one at a time, to stay within 32. For a block it would leave no room for a second program.
+    """
+    is_limited = builder.device.arch.startswith("sm_") and (partials or any(store.has_blocks for store in stores))
+    return builder.overlap | ({"maxnreg": _MOST_REGISTERS} if is_limited else {})
 
 
 def launch_each(builder: PlanBuilder, stores: Sequence[Store], why: str, partials: Sequence[Strided] = ()) -> None:
@@ -90,7 +95,7 @@ def launch_each(builder: PlanBuilder, stores: Sequence[Store], why: str, partial
         starts.append(starts[-1] + math.prod(batch) * ceil_div(m, tile[0]) * ceil_div(n, tile[1]))
     sums, tiles = (tuple(map(_first_part, partials)), *_splits(partials)), tuple(tile for tile, _ in tilings)
     arguments = (*sums, tuple(stages), tuple(batches), tuple(map(Int, starts)), tiles)
-    options = {"num_warps": max(warps for _, warps in tilings), **_options(builder, partials)}
+    options = {"num_warps": max(warps for _, warps in tilings), **_options(builder, stores, partials)}
     options["enable_fp_fusion"] = all(store.options["enable_fp_fusion"] for store in stores)
     name = kernel_name(f"pointwise_each_of_{len(stores)}", program=stores[0].program)
     builder.launch(pointwise_each, starts[-1], arguments, why, name=name, **options)

@@ -14,6 +14,7 @@ from ..epilogues.ir.splitting import block_programs, results_from_blocks
 from ..kernels.finish_reduction import finish_reduction
 from ..language import Result, StoreStage, View
 from ..language.store_stage import BlockEpilogue
+from ..language.view import GroupStride
 from ..runtime.plan import Int
 from ..runtime.sizes import at_longest
 from .builder import PlanBuilder
@@ -150,9 +151,17 @@ def store_into(
         store = _grouped_store(program, seen, arguments, results)
     else:
         counted = [_counting(node, seen) for node in lowered.indices]
+        arguments = [_by_block(x, program.block_inputs.get(value, 1)) for value, x in enumerate(arguments, first)]
         store = Store(lowered.program, (*arguments, *counted), tuple(results)).reshaped(lambda x: x.broadcast_to(shape))
     used = [index - first for index in store.program.used_inputs if index >= first]
     return store.reordered(used, range(len(results)))
+
+
+def _by_block(x: Strided, columns: int) -> Strided:
+    """An argument whose last axis steps from one block of `columns` to the next."""
+    if columns == 1 or not x.shape or not (between := x.broadcast_to(x.shape).strides[-1]):
+        return x
+    return x._replace(grouping=GroupStride(between, 0, columns, 1, 1, 1))
 
 
 def _grouped_store(
@@ -196,16 +205,13 @@ def by_tile(tensor: Strided, strides: Sequence[int] = (0, 0)) -> Strided:
 
 
 @contextmanager
-def store_stage(
-    builder: PlanBuilder, store: Store, tile: tuple[int, int], chunk_columns: int = 0
-) -> Iterator[StoreStage]:
+def store_stage(builder: PlanBuilder, store: Store, tile: tuple[int, int]) -> Iterator[StoreStage]:
     """The store stage of the kernel launched inside, which hands it `tile`s of the last two axes.
 
-    Its coordinates are the batch axes, the tile's row and column, and the elements' rows and columns. A kernel
-    that cuts its tiles into blocks itself gives the `chunk_columns` that it hands on at once.
+    Its coordinates are the batch axes, the tile's row and column, and the elements' rows and columns.
     """
     builder.check_epilogue(store.program)
-    if not store.is_one_block((tile[0], chunk_columns or tile[1])):
+    if not store.is_one_block(tile):
         raise ValueError(f"the epilogue reduces blocks of {store.block}, and this kernel has tiles of {tile}")
     *batch, m, n = store.shape
     tiles = (ceil_div(m, tile[0]), ceil_div(n, tile[1]))
@@ -236,13 +242,21 @@ def store_stage(
         elements = math.prod(lengths) * (counts[-1] if grouping else 1)
         unfinished.setdefault((output.reduction, elements, partials.shape), []).append((partials, result))
 
-    tile_extent = tuple(Int(count) if unfinished else None for count in tiles)
+    tile_extent = tuple(Int(count) if unfinished or store.has_blocks else None for count in tiles)
     rows, columns = (extent(store.shape[axis], [(tensor, axis) for tensor in store.tensors]) for axis in (-2, -1))
-    arguments = tuple(by_tile(argument).view() for argument in store.arguments)
+    arguments = tuple(_argument_view(argument, store.block[1]) for argument in store.arguments)
     epilogue, own_results, blocks = _split_epilogue(store, results)
     yield StoreStage((*[None] * len(batch), *tile_extent, rows, columns), epilogue, arguments, own_results, blocks)
     for (reduction, elements, _), pairs in unfinished.items():
         finish_partials(builder, reduction, pairs, elements)
+
+
+def _argument_view(x: Strided, block_columns: int) -> View:
+    """One that has a value for each block of a row is read by the tile's own column, and so once."""
+    if x.grouping and x.grouping.period == 1 < x.grouping.size == block_columns:
+        by_block = x._replace(strides=(*x.strides[:-1], x.grouping.between), grouping=None)
+        return _unreduced_view(by_block, (1, block_columns))
+    return by_tile(x).view()
 
 
 def _unreduced_view(result: Strided, block: Sequence[int]) -> View:

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 
 import triton_tiles as tt
 from tests.epilogues.blocks.reference import BLOCKS, assert_cast, assert_casts, block_shape, spread
-from tests.support import DEVICE, kernels_of, quarters, randn, recording, surrounded
+from tests.support import DEVICE, configured, kernels_of, quarters, randn, recording, surrounded
 from triton_tiles.epilogues.ir.composition import identity, with_default_dtype
-from triton_tiles.epilogues.ir.fp8 import with_fp8_results
+from triton_tiles.epilogues.ir.fp8 import with_fp8_input, with_fp8_results
 from triton_tiles.epilogues.ir.program import Output
 from triton_tiles.epilogues.ir.serialization import parse, serialize
 from triton_tiles.epilogues.ir.staged import first_program, parse_epilogue
@@ -18,6 +18,7 @@ from triton_tiles.ops.common.arguments import lower_epilogue
 from triton_tiles.ops.common.op import Call
 from triton_tiles.ops.common.pointwise import pointwise
 from triton_tiles.ops.product.op import call_of, gemm
+from triton_tiles.plans.product.sm90.config import HopperConfig
 from triton_tiles.plans.product.spec import GemmSpec, Groups, Operand, Term
 
 BOTH = ("rows", "columns")
@@ -104,20 +105,65 @@ def two_gradients(acc, gate, up):
     return acc * up, acc * gate, gate * up, (acc * up).sum(-2)
 
 
-@pytest.mark.parametrize(("m", "n"), [(256, 256), (130, 200)])
-def test_after_a_product(m, n):
-    a, b, gate, up = (quarters(*shape, dtype=torch.bfloat16) for shape in ((m, 32), (32, n), (m, n), (m, n)))
-    program = traced(two_gradients, (m, n), gate, up)
+def product(a, bs, args, program, config=None):
+    """Its results, and the kernels that ran."""
+    with configured(config), recording() as plans:
+        results = gemm(call_of(GemmSpec((Term(Operand(a), tuple(map(Operand, bs))),)), args, program))
+    return results, kernels_of(plans)
+
+
+def derivative_after_a_product(m, n, config=None):
+    """One of the saved values is in fp8."""
+    a, b, gate = (quarters(*shape, dtype=torch.bfloat16) for shape in ((m, 32), (n, 32), (m, n)))
+    saved = quarters(m, n).to(torch.float8_e4m3fn), torch.exp2(4 * quarters(-(-n // 128), m)).mT
+    program = with_fp8_input(traced(two_gradients, (m, n), gate, gate), 2)
     for output, orientations in ((2, ("columns",)), (1, BOTH), (0, BOTH)):
         program = with_fp8_results(program, output, orientations)
-    with recording() as plans:
-        results = gemm(call_of(GemmSpec((Term(Operand(a), (Operand(b),)),)), [gate, up], program))
-    exact = two_gradients(a.double() @ b.double(), gate.double(), up.double())
+    results, kernels = product(a, [b.mT], [gate, *saved], program, config)
+    up = saved[0].double() * spread(saved[1], (1, 128), (m, n))
+    exact = two_gradients(a.double() @ b.double().mT, gate.double(), up)
     assert_casts(results[:4], exact[0], BOTH)
     assert_casts(results[4:8], exact[1], BOTH)
     assert_casts(results[8:10], exact[2], ["columns"])
     assert torch.equal(results[10].double(), exact[3])
-    assert "pointwise" not in kernels_of(plans)
+    return kernels
+
+
+def pair_after_a_product(m, n, config=None):
+    """With rows past the end that are not zero, and a reduction along the rows beside the blocks."""
+    a, gate, up = (quarters(*shape, dtype=torch.bfloat16) for shape in ((2, m, 32), (n, 32), (n, 32)))
+    function = lambda gate, up: ((64 - gate.abs()) * up, gate, up, up.sum(-1))  # noqa: E731
+    program = with_fp8_results(traced(function, (2, m, n), quarters(2, m, n)), 1, ("blocks", "transposed_blocks"))
+    results, kernels = product(a, [gate.mT, up.mT], [], with_fp8_results(program, 0, BOTH), config)
+    exact = function(a.double() @ gate.double().mT, a.double() @ up.double().mT)
+    assert_casts(results[:4], exact[0], BOTH)
+    assert_casts(results[4:8], exact[1], ("blocks", "transposed_blocks"))
+    assert torch.equal(results[8], exact[2].bfloat16())
+    assert torch.equal(results[9].double(), exact[3])
+    return kernels
+
+
+@pytest.mark.parametrize(("m", "n"), [(256, 256), (130, 200)])
+def test_after_a_product(m, n):
+    assert "pointwise" not in derivative_after_a_product(m, n)
+    pair_after_a_product(m, n)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("check", [derivative_after_a_product, pair_after_a_product])
+def test_in_the_hopper_kernel(check):
+    """The first shape has several tiles for each multiprocessor. A tile of 64 rows needs a second kernel."""
+    for m, n in ((2100, 2320), (130, 80)):
+        assert check(m, n, HopperConfig(128, 256))[:2] == ["hopper_gemm", "finish_reduction"]
+    assert check(130, 80, HopperConfig(64, 128))[:2] == ["hopper_gemm", "pointwise"]
+
+
+def test_an_input_in_fp8():
+    x = wide_ranging(130, 300)
+    data, scales = cast(x, ("rows",))
+    call = Call([data], [scales], with_fp8_input(identity(torch.float32, torch.float32), 0))
+    (restored,) = pointwise.op(*call.serialized())
+    assert torch.equal(restored, data.float() * spread(scales, (1, 128), x.shape))
 
 
 @pytest.mark.parametrize(("ends", "multiple_of"), [([128, 128, 384], 128), ([100, 100, 384], 1)])

@@ -74,6 +74,8 @@ def _expression(node: Node, names: list[str], program: Program, precision: Preci
         if node.parameters[1] > 1:
             reduced = f'blocks.reduce({reduced}, columns, column_end, 1, "{reduction}")'
         return f'blocks.reduce({reduced}, rows, row_end, 0, "{reduction}")' if node.parameters[0] > 1 else reduced
+    if node.op == "block_input":  # the store stage has read it so
+        return operands[0]
     if node.op == "next_power_of_2":
         return f"math.next_power_of_2({operands[0]})"
     if _is_coarse_silu(node, program, precision):

@@ -1,4 +1,4 @@
-"""Casts a program's result to e4m3 with a scale for each block, as the operands of an fp8 product are stored."""
+"""Gives a program results and inputs in e4m3 with a scale for each block, as an fp8 product's operands are stored."""
 
 import functools
 
@@ -45,6 +45,17 @@ def with_fp8_results(program: Program, output: int, orientations: tuple[str, ...
         results.append(Output(data, torch.float8_e4m3fn, transposed=transposes_data))
         results.append(Output(scale, torch.float32, block=shape, transposed=transposes_scales))
     return builder.finish([*outputs[:output], *results, *outputs[output:][1:]])
+
+
+@functools.lru_cache(4096)
+def with_fp8_input(program: Program, index: int, block: int = 128) -> Program:
+    """With input `index` replaced by the two results of the orientation "rows". It has no groups of columns."""
+    if program.group:
+        raise ValueError(f"a program over groups of {program.group} columns cannot take an input with block scales")
+    builder = Builder([*program.inputs[:index], torch.float32, torch.float32, *program.inputs[index:][1:]])
+    scale = builder.emit("block_input", torch.float32, index + 1, parameters=(1, block))
+    restored = builder.emit("mul", torch.float32, index, scale)
+    return builder.finish(builder.inline(program, [*range(index), restored, *range(index + 2, len(builder.inputs))]))
 
 
 def _scale(builder: Builder, value: int, block: tuple[int, int]) -> int:

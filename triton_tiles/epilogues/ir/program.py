@@ -4,7 +4,8 @@ A program over groups of columns sees its tensors as (..., groups, width). Each 
 width of 1 broadcasts. Three operations change it: "gather", "arange" and the group reductions.
 
 A block is a rectangle of the result's rows and plain columns, counted from the first of each. A reduction over blocks
-gives its result to every element of the block, and a last block may be short.
+gives its result to every element of the block, and a last block may be short. "block_input" does the same for an input
+that has one element for each block of a row, and that nothing else reads.
 """
 
 import functools
@@ -23,6 +24,7 @@ NO_BLOCK = (1, 1)
 # Each reduces runs of neighbouring elements within a group, by the store stage's reduction of that name.
 GROUP_REDUCTIONS = {"group_sum": "sum", "group_amax": "amax", "group_amin": "amin"}
 BLOCK_REDUCTIONS = {"block_sum": "sum", "block_amax": "amax", "block_amin": "amin"}
+BLOCK_OPERATIONS = ("block_input", *BLOCK_REDUCTIONS)
 # Reductions whose gradient goes to the elements that equal the result: to all of them, or to the first.
 SHARED_EXTREMES, FIRST_EXTREMES = ("amax", "amin"), ("max", "min")
 
@@ -35,8 +37,8 @@ class Node(NamedTuple):
     """One operation on earlier values. A "const" has no operands but a `literal`, which is a number's `repr`.
 
     The `parameters` of a "gather" index its operands, laid end to end. Those of an "index" are the axes along which it
-    counts, in row-major order. An "arange" has its width there, a group reduction the length of its runs, and a
-    reduction over blocks their rows and columns.
+    counts, in row-major order. An "arange" has its width there, a group reduction the length of its runs, and an
+    operation on blocks their rows and columns.
     """
 
     op: str
@@ -122,6 +124,8 @@ class Program:
 
     def shape_of(self, value: int, shape: Sequence[int]) -> tuple[int, ...]:
         """A value's shape, where the first input has `shape`."""
+        if columns := self.block_inputs.get(value):
+            return (*shape[:-1], (shape[-1] + columns - 1) // columns)
         return (*shape[:-1], self.widths[value]) if self.group else tuple(shape)
 
     def result_shape(self, output: Output, shape: Sequence[int]) -> tuple[int, ...]:
@@ -140,10 +144,15 @@ class Program:
 
     @functools.cached_property
     def block(self) -> tuple[int, int]:
-        """The rows and the columns that its reductions over blocks span, where they span several."""
-        shapes = [node.parameters for node in self.nodes if node.op in BLOCK_REDUCTIONS]
+        """The rows and the columns that its blocks span, where they span several."""
+        shapes = [node.parameters for node in self.nodes if node.op in BLOCK_OPERATIONS]
         rows, columns = map(max, zip(NO_BLOCK, *shapes, strict=True)) if shapes else NO_BLOCK
         return rows, columns
+
+    @functools.cached_property
+    def block_inputs(self) -> dict[int, int]:
+        """The inputs that have one element for each block of a row, with the columns of such a block."""
+        return {node.operands[0]: node.parameters[1] for node in self.nodes if node.op == "block_input"}
 
     @functools.cached_property
     def from_blocks(self) -> frozenset[int]:
@@ -163,7 +172,7 @@ class Program:
     @functools.cached_property
     def reads_indices(self) -> bool:
         """Whether results depend on where an element lies, so that the program cannot run on a part of a tensor."""
-        return any(node.op == "index" or node.op in BLOCK_REDUCTIONS for node in self.nodes)
+        return any(node.op == "index" or node.op in BLOCK_OPERATIONS for node in self.nodes)
 
     def numbered_nodes(self) -> Iterable[tuple[int, Node]]:
         return enumerate(self.nodes, len(self.inputs))

@@ -13,6 +13,7 @@ import torch
 
 from .primitives import DTYPES, NARROW_FLOATS, PRIMITIVES, REDUCTIONS, WIDE_FLOATS, dtype_name
 from .program import (
+    BLOCK_OPERATIONS,
     BLOCK_REDUCTIONS,
     FIRST_EXTREMES,
     GROUP_REDUCTIONS,
@@ -32,7 +33,7 @@ MAX_CHARACTERS, MAX_INPUTS, MAX_NODES, MAX_OUTPUTS, MAX_RANK = 262_144, 128, 819
 MAX_GATHERED = 2**20  # indices, in all of a program's gathers
 
 _SINCE_VERSION_2 = {"index", "uniform", "ordinal", *FIRST_EXTREMES}
-_SINCE_VERSION_3 = {"next_power_of_2", *BLOCK_REDUCTIONS}
+_SINCE_VERSION_3 = {"next_power_of_2", *BLOCK_OPERATIONS}
 _DTYPES = {dtype_name(dtype): dtype for dtype in DTYPES}
 _HEADER = re.compile(r"epilogue v([0-9]{1,6}) ([0-9a-f]{8}); (.*)", re.DOTALL)
 
@@ -153,13 +154,17 @@ def _require(condition: bool) -> None:
 
 
 def _check_blocks(program: Program) -> None:
-    shapes = [node.parameters for node in program.nodes if node.op in BLOCK_REDUCTIONS]
+    shapes = [node.parameters for node in program.nodes if node.op in BLOCK_OPERATIONS]
     shapes += [output.block for output in program.outputs]
     if any(size not in (1, most) for shape in shapes for size, most in zip(shape, program.block, strict=True)):
         raise EpilogueError("the epilogue program has blocks of several heights, or of several widths")
     for output in program.outputs:
         if any(size > 1 and not program.is_uniform(output.value, axis) for axis, size in enumerate(output.block)):
             raise EpilogueError("the epilogue program stores a value once for each block, though it varies within one")
+    read = [x for node in program.nodes if node.op != "block_input" for x in node.operands]
+    read += [0, *(output.value for output in program.outputs)]
+    if any(program.group or value in read or value >= len(program.inputs) for value in program.block_inputs):
+        raise EpilogueError("the epilogue program reads by blocks what is no plain argument, or is also read otherwise")
     widths = {program.widths[value] for value in program.from_blocks}
     if program.block[1] > 1 and widths - {max(program.group, 1)}:
         raise EpilogueError("the epilogue program has blocks of columns in a value that does not fill its group")
@@ -180,13 +185,15 @@ def _parse_node(op: str, dtype: torch.dtype, words: list[str], types: list[torch
     operands = tuple(_parse_value(word, types) for word in words)
     given = [types[operand] for operand in operands]
     parameters = _parse_runs(listed) if op == "gather" else tuple(map(int, listed))
-    _require(bool(parameters) == (op in ("gather", "arange", "index", *GROUP_REDUCTIONS, *BLOCK_REDUCTIONS)))
+    _require(bool(parameters) == (op in ("gather", "arange", "index", *GROUP_REDUCTIONS, *BLOCK_OPERATIONS)))
     if op == "gather":
         _require(set(given) == {dtype} and dtype not in NARROW_FLOATS)
     elif op in GROUP_REDUCTIONS:
         _require(given == [dtype] and dtype in (*WIDE_FLOATS, torch.int64) and len(parameters) == 1)
     elif op in BLOCK_REDUCTIONS:
         _require(given == [dtype] and dtype in (*WIDE_FLOATS, torch.int64) and is_block(parameters))
+    elif op == "block_input":
+        _require(given == [dtype] and is_block(parameters) and parameters[0] == 1)
     elif op == "next_power_of_2":
         _require(given == [dtype] and dtype == torch.float32)
     elif op == "arange":

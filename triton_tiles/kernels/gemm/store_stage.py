@@ -17,6 +17,7 @@ from ...language.store_stage import reduce_tile
 from ...language.view import read, write
 from ...runtime.frontend import aggregate, inspecting, is_none, is_tuple, length
 from ...runtime.gluon import barrier, reinterpret, tma_load, tma_store
+from .block_store import coordinates_of, is_transposed, store_along_rows, store_down_columns, write_column
 from .schedulers import WorkTile, clipped
 from .shared_memory import block_at, bytes_of, make_barriers, matrix_layout, ragged_block_at, stacked
 from .wgmma import accumulator_layout
@@ -33,6 +34,9 @@ class Staging(NamedTuple):
 
     The tile of a product with swapped operands is `transposed`: descriptors see it as it lies in memory, and all else
     as the accumulators hold it. If it has a `trimmed_width`, its last block leaves through `last_results`.
+    The results that are `crosswise` lie in memory the other way than the tile's other tensors.
+
+    The `StoreStage` takes `span` chunks for one of its tiles: all of them, or those of one block of its epilogue.
     """
 
     arguments: tuple[Any, ...]
@@ -47,6 +51,8 @@ class Staging(NamedTuple):
     transposed: bool
     trimmed_width: Any
     last_results: tuple[Any, ...]
+    crosswise: tuple[bool, ...]
+    span: int
 
 
 @gluon.constexpr_function
@@ -105,18 +111,6 @@ def _allocate_vector(view: View, columns: gl.constexpr) -> gl.shared_memory_desc
         return 0
 
 
-@gluon.jit
-def _write_column(view: View, at: gl.tuple, extent: gl.tuple, column: gl.tensor) -> None:
-    """Store a value for each row once. In wgmma's layout it is repeated in many registers of a lane."""
-    if view.strides[-2] is None:
-        write(view, at, extent, column)
-    else:
-        once: gl.constexpr = gl.SliceLayout(1, at[-2].type.layout)
-        rows = gl.convert_layout(at[-2].reshape(at[-2].shape[0]), once)
-        column = gl.broadcast(column, at[-2])[0]
-        write(view, at[:-2] + (rows, at[0]), extent, gl.convert_layout(column.reshape(rows.shape), once))
-
-
 @aggregate
 class Storer:
     """One consumer's store stage, for tiles of `rows` by `chunks` chunks."""
@@ -137,25 +131,31 @@ class Storer:
         return Storer(clipped(self.stage, work), self.staging, *buffers, self.arrived, self.rows, self.chunks)
 
     @gluon.jit
-    def as_matrix(self, blocks: gl.shared_memory_descriptor, index: gl.tensor) -> gl.shared_memory_descriptor:
+    def as_matrix(
+        self, blocks: gl.shared_memory_descriptor, index: gl.tensor, crosswise: gl.constexpr = False
+    ) -> gl.shared_memory_descriptor:
         """One block of a buffer, with the accumulators' rows and columns."""
         shape: gl.constexpr = (blocks.shape[0], blocks.shape[-2], blocks.shape[-1])
         block = reinterpret(blocks, blocks.dtype, shape, matrix_layout(blocks.layout)).index(index)
-        return block.permute((1, 0)) if self.staging.transposed else block
+        return block.permute((1, 0)) if self.staging.transposed != crosswise else block
 
     @gluon.jit
     def in_memory(self, row: gl.tensor, column: gl.tensor) -> gl.tuple:
         return (column, row) if self.staging.transposed else (row, column)
 
     @gluon.jit
-    def coordinates(self, matrix: gl.tuple, row: gl.tensor, column: gl.tensor, layout: gl.constexpr) -> gl.tuple:
-        """The store stage's coordinates for the chunk that starts at `column`."""
-        rows = row + gl.arange(0, self.rows, gl.SliceLayout(1, layout))
-        columns = column + gl.arange(0, self.staging.chunk_columns, gl.SliceLayout(0, layout))
-        width = self.chunks * self.staging.chunk_columns
+    def place(self, matrix: gl.tuple, row: gl.tensor, column: gl.tensor) -> gl.tuple:
+        """The store stage's coordinates up to those of the elements."""
+        width = self.staging.span * self.staging.chunk_columns
         if self.staging.trimmed_width is not None:
             width = self.staging.trimmed_width
-        return matrix + (row // self.rows, column // width, rows[:, None], columns[None, :])
+        return matrix + (row // self.rows, column // width)
+
+    @gluon.jit
+    def coordinates(self, matrix: gl.tuple, row: gl.tensor, column: gl.tensor, layout: gl.constexpr) -> gl.tuple:
+        """The store stage's coordinates for the chunk that starts at `column`."""
+        shape: gl.constexpr = (self.rows, self.staging.chunk_columns)
+        return coordinates_of(self.place(matrix, row, column), (row, column), shape, layout)
 
     @gluon.jit
     def fetch(self, matrix: gl.tuple, row: gl.tensor, column: gl.tensor) -> gl.tuple:
@@ -174,9 +174,13 @@ class Storer:
 
     @gluon.jit
     def fetch_small(self, view: View, matrix: gl.tuple, row: gl.tensor, column: gl.tensor) -> gl.tensor:
-        if view.strides[-1] is None:  # one value for each row, or for the whole tile
+        if view.strides[-1] is None:  # one value for each row or for all, in each span
             layout: gl.constexpr = accumulator_layout(self.staging.chunk_columns, gl.num_warps())
-            return read(view, self.coordinates(matrix, row, column, layout), self.stage.extent)
+            found: gl.tuple = ()
+            for chunk in gl.static_range(0, 1 if view.strides[-3] is None else self.chunks, self.staging.span):
+                at = self.coordinates(matrix, row, column + chunk * self.staging.chunk_columns, layout)
+                found += (read(view, at, self.stage.extent),)
+            return found
         elif _is_vector(view):  # spread over the lanes, they take a register or two
             size: gl.constexpr = _vector_size(self.chunks * self.staging.chunk_columns)
             columns = column + gl.arange(0, size, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
@@ -189,7 +193,7 @@ class Storer:
         """A chunk of an argument that TMA does not move."""
         width: gl.constexpr = self.staging.chunk_columns
         if self.stage.arguments[index].strides[-1] is None:
-            return fetched
+            return fetched[chunk // self.staging.span % len(fetched)]
         elif _is_vector(self.stage.arguments[index]):
             buffer = self.vector_buffers[index]
             if chunk == 0:
@@ -221,6 +225,7 @@ class Storer:
         layout: gl.constexpr = accumulator_layout(width, gl.num_warps())
         chunks: gl.tuple = ()
         totals: gl.tuple = ()
+        held: gl.tuple = ()
         if panels[0].shape[0] > self.rows:  # a swapped pair of weights, one above the other
             panels = [_halves(panel)[0] for panel in panels] + [_halves(panel)[1] for panel in panels]
         for index in gl.static_range(len(panels)):
@@ -242,7 +247,24 @@ class Storer:
             values = self.stage.epilogue(*inputs)
             self.store_staged(values, matrix, row, column, done, chunk)
             totals = self.store_unstaged(values, totals, matrix, row, column, chunk)
+            if length(self.stage.blocks) > 0:
+                held = (held if chunk % self.staging.span > 0 else ()) + (values,)
+                self.store_blocks(held, matrix, row, column)
             column += width
+
+    @gluon.jit
+    def store_blocks(self, held: gl.tuple, matrix: gl.tuple, row: gl.tensor, column: gl.tensor) -> None:
+        """`held` has the epilogue's values for the span's chunks so far, of which the last starts at `column`."""
+        width: gl.constexpr = self.staging.chunk_columns
+        like = gl.zeros((self.rows, width), gl.int1, accumulator_layout(width, gl.num_warps()))
+        place = self.place(matrix, row, column)
+        for index in gl.static_range(length(self.stage.blocks)):
+            if self.stage.blocks[index].block[1] == 1:
+                store_down_columns(self.stage, self.stage.blocks[index], place, (row, column), held[-1], like)
+        for index in gl.static_range(length(self.stage.blocks)):
+            if self.stage.blocks[index].block[1] == len(held) * width:
+                corner = (row, column - (len(held) - 1) * width)
+                store_along_rows(self.stage, self.stage.blocks[index], place, corner, held, like)
 
     @gluon.jit
     def store_staged(
@@ -270,14 +292,25 @@ class Storer:
                 tma.store_wait((self.staging.slots - 1) * count)
                 barrier()
                 for index in gl.static_range(count):
-                    self.as_matrix(self.result_buffers[index], slot).store(blocks[index][block])
+                    self.as_matrix(self.result_buffers[index], slot, self.staging.crosswise[index]).store(
+                        blocks[index][block]
+                    )
                 fence_async_shared()
                 barrier()
                 for index in gl.static_range(count):
                     if len(self.staging.last_results) > 0 and chunk == self.chunks - 1 and block == len(blocks[0]) - 1:
                         tma_store(self.staging.last_results[index], at, self.result_buffers[index].index(slot))
+                    elif self.staging.crosswise[index]:
+                        across = at[:-2] + (at[-1], at[-2])
+                        tma_store(self.staging.results[index], across, self.result_buffers[index].index(slot))
                     else:
                         tma_store(self.staging.results[index], at, self.result_buffers[index].index(slot))
+
+    @gluon.jit
+    def coalesced(self, x: gl.tensor, view: View, matrix: gl.tuple, row: gl.tensor, column: gl.tensor) -> gl.tuple:
+        """A chunk and its coordinates, with neighbouring lanes at neighbouring addresses of the view."""
+        layout: gl.constexpr = _coalesced_layout(self.staging.chunk_columns, gl.num_warps(), is_transposed(view))
+        return gl.convert_layout(x, layout), self.coordinates(matrix, row, column, layout)
 
     @gluon.jit
     def store_unstaged(
@@ -291,23 +324,22 @@ class Storer:
     ) -> gl.tuple:
         """A reduction along the rows is carried from chunk to chunk in `totals`, and written after the last."""
         in_place: gl.constexpr = accumulator_layout(self.staging.chunk_columns, gl.num_warps())
-        coalesced: gl.constexpr = _coalesced_layout(self.staging.chunk_columns, gl.num_warps(), self.staging.transposed)
         carried: gl.tuple = ()
         for index in gl.static_range(length(self.stage.results)):
             value = values[len(self.result_buffers) + index]
             if _is_full_size(self.stage.results[index]) and len(value.shape) > 0:
                 # In wgmma's layout a warp's store would touch eight rows.
-                value, at = gl.convert_layout(value, coalesced), self.coordinates(matrix, row, column, coalesced)
+                value, at = self.coalesced(value, self.stage.results[index].view, matrix, row, column)
             else:
                 at = self.coordinates(matrix, row, column, in_place)
             value = reduce_tile(self.stage.results[index], at, self.stage.extent, value)
             if self.stage.results[index].view.strides[-1] is not None:
                 write(self.stage.results[index].view, at, self.stage.extent, value)
             else:
-                if chunk > 0:
+                if chunk % self.staging.span > 0:
                     value = combine(totals[index], value, self.stage.results[index].reduction)
-                if chunk == self.chunks - 1:
-                    _write_column(self.stage.results[index].view, at, self.stage.extent, value)
+                if (chunk + 1) % self.staging.span == 0:
+                    write_column(self.stage.results[index].view, at, self.stage.extent, value)
             carried += (value,)
         return carried
 

@@ -23,6 +23,7 @@ from ..ragged import has_heavy_epilogue
 from ..spec import M
 from .config import MOST_BATCH_AXES, WIDTH_STEP, HopperConfig
 from .quantized import quantized_configs
+from .staging import holds_several_blocks, obstacle_to_blocks
 from .support import obstacle_to_config, realigned
 
 # Each is one more kernel to compile as shapes vary, so there are few.
@@ -69,7 +70,21 @@ _PTX_MARGIN = 1.01  # and so must one that is likely to need a new compile
 
 
 def hopper_configs(device: Device, problem: Problem) -> list[HopperConfig]:
-    """The likeliest first. The cost model knows no quantised or grouped product, so those have rules by hand."""
+    """The likeliest first. Where the epilogue has blocks, that is one whose own store stage can run it."""
+    configs, store = _likeliest_first(device, problem), problem.store
+    if not store.has_blocks:
+        return configs
+
+    def drawbacks(config: HopperConfig) -> tuple[bool, bool]:
+        tile = config.tile(problem)
+        spills = tile[1] > store.block[1] and holds_several_blocks(store)
+        return config.splits == 1 and bool(obstacle_to_blocks(store, config, tile)), spills
+
+    return sorted(configs, key=drawbacks)
+
+
+def _likeliest_first(device: Device, problem: Problem) -> list[HopperConfig]:
+    """The cost model knows no quantised or grouped product, so those have rules by hand."""
     if problem.quantized:
         return quantized_configs(device, problem)
     if problem.groups:
@@ -85,7 +100,7 @@ def _grouped_configs(problem: Problem) -> list[HopperConfig]:
     elif has_heavy_epilogue(problem):  # only this tile has room to stage its arguments
         best = _SQUARE
     elif (problem.ragged_axis == M and m <= _SOME_ROWS) or n * store.accumulators <= 128:
-        best = _PING_PONG
+        best = _SQUARE if store.has_blocks else _PING_PONG
     else:
         best = _LARGE
     menu = dict.fromkeys([best, _LARGE, _PING_PONG, _SQUARE, _WIDE, _MEDIUM])
@@ -134,7 +149,8 @@ def _menu(problem: Problem) -> list[HopperConfig]:
     # A gated pair shares one panel.
     menu = [_LARGE, _PING_PONG, _MEDIUM] if gated else [_LARGE, _TWO_PANELS, _PING_PONG, _MEDIUM, _SMALL]
     # A lone warpgroup spills on a wide group, and a short main loop cannot hide its work on five tensors.
-    if problem.store.group >= 64 or (len(full_size(problem.store.tensors)) >= 5 and problem.mnk[2] < 1536):
+    is_wide = max(problem.store.group, *problem.store.block) >= 64
+    if is_wide or (len(full_size(problem.store.tensors)) >= 5 and problem.mnk[2] < 1536):
         menu[menu.index(_PING_PONG)] = _SQUARE
     return menu
 

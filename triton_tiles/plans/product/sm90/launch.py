@@ -30,7 +30,7 @@ from ..spec import K, M, N
 from .config import HopperConfig
 from .panels import make_panels, make_segments, pipeline_maker
 from .scheduling import plan_scheduler
-from .staging import divide_memory, staged, unstaged
+from .staging import divide_memory, obstacle_to_blocks, stage_tile, staged, unstaged
 from .support import obstacle_to_config, realigned
 
 _RESERVED_BYTES = 1024  # of shared memory, which the card keeps for each program
@@ -57,7 +57,7 @@ def _launch_tiles(builder: PlanBuilder, problem: Problem, config: HopperConfig, 
     scheduling = plan_scheduler(builder, problem, config)
     with split_k(builder, problem, scheduling.splits) as store:
         why_later = "a swapped tile has its groups across warps" if config.swapped and store.has_groups else None
-        why_later = "it reduces blocks" if store.has_blocks else why_later
+        why_later = why_later or obstacle_to_blocks(store, config, config.tile(problem))
         with second_kernel(builder, store, problem.ragged_axis, why_later) as store:
             store = with_biases(store, problem, scheduling.partition)
             # TMA cuts a block off only along an axis that is not the contiguous one, so it stores only whole columns.
@@ -95,7 +95,8 @@ def _launch_kernel(
     shared_bytes = (builder.device.shared_bytes + _RESERVED_BYTES) // config.occupancy - _RESERVED_BYTES
     if problem.is_block_scaled and not ptx.AVAILABLE:
         shared_bytes -= ptx.PAGE_BYTES.value
-    memory = divide_memory(shared_bytes, store, config, tile, config.stage_bytes(problem) + config.scale_bytes(problem))
+    stage_bytes = config.stage_bytes(problem) + config.scale_bytes(problem)
+    memory = divide_memory(shared_bytes, store, config, tile, stage_bytes, problem.ragged_axis == M)
     store, staging = staged(store, memory, config, tile, problem.ragged_axis == M, bs[0].trimmed_width)
 
     # All of a cluster's warps must meet at the start, and a producer of one warp would leave three with no code.
@@ -108,7 +109,7 @@ def _launch_kernel(
 
     traits = "splitk" * (splits > 1), "promoted" * (problem.promotes and not problem.groups), *problem.traits
     name = kernel_name("sm90_gemm", tile, *config.traits, *traits, program=store.program)
-    with store_stage(builder, store, config.used_tile(problem)) as stage:
+    with store_stage(builder, store, stage_tile(store, config.used_tile(problem))) as stage:
         sizes = (tuple(map(Int, store.shape[:-2])), *map(Int, config.extent(problem)))
         arguments = (a, loaded, bs, segments, *sizes, partition, unstaged(stage, staging), staging, schedule, parts)
         builder.launch(hopper_gemm, programs, arguments, why, name=name, cluster=cluster, **options)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from ....epilogues.ir.splitting import block_programs, results_from_blocks
 from ....kernels.gemm.store_stage import Staging
 from ....language import StoreStage
 from ....runtime.plan import Descriptor, Int
@@ -51,23 +52,66 @@ def _one_group(tensor: Strided) -> Strided | None:
     return group if _is_stageable(group) else None
 
 
+def _ends_at_a_vector(result: Strided, transposed: bool) -> bool:
+    """Whether TMA can store it. A TMA store writes on to the next 16 bytes, so rows must end there."""
+    length = result.shape[-2 if transposed else -1]
+    return _is_stageable(result, transposed) and length * result.dtype.itemsize % VECTOR_BYTES == 0
+
+
+def obstacle_to_blocks(store: Store, config: HopperConfig, tile: Sequence[int]) -> str | None:
+    """Why this tile's store stage cannot run the epilogue's blocks, if it has any and cannot."""
+    rows, columns = store.block
+    if not store.has_blocks:
+        return None
+    if (
+        config.swapped
+        or config.inline_ptx
+        or rows not in (1, tile[0])
+        or tile[1] % columns
+        or 1 < columns < _NARROWEST_CHUNK
+    ):
+        return f"this tile cannot be cut into its blocks of {rows}x{columns}"
+    outputs = [store.program.outputs[index] for index in results_from_blocks(store.program)]
+    return "it reduces again what it has computed from blocks" if any(x.reduction for x in outputs) else None
+
+
+def holds_several_blocks(store: Store) -> bool:
+    """Whether several values wait in registers for the rest of a block's columns, which leaves room for little else."""
+    return (
+        len({value for part in block_programs(store.program) if part.program.block[1] > 1 for value in part.inputs}) > 1
+    )
+
+
+def stage_tile(store: Store, tile: tuple[int, int]) -> tuple[int, int]:
+    """What the `StoreStage` takes for a tile."""
+    return (tile[0], store.block[1]) if store.block[1] > 1 else tile
+
+
+def _block_scratch(store: Store, chunk: int) -> int:
+    """The bytes for each row that pass through shared memory at once, on the way to another layout."""
+    sizes = [0]
+    for part, _, results in block_programs(store.program):
+        if part.block[1] == 1:
+            sizes += [chunk * dtype.itemsize for dtype in part.inputs]
+        stored = [store.results[index] for index in results if store.program.outputs[index].block[1] == 1]
+        sizes += [max(part.block[1], chunk) * x.dtype.itemsize for x in stored]
+    return max(sizes)
+
+
 def divide_memory(
-    available: int, store: Store, config: HopperConfig, tile: Sequence[int], stage_bytes: int
+    available: int, store: Store, config: HopperConfig, tile: Sequence[int], stage_bytes: int, is_ragged: bool
 ) -> MemoryDivision:
     """Stage as many tensors as leaves the pipeline enough stages, each of `stage_bytes`."""
     rows, columns, _ = tile
     full_size = [index for index, output in enumerate(store.program.outputs) if not output.reduction]
-    full_size = [index for index in full_size if not store.results[index].grouping]
+    later = results_from_blocks(store.program)
+    full_size = [index for index in full_size if not store.results[index].grouping and index not in later]
     shared = [index for index, argument in enumerate(store.arguments) if _one_group(argument)]
     arguments = shared + [index for index, x in enumerate(store.arguments) if _is_stageable(x, config.swapped)]
     vectors = sum(x.dtype.itemsize for x in store.arguments if x.alignment and x.strides[-1] and not x.strides[-2])
-    # A TMA store writes on to the next 16 bytes, so rows must end there.
-    results = [
-        index
-        for index in full_size
-        if _is_stageable(result := store.results[index], config.swapped)
-        and result.shape[-2 if config.swapped else -1] * result.dtype.itemsize % VECTOR_BYTES == 0
-    ]
+    # Only a row-major descriptor is cut off at a group's last row, and only an untransposed one is trimmed.
+    ways = [config.swapped] if is_ragged or config.swapped or config.inline_ptx else [False, True]
+    results = [index for index in full_size if any(_ends_at_a_vector(store.results[index], way) for way in ways)]
 
     def with_buffers(block: int, slots: int) -> MemoryDivision:
         chunk = store.group if shared else max(block, store.group)
@@ -84,11 +128,13 @@ def divide_memory(
             if output.reduction and result.strides[-2] == 0
         ]
         scratch = chunk * max(rows * max(converted, default=0), config.consumer_warps * max(reduced, default=0))
+        scratch = max(scratch, rows * _block_scratch(store, chunk))
         left = available - _BARRIER_BYTES - config.consumers * (rows * per_row + scratch + 256 * vectors)
         return MemoryDivision(min(left // stage_bytes, _MOST_STAGES), [*arguments], [*results], chunk, block, slots)
 
-    widest = min(_WIDEST_CHUNK, columns & -columns)
+    widest = min(_WIDEST_CHUNK, columns & -columns, stage_tile(store, (rows, columns))[1])
     narrowest = min(widest, _NARROWEST_CHUNK)
+    widest = narrowest if holds_several_blocks(store) else widest
     fewest = _FEWEST_STAGES
     while True:
         choices = [with_buffers(*buffers) for buffers in ((widest, 2), (narrowest, 2), (narrowest, 1))]
@@ -129,7 +175,9 @@ def staged(
 
     def described(x: Strided, width: int, is_ragged: bool = False) -> Descriptor:
         describe = Strided.ragged_descriptor if is_ragged else Strided.descriptor
-        return describe(x.transposed(), width, rows) if config.swapped else describe(x, rows, width)
+        return (
+            describe(x, rows, width) if _has_rows(x) and not config.swapped else describe(x.transposed(), width, rows)
+        )
 
     moved = store.arguments[: len(memory.arguments)]
     arguments = tuple(described(_one_group(x) or x, memory.chunk_columns) for x in moved)
@@ -138,7 +186,11 @@ def staged(
     last_results = tuple(replace(x, rows_moved=last_block) for x in results if trimmed_width)
     shared = sum(x.grouping is not None for x in moved)
     sizes = memory.chunk_columns, memory.block_columns, memory.slots, shared, len(prefetched), lookahead
-    return store, Staging(arguments, results, *sizes, ragged_rows, config.swapped, trimmed_width, last_results)
+    crosswise = tuple(not (config.swapped or _has_rows(x)) for x in store.results[: len(results)])
+    span = stage_tile(store, (rows, columns))[1] // memory.chunk_columns
+    return store, Staging(
+        arguments, results, *sizes, ragged_rows, config.swapped, trimmed_width, last_results, crosswise, span
+    )
 
 
 def unstaged(stage: StoreStage, staging: Staging) -> StoreStage:
