@@ -65,14 +65,16 @@ class Gemm:
 class QuantizedGemm(Gemm):
     """The same with B stored as a weight in fp8, whose scales are ones. A is block fp8 too if that is its `dtype`."""
 
+    block_rows: int = SCALED_BLOCK  # of B
+
     def buffers(self, device: str) -> list[torch.Tensor]:
         (m, n, k), (a, b, result) = self.mnk, super().buffers(device)
-        rows = [ceil_div(n, SCALED_BLOCK), *[m] * (self.dtype.itemsize == 1)]
+        rows = [ceil_div(n, self.block_rows), *[m] * (self.dtype.itemsize == 1)]
         scales = [torch.ones(count, ceil_div(k, SCALED_BLOCK), device=device) for count in rows]
         return [a, b.t().to(torch.float8_e4m3fn), *scales, result]
 
     def plan(self, job: Job) -> Plan:
-        storage = Storage(FORMATS["fp8"], SCALED_BLOCK, SCALED_BLOCK, self.mnk[2], 0)
+        storage = Storage(FORMATS["fp8"], self.block_rows, SCALED_BLOCK, self.mnk[2], 0)
         a, b, of_b, *of_a = job.operands
         left = Operand(a, activation_storage(self.mnk[2]), of_a) if of_a else Operand(a)
         operands, settings = GemmSpec((Term(left, (Operand(b, storage, [of_b]).mT,)),)).encode()
@@ -95,6 +97,9 @@ HOPPER = {
     "Hopper, 128×64, swapped": Gemm((184, 376, 136), torch.bfloat16, "rc", HopperConfig(128, 64, swapped=True)),
     "Hopper, dequantising": QuantizedGemm((184, 376, 272), torch.bfloat16, "rc", HopperConfig(128, 64, swapped=True)),
     "Hopper, block-scaled": QuantizedGemm((376, 504, 272), torch.float8_e4m3fn, "rc", HopperConfig(128, 128)),
+    "Hopper, block-scaled, two slices, a scale for each column": QuantizedGemm(
+        (376, 504, 272), torch.float8_e4m3fn, "rc", HopperConfig(128, 256), block_rows=1
+    ),
 }
 if ptx.AVAILABLE:
     HOPPER["Hopper, 256×88, swapped, multicast"] = Gemm(

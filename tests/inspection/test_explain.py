@@ -92,6 +92,13 @@ def test_meta_tensors_are_found_wherever_they_are_passed():
     assert "among the arguments" in str(tt.explain(lambda: tt.copy(x)))
 
 
+def test_block_fp8_shows_its_tiles_and_how_its_scales_travel():
+    x = tt.Quantized(meta(4096, 512).byte(), meta(4096, 4).float(), "fp8", (1, 128))
+    (launch,) = tt.explain(tt.linear, x, x).launches
+    assert [(each.extent, each.tile) for each in launch.tiling] == [(4096, 128), (4096, 256), (512, 128)]
+    assert "b_panels: none for its scales, one for each 1×128: the producer copies them" in launch.transfers
+
+
 def test_a_convolution_has_tiles_and_residues():
     (launch,) = tt.explain(tt.depthwise_conv2d, meta(2, 3, 31, 22), meta(3, 1, 1, 2)).launches
     assert [(each.axis, each.extent) for each in launch.tiling] == [("height", 31), ("width", 21)]

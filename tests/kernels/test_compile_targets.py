@@ -148,6 +148,22 @@ def test_quantised_operands_reach_the_tensor_cores_with_no_copy(format, block, i
     assert resources(kernel).spilled_bytes == 0
 
 
+@pytest.mark.parametrize("block_rows", [128, 1])
+def test_block_fp8_adds_one_slice_before_it_multiplies_the_next(block_rows):
+    """In the same registers, and with no barrier, so that the other warpgroup multiplies meanwhile."""
+    x, w = (
+        tt.Quantized(empty(4096, 512, dtype=torch.uint8), empty(4096 // rows, 4, dtype=SINGLE), "fp8", (rows, 128))
+        for rows in (1, block_rows)
+    )
+    with planning_for("sm_90") as plans:
+        tt.linear(x, w)
+    code = "\n".join(instructions(compile_all(plans, "sm_90")["hopper_gemm"].asm["cubin"]))
+    step = code[code.index("QGMMA") : code.index("BRA", code.rindex("QGMMA"))]
+    assert len(set(re.findall(r"QGMMA\.64x128x32\S+ (R\d+)", step))) == 1
+    assert (step.count("QGMMA"), step.count("DEPBAR"), step.count("FFMA")) == (8, 2, 128)
+    assert not re.search("BAR.SYNC|LDL|STL", step)
+
+
 @pytest.mark.parametrize("gathered", ["rows of A", "K of B"])
 def test_gathered_rows_cross_a_proxy_fence_before_each_wgmma(gathered):
     plan = gathers.plan(gathered, gathers.inputs(gathered, "cpu"), TARGETS["sm_90"])

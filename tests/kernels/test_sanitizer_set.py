@@ -13,6 +13,7 @@ import torch
 import triton
 
 import triton_tiles as tt
+from tests.kernels.gemm import test_block_scaled_sm90 as block_scaled
 from tests.kernels.gemm import test_chained as chained
 from tests.kernels.gemm import test_quantized_sm90 as quantized
 from tests.kernels.gemm import test_sm90_parts as parts
@@ -221,6 +222,9 @@ CASES = [
     case("mixed input", "hopper_gemm", quantized.mixed_input, "int4", (1, 32), BRAIN, BRAIN, True),
     case("mixed input, grouped", "hopper_gemm", quantized.experts),
     case("block-scaled", "hopper_gemm", quantized.block_scaled),
+    case("block-scaled, by column", "hopper_gemm", block_scaled.one_term, block_scaled.WIDE, 1),
+    case("block-scaled, adapters", "hopper_gemm", block_scaled.adapters, block_scaled.WIDE),
+    case("block-scaled, ragged K", "hopper_gemm", block_scaled.groups_of_tokens),
     hopper("clusters of two", HopperConfig(64, 64), 250, 1224, 136),
     hopper("few rows", HopperConfig(64, 64), 3, 264, 136),
     hopper("a batch with K outermost", HopperConfig(128, 128), 136, 264, 75, layouts="tn", batch=(3,)),

@@ -116,6 +116,9 @@ def _transfers(arguments: dict[str, Any]) -> Iterator[str]:
         if any(panel.gathered for panel in panels):
             yield f"{name}: none, as the producer gathers its rows with cp.async"
             continue
+        if panels and arguments["a"].scales and arguments["b_panels"][0].scales:
+            block = times(panels[0].scales[0].block)
+            yield f"{name}: none for its scales, one for each {block}: the producer copies them"
         for _, leaf in leaves(value):
             if isinstance(leaf, Descriptor):
                 shape = _matrices(leaf)
