@@ -1,7 +1,8 @@
 """Attention of one new token to a cache of keys and values, split along the cache as in Flash-Decoding.
 
     attend_to_cache    a program for each KV head and split    the group's queries x its slots -> partial results
-    finish_attention   a program for each query head           partials + the new token -> the result; appends the token
+    finish_attention   a program for each query head           partials + the new token -> the result
+                       and one for each KV head                the new token -> its slot
 
 The cache's addresses and sizes are read from device memory. So one CUDA graph serves every length and every cache.
 """
@@ -13,9 +14,10 @@ import triton.language as tl
 
 from ..language import math
 from ..language.iterator import TileIterator, make_tile_iterator, view_iterator
-from ..language.ordering import await_earlier_kernels
+from ..language.ordering import await_earlier_kernels, prefetch_bytes
 from ..language.store_stage import StoreStage, store_tile
 from ..language.view import View, pointers_at
+from ..runtime.frontend import launch_may_overlap
 from .pointwise import tile_coordinates
 
 _LOWEST = tl.constexpr(-1e38)  # the maximum of no scores. With -inf, the difference of two would be NaN.
@@ -80,6 +82,25 @@ def _scores(products: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tl.ten
 
 
 @triton.jit
+def _share(filled: tl.tensor, split: tl.tensor, splits: tl.tensor, tile: tl.constexpr) -> tl.tuple:
+    """The first slot of a split, and its end."""
+    share = tl.cdiv(filled, splits * tile) * tile
+    return split * share, tl.minimum(split * share + share, filled)
+
+
+@triton.jit
+def _prefetch_first_tile(
+    cache: Cache, kv_head: tl.tensor, split: tl.tensor, splits: tl.tensor, slot_bytes: tl.tuple, tile: tl.constexpr
+) -> None:
+    """While earlier kernels end. If they still change what is read here, the prefetch is only useless."""
+    length, capacity = tl.load(cache.sequence, volatile=True), tl.load(cache.storage + 2, volatile=True)
+    first, end = _share(tl.minimum(length, capacity).to(tl.int32), split, splits, tile)
+    for index in tl.static_range(2):
+        start = tl.load(cache.storage + index, volatile=True) + (kv_head * capacity + first) * slot_bytes[index]
+        prefetch_bytes(start, tl.minimum(end - first, tile) * slot_bytes[index])
+
+
+@triton.jit
 def attend_to_cache(
     query: View,
     cache: Cache,
@@ -91,8 +112,12 @@ def attend_to_cache(
     tile: tl.constexpr,
 ) -> None:
     """A group's queries are the rows of one tile, so each key and value is loaded once."""
-    await_earlier_kernels()
     kv_head, split = tl.program_id(0) // partials.splits, tl.program_id(0) % partials.splits
+    if launch_may_overlap():
+        size: tl.constexpr = query.pointer.dtype.element_ty.primitive_bitwidth // 8
+        slot_bytes: tl.constexpr = (heads.key_size * size, heads.value_size * size)
+        _prefetch_first_tile(cache, kv_head, split, partials.splits, slot_bytes, tile)
+    await_earlier_kernels()
     batch, first_query = kv_head // heads.kv, kv_head % heads.kv * heads.group
     extent = (first_query + heads.group, heads.key_size)
     query_tile: tl.constexpr = (heads.group_tile, heads.key_tile)
@@ -102,9 +127,7 @@ def attend_to_cache(
     mask_width = tl.load(cache.sequence + 2)
     mask = tl.load(cache.sequence + 1).to(tl.pointer_type(tl.int8)) + batch * mask_width
     next_slot, oldest = length % tl.maximum(capacity, 1), length + 1 - tl.minimum(window, capacity)
-    filled = tl.minimum(length, capacity)
-    share = tl.cdiv(filled, partials.splits * tile) * tile
-    first, end = split * share, tl.minimum(split * share + share, filled)
+    first, end = _share(tl.minimum(length, capacity), split, partials.splits, tile)
 
     dtype: tl.constexpr = queries.dtype
     keys = _slots(cache.storage, dtype, kv_head, capacity, first, end, heads.key_size, (tile, heads.key_tile))
@@ -140,6 +163,20 @@ def _load_head(view: View, batch: tl.tensor, head: tl.tensor, size: tl.constexpr
 
 
 @triton.jit
+def _append(key: View, value: View, cache: Cache, kv_head: tl.tensor, heads: Heads) -> None:
+    batch, head = kv_head // heads.kv, kv_head % heads.kv
+    new_key = _load_head(key, batch, head, heads.key_size, heads.key_tile)
+    new_value = _load_head(value, batch, head, heads.value_size, heads.value_tile)
+    capacity = tl.load(cache.storage + 2).to(tl.int32)
+    slot = tl.load(cache.sequence).to(tl.int32) % tl.maximum(capacity, 1)  # with no cache, the stores are masked
+    dtype: tl.constexpr = new_key.dtype
+    keys = _slots(cache.storage, dtype, kv_head, capacity, slot, capacity, heads.key_size, new_key.shape)
+    values = _slots(cache.storage + 1, dtype, kv_head, capacity, slot, capacity, heads.value_size, new_value.shape)
+    keys.store(new_key)
+    values.store(new_value)
+
+
+@triton.jit
 def finish_attention(
     query: View,
     key: View,
@@ -156,7 +193,10 @@ def finish_attention(
     """The new token is one more split, and so is a sink, which has a score and no value."""
     await_earlier_kernels()
     row = tl.program_id(0)
-    batch, head, kv_head = row // (heads.kv * heads.group), row % (heads.kv * heads.group), row // heads.group
+    if row >= stage.extent[-2]:
+        _append(key, value, cache, row - stage.extent[-2], heads)
+        return
+    batch, head = row // (heads.kv * heads.group), row % (heads.kv * heads.group)
     new_query = _load_head(query, batch, head, heads.key_size, heads.key_tile)
     new_key = _load_head(key, batch, head // heads.group, heads.key_size, heads.key_tile)
     new_value = _load_head(value, batch, head // heads.group, heads.value_size, heads.value_tile)
@@ -177,11 +217,3 @@ def finish_attention(
     result = (tl.sum(sums * decays[:, None], 0)[None, :] + weight * new_value.to(tl.float32)) / total
     coordinates = tile_coordinates(row, row * 0, stage.extent[-2], stage.extent[-1], (1, heads.value_tile))
     store_tile(stage, coordinates, (result,))
-
-    capacity = tl.load(cache.storage + 2).to(tl.int32)
-    if head % heads.group == 0 and capacity > 0:
-        slot = tl.load(cache.sequence).to(tl.int32) % capacity
-        dtype: tl.constexpr = new_key.dtype
-        _slots(cache.storage, dtype, kv_head, capacity, slot, capacity, heads.key_size, new_key.shape).store(new_key)
-        values = _slots(cache.storage + 1, dtype, kv_head, capacity, slot, capacity, heads.value_size, new_value.shape)
-        values.store(new_value)

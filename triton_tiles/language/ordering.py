@@ -23,3 +23,19 @@ def await_earlier_kernels_if(condition: tl.tensor) -> None:
             @holds griddepcontrol.wait; @holds griddepcontrol.launch_dependents;
         } // $0"""
         tl.inline_asm_elementwise(both, "=r,r", [condition.to(tl.int32)], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def prefetch_bytes(address: tl.tensor, size: tl.tensor) -> None:
+    """Have the L2 cache fetch the whole vectors of 16 bytes in a range, once for the program. It needs sm_90.
+
+    That cache is coherent, so this may come before the wait, whatever earlier kernels still write there.
+    """
+    text: tl.constexpr = """{
+        .reg .pred is_first; .reg .b32 thread; mov.u32 thread, %tid.x; setp.eq.u32 is_first, thread, 0;
+        @is_first cp.async.bulk.prefetch.L2.global [$1], $2;
+    } // $0"""
+    start = (address + 15) & -16
+    whole = (size - (start - address).to(tl.int32)) & -16
+    if whole > 0:
+        tl.inline_asm_elementwise(text, "=r,l,r", [start, whole], tl.int32, is_pure=False, pack=1)

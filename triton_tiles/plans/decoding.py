@@ -53,7 +53,8 @@ def plan_decoding(job: Job) -> Plan:
         sink_view = sinks[0].view(spanning=(0,)) if sinks else None
         arguments = (*views, sink_view, cache, partials, *scoring, stage, heads, _MOST_SPLITS)
         why = "the splits and the new token, which joins the cache"
-        builder.launch(kernels.finish_attention, rows, arguments, why, num_warps=4, **builder.overlap)
+        programs = rows + batch * kv_heads
+        builder.launch(kernels.finish_attention, programs, arguments, why, num_warps=4, **builder.overlap)
     return builder.finish()
 
 
