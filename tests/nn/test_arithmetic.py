@@ -73,3 +73,19 @@ def test_the_rotation_of_latent_attention():
     ours, theirs = family_twins("deepseek_v3", first_k_dense_replace=1)
     assert_train_alike(ours, theirs)
     assert not {"mul", "neg", "add", "sub"} & set(ours.model.layers[0]._traces.latest.unfused)
+
+
+class Rotating(Bare):
+    def forward(self, x, turns):
+        pairs = torch.view_as_complex((x @ self.a).float().reshape(*x.shape[:-1], 2, -1, 2))
+        return torch.view_as_real(self.body(pairs, turns[None, :, None])).flatten(3).type_as(x)
+
+
+@pytest.mark.parametrize("multiply", [lambda x, y: x * y, lambda x, y: y * x], ids=["on the right", "on the left"])
+def test_a_rotation_by_complex_numbers_is_an_epilogue(multiply):
+    ours, theirs = twins(Rotating(multiply))
+    x, turns = randn(2, 3, WIDTH, grad=True), torch.view_as_complex(randn(3, WIDTH // 4, 2))
+    for table in (turns, turns.conj()):
+        assert_alike(ours, theirs, x, table)
+    assert fused_steps(ours) == "1"
+    assert "mul" not in ours._traces.latest.unfused

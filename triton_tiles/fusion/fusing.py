@@ -12,6 +12,7 @@ from ..integrations.attention import call_attention
 from ..ops.branch.branch import Branch
 from ..ops.common.arguments import autocast_type
 from .codegen import generate
+from .complex_numbers import spell_in_real_numbers
 from .graph import Untraceable, add_call, exits_of, is_view, mapped, name_of, value_of
 from .modes import Modes
 from .partition import partition
@@ -47,6 +48,7 @@ def fuse(tape: Tape) -> Fused:
 def _fused(tape: Tape) -> Fused:
     graph = _GraphBuilder(tape).graph
     leave_routers(graph)
+    spell_in_real_numbers(graph)
     weights = {node: node.meta["linear"].tensors["weight"] for node in graph.nodes if "linear" in node.meta}
     if not (branches := partition(graph, tape.symbols)):
         raise Untraceable("it has nothing to fuse")
