@@ -1,5 +1,6 @@
 """A fused block's attention is the model's own, and does not wait for cuDNN to plan each new length."""
 
+import copy
 import gc
 import weakref
 from unittest import mock
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import triton_tiles as tt
 from tests.nn.families import assert_agree, autograd_nodes, loss_and_gradients, tokens, twins
 from tests.support import DEVICE
 from triton_tiles.integrations import attention
@@ -76,3 +78,15 @@ def test_cudnn_does_not_plan_an_odd_length_even_under_checkpointing():
     ours.train().gradient_checkpointing_enable()
     expected = loss_and_gradients(theirs.float(), **padded(11))
     assert_agree(loss_and_gradients(ours, **padded(11)), expected, tolerance=0.1)
+
+
+def test_t5s_bias_reaches_sdpa_in_rows_that_its_fused_kernels_can_read(calls):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.T5Config(vocab_size=48, d_model=16, d_kv=8, d_ff=16, num_layers=2, num_heads=2)
+    theirs = transformers.T5EncoderModel(config).to(DEVICE).eval()
+    results = []
+    for model in (tt.nn.convert(copy.deepcopy(theirs)), theirs):
+        y = model(tokens()).last_hidden_state
+        results.append([y, *torch.autograd.grad(y.sin().sum(), [*model.parameters()])])
+    assert [mask.stride(-1) for _, mask in calls] == [1, 1, 2, 2]
+    assert_agree(*results)

@@ -28,11 +28,23 @@ def call_attention(function: Any, module: Any, query: Any, key: Any, /, *args: A
     """`function(module, query, key, value, mask, ...)`, which is one of transformers' attention functions."""
     mask = args[1] if len(args) > 1 else kwargs.get("attention_mask")
     is_sequence = mask is not None or getattr(module, "is_causal", True)  # an image's patches have one number
-    if not (getattr(function, "__module__", None) == _SDPA and is_sequence and _lengths_vary(module, key)):
+    is_sdpa = getattr(function, "__module__", None) == _SDPA
+    if is_sdpa and (bias := kwargs.get("position_bias")) is not None:
+        kwargs["position_bias"] = _for_fused_kernels(bias, query)
+    if not (is_sdpa and is_sequence and _lengths_vary(module, key)):
         return function(module, query, key, *args, **kwargs)
     if len(args) > 1 and mask is not None and kwargs.get("position_bias") is None:
         args = (args[0], _masks.additive(mask, query.dtype, module), *args[2:])
     return _without_cudnn(function, module, query, key, *args, **kwargs)
+
+
+def _for_fused_kernels(bias: Tensor, query: Tensor) -> Tensor:
+    """A bias from a table, as T5's, has its heads innermost. SDPA would then hold all the scores, in fp32.
+
+    The fused kernels keep what their backward pass needs only if an operand other than the bias has a gradient.
+    """
+    is_trained_alone = bias.requires_grad and not query.requires_grad
+    return bias if bias.stride(-1) == 1 or is_trained_alone else bias.contiguous()
 
 
 def _lengths_vary(module: Any, key: Tensor) -> bool:
