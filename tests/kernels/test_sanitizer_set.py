@@ -17,6 +17,7 @@ from tests.kernels.gemm import test_block_scaled_sm90 as block_scaled
 from tests.kernels.gemm import test_chained as chained
 from tests.kernels.gemm import test_quantized_sm90 as quantized
 from tests.kernels.gemm import test_sm90_parts as parts
+from tests.nn.fp8 import test_blocks as fp8_blocks
 from tests.ops.decoding import reference as decoding
 from tests.ops.depthwise import helpers as depthwise
 from tests.ops.grouped import reference as grouped
@@ -173,6 +174,17 @@ def expert_layer(config, kind):
         assert_matches(ours, torchs, *inputs, roundings=2)
 
 
+def grouped_product_in_fp8():
+    """The weights' gradient spreads each group's rows over whole blocks."""
+    a, b = grouped.operands("m", 4, 136, 264, 200, BRAIN, device="cpu")
+    offs = grouped.offsets(67, -1, 133, 999, device="cpu")
+    assert_matches(
+        lambda a, b: tt.grouped_mm(a, b, offs=offs.to(DEVICE), precision="fp8"),
+        lambda a, b: grouped.grouped_mm(a, b, offs),
+        *(x.to(DEVICE).requires_grad_() for x in (a, b)),
+    )
+
+
 def quantized_product(format):
     weight, x = tt.quantize(quarters(37, 75, dtype=BRAIN), format, (4, 32)), quarters(5, 75, dtype=BRAIN, grad=True)
     assert_matches(lambda x: tt.linear(x, weight), lambda x: x @ weight.dequantize().to(x).t(), x)
@@ -235,6 +247,8 @@ CASES = [
     case("gathered rows", "hopper_gemm", expert_layer, HopperConfig(128, 128), "swiglu"),
     case("gathered rows, interleaved", "hopper_gemm", expert_layer, HopperConfig(64, 128), "interleaved"),
     case("routing", "count_choices sort_choices sum_rows", expert_layer, PortableConfig((64, 64, 32)), "swiglu"),
+    case("fp8, grouped", "align_groups sum_rows", grouped_product_in_fp8),
+    case("fp8 experts", "count_choices sort_choices sum_rows", fp8_blocks.check_experts, 9),
     *(case(format, "dequantize portable_gemm", quantized_product, format) for format in ("fp8", "int4")),
     case("channels last", "tiled_convolution tiled_weight_gradient", convolution, (3, 12, 7, 9), (3, 3), "nhwc", 1),
     case("long stride", "tiled_convolution direct_convolution", convolution, (3, 5, 11, 12), (2, 3), "nchw", (5, 1)),

@@ -165,6 +165,24 @@ def check_fsdp2():
     assert_trains_alike(ours, theirs, batch_is_split=True)
 
 
+def check_fp8_under_ddp_and_fsdp2():
+    """A sharded layer casts its weight again in the backward pass, where any other keeps the cast."""
+    with mock.patch("triton_tiles.nn.precision.LEAST_WIDTH", 128):
+        alone = tt.nn.convert(tt.nn.GatedMLP(128, 128), precision="fp8")
+    replicated, sharded = nn.parallel.DistributedDataParallel(copy.deepcopy(alone)), copy.deepcopy(alone)
+    fully_shard(sharded, mesh=mesh())
+    batches, saved = torch.randn(RANKS, 3, 128, requires_grad=True), []
+    sum(alone(x).square().sum() / RANKS for x in batches).backward()
+    for model in (replicated, sharded):
+        saved.append([])
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved[-1].append(x.nbytes) or x, lambda x: x):
+            loss = model(batches[dist.get_rank()]).square().sum()
+        loss.backward()
+        found = [gathered(x.grad) for x in model.parameters()]
+        torch.testing.assert_close(found, [x.grad for x in alone.parameters()])
+    assert sum(saved[0]) - sum(saved[1]) >= 3 * 128 * 128
+
+
 def check_tensor_parallel_modules():
     _, theirs = stacks()
     plan = {name: ColwiseParallel() for name in ("0.fc1", "1.gate_proj", "1.up_proj")}

@@ -42,7 +42,7 @@ def put_in_fp8(model: nn.Module, outcomes: Sequence[Outcome]) -> list[Outcome]:
             vars(layer.module)["_precision"] = "fp8"
     if not any(map(is_in_fp8, model.modules())):
         found = "; ".join(dict.fromkeys(x.reason or "" for x in left)) or "there is no linear layer"
-        warnings.warn(f"precision='fp8': every layer stays in 16 bits, because {found}", stacklevel=3)
+        warnings.warn(f"precision='fp8': every layer stays in 16 bits: {found}", stacklevel=3)
     return [x for x in left if not is_in_fp8(x.module)]
 
 

@@ -8,7 +8,8 @@ from ..runtime.compiler import triton_dtype
 from ..runtime.plan import Int, Plan
 from .builder import PlanBuilder
 from .job import Job
-from .store import store_into, store_stage
+from .pointwise import pointwise_tiling
+from .store import Store, store_into, store_stage
 from .strided import Strided, ceil_div, extent, power_of_two
 
 _CHUNK = 128  # choices, each of which is compared with every other
@@ -69,10 +70,19 @@ def plan_sum_rows(job: Job) -> Plan:
 
 def launch_sum_rows(builder: PlanBuilder, source: Strided, positions: Strided, result: Strided, why: str) -> None:
     """Row `i` of the result is the sum of the source's rows `positions[i]`, which are contiguous."""
-    (m, n), dtype = result.shape, torch.promote_types(source.dtype, torch.float32)
-    columns = power_of_two(n, 1, 1024 if n % 1024 == 0 else 256)
-    tile = ((4096 if builder.device.interpreted else 1024) // columns, columns)
-    with store_stage(builder, store_into([result], identity(dtype, result.dtype), (m, n), ()), tile) as stage:
+    program = identity(torch.promote_types(source.dtype, torch.float32), result.dtype)
+    launch_rows_into(builder, source, positions, store_into([result], program, result.shape, ()), why)
+
+
+def launch_rows_into(builder: PlanBuilder, source: Strided, positions: Strided, store: Store, why: str) -> None:
+    """The same sums, as the accumulator of a store stage."""
+    (m, n), dtype = store.shape, store.program.inputs[0]
+    if store.has_blocks:
+        tile, warps = pointwise_tiling(store)
+    else:
+        columns = power_of_two(n, 1, 1024 if n % 1024 == 0 else 256)
+        tile, warps = ((4096 if builder.device.interpreted else 1024) // columns, columns), 4
+    with store_stage(builder, store, tile) as stage:
         arguments = (
             source.view(spanning=(0, 1)),
             Int(source.shape[0]),
@@ -85,4 +95,4 @@ def launch_sum_rows(builder: PlanBuilder, source: Strided, positions: Strided, r
             triton_dtype(dtype),
         )
         programs = ceil_div(m, tile[0]) * ceil_div(n, tile[1])
-        builder.launch(kernels.sum_rows, programs, arguments, why, num_warps=4, **builder.overlap)
+        builder.launch(kernels.sum_rows, programs, arguments, why, num_warps=warps, **builder.overlap)

@@ -1,13 +1,16 @@
 """A model in fp8, beside the same one in plain torch with its operands rounded."""
 
+import contextlib
 import copy
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import triton_tiles as tt
 from tests.nn.families import tiny
+from tests.nn.twins import swiglu
 from tests.ops.fp8 import reference
 from tests.support import HAS_GPU
 
@@ -34,7 +37,21 @@ def twins(model, **options):
     for name in in_fp8(ours):
         layer = model.get_submodule(name)
         layer.forward = partial(_rounded_forward, layer, ours.get_submodule(name).weight if options else None)
+    for module in list(model.modules()):
+        if hasattr(module, "down_proj"):
+            module.forward = partial(_gated_forward, module)
+        elif activation := getattr(module, "act", None) or (hasattr(module, "fc1") and module.activation_fn):
+            activation.forward = partial(reference.with_saved_slope, activation.forward)
     return ours, model
+
+
+def _gated_forward(mlp, x):
+    halves = mlp.gate_up_proj(x).chunk(2, -1) if hasattr(mlp, "gate_up_proj") else (mlp.gate_proj(x), mlp.up_proj(x))
+    with contextlib.ExitStack() as hooks:
+        for narrow in getattr(mlp.down_proj, "lora_A", {}).values():  # whose result is saved, and not made again
+            saved = F.linear(swiglu(*halves), narrow.weight)
+            hooks.enter_context(narrow.register_forward_hook(lambda _, __, y, saved=saved: y + (saved - y).detach()))
+        return reference.gated(mlp.down_proj, swiglu, *halves)
 
 
 def _rounded_forward(layer, quantized, x):

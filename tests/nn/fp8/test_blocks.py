@@ -1,5 +1,8 @@
 """Fused blocks and experts in fp8."""
 
+from functools import partial
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,6 +13,7 @@ from tests.nn.fp8.models import TOLERANCE, in_fp8, small, twins
 from tests.nn.twins import result_and_gradients
 from tests.ops.fp8 import reference
 from tests.support import DEVICE, randn
+from triton_tiles.nn import precision
 
 pytestmark = pytest.mark.usefixtures("any_width")
 on_gpu = pytest.mark.gpu
@@ -48,27 +52,37 @@ def test_lora_reads_the_frozen_weight_in_fp8_in_both_passes(quantize):
     assert_train_alike(ours, theirs)
 
 
+def weighted_swiglu(weights, gate, up):
+    return F.silu(gate) * up * weights
+
+
 def rounded_experts(experts, x, index, weights):
     result = torch.zeros_like(x)
     for expert in range(experts.num_experts):
         rows, choices = (index == expert).nonzero(as_tuple=True)
         if len(rows):
             gate, up = reference.linear(x[rows], experts.gate_up_proj[expert]).chunk(2, -1)
-            hidden = F.silu(gate) * up * weights[rows, choices, None]
-            result = result.index_add(0, rows, reference.linear(hidden, experts.down_proj[expert]))
+            down = partial(reference.linear, weight=experts.down_proj[expert])
+            activation = partial(weighted_swiglu, weights[rows, choices, None])
+            result = result.index_add(0, rows, reference.gated(down, activation, gate, up))
     return result
 
 
-@pytest.mark.parametrize("count", [9, pytest.param(777, marks=on_gpu)])
-def test_experts(count):
+def check_experts(count):
     """One expert gets no token, and one choice is of no expert."""
-    experts = tt.nn.convert(tt.nn.Experts(3, 128, 128, device=DEVICE), precision="fp8")
+    with mock.patch.object(precision, "LEAST_EXPERT_WIDTH", 128):
+        experts = tt.nn.convert(tt.nn.Experts(3, 128, 128, device=DEVICE), precision="fp8")
     x, weights = randn(count, 128, grad=True), randn(count, 2, grad=True)
     index = torch.tensor([[0, 2], [2, 0], [2, 7]], device=DEVICE).repeat(count // 3, 1)
     runs = [experts(x, index, weights), rounded_experts(experts, x, index, weights)]
     seed = randn(count, 128)
     found, expected = ((y, *torch.autograd.grad(y, (x, weights, *experts.parameters()), seed)) for y in runs)
     assert_agree(found, expected, TOLERANCE)
+
+
+@pytest.mark.parametrize("count", [9, pytest.param(777, marks=on_gpu)])
+def test_experts(count):
+    check_experts(count)
 
 
 def test_a_layer_on_its_own():

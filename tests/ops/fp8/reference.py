@@ -34,6 +34,20 @@ def linear(x, weight, bias=None, is_rounded=False):
     return result if bias is None else result + bias
 
 
+def gated(down, activation, gate, up):
+    """`down(activation(gate, up))`. Its backward pass has only `gate` and `up` in fp8, and makes the rest again."""
+    saved = [x + (rounded(x.flatten(0, -2)).view_as(x).to(x.dtype) - x).detach() for x in (gate, up)]
+    restated = down(activation(*saved))
+    return restated + (down(activation(gate, up)) - restated).detach()
+
+
+def with_saved_slope(activation, x):
+    """`activation(x)`, whose backward pass has its slope in fp8."""
+    result = activation(leaf := x.detach().requires_grad_())
+    (slope,) = torch.autograd.grad(result.sum(), leaf)
+    return result.detach() + (x - x.detach()) * rounded(slope.flatten(0, -2)).view_as(x).to(x.dtype)
+
+
 def grouped_mm(a, b, offs, bias=None):
     """Each group is a layer of its own, so its blocks of tokens start at its first row."""
     ends = offs.tolist()

@@ -117,9 +117,7 @@ class Backward(Pass):
                 self._of_input.append(as_matrix(result))
             else:
                 self.found[place] = result
-        if not derivative.restates:
-            return None
-        return results[-1] if isinstance(results[-1], Fp8Matrix) else as_matrix(results[-1])
+        return as_matrix(results[-1]) if derivative.restates else None
 
     def casts_in_derivative(self, step: Step, columns: Sequence[Columns], program: Program) -> bool:
         """Whether the derivative can write the whole joined gradient in fp8. If not, that is cast afterwards."""
@@ -135,7 +133,7 @@ class Backward(Pass):
         self.joined[step], self._joined_in_fp8[step] = joined.plain, joined
         width = columns[0].width
         into = {index: joined.columns(slice(index * width, (index + 1) * width)) for index in range(len(columns))}
-        read = self.flow.forms_read(self.flow.layers(self.branch.steps[self.branch.steps.index(step) + 1]))
+        read = self.flow.forms_read(self.flow.layers(self.branch.step_after(step)))
         if self.flow.derivatives[step[0]].restates and read.columnwise:
             into[len(program.outputs) - 1] = self.empty_matrix((self.row_count, width), read)
         used = [index for index in program.used_inputs if index != position]
@@ -168,7 +166,7 @@ class Backward(Pass):
         inputs: list[Any] = [None] * len(product.columns) or [in_groups(self.matrix(INPUT), program)]
         inputs += self.arguments(product.epilogue)
         for index in derivative.saved:
-            inputs[index] = in_groups(self.values[product, index], program)
+            inputs[index] = self.kept_in_fp8((product, index)) or in_groups(self.values[product, index], program)
         return inputs
 
     def _as_part(self, step: Step, product: Product, gradient: Tensor) -> Part:

@@ -1,6 +1,7 @@
 """A branch: the part of a block that is one node of autograd's graph. It names tensors by their place in a list."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -144,6 +145,10 @@ class Branch:
         if self.views and INPUT in self.views[0].places:
             return tuple([shape[axis] for axis in self.views[0].order[: self.leading_axes]])
         return shape[: self.leading_axes]
+
+    def step_after(self, step: Step) -> Step:
+        """It has no products if there is none."""
+        return dict(itertools.pairwise(self.steps)).get(step, ())
 
     @functools.cached_property
     def with_tokens(self) -> frozenset[int]:

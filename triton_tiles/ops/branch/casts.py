@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 
 from ...epilogues.ir.composition import identity
+from ...plans.product.casting import plan_gather_into
 from ...plans.product.spec import Operand
-from ..common.op import Call
+from ..common.op import Call, UntunedOp
 from ..common.pointwise import pointwise
 from ..fp8.matrix import BLOCK, Forms, Fp8Matrix, Scaled, plain_of
-from ..fp8.recipe import check_card, check_operand_type
 from .branch import Layer, Step, fp8_layers, fp8_width, spans_of
 from .pointwise_each import Part, run_each
 from .sums import Sum, cast, evaluate_into, sum_rows
+
+_gather_into = UntunedOp("gather_into", plan_gather_into)
 
 
 def in_forms(x: Any, forms: Forms, dtype: torch.dtype) -> Fp8Matrix:
@@ -23,9 +25,12 @@ def in_forms(x: Any, forms: Forms, dtype: torch.dtype) -> Fp8Matrix:
         return x
     x = plain_of(x)
     if isinstance(x, Operand):
-        x = sum_rows(x.data, x.rows[:, None], dtype)
-    check_operand_type(dtype)
-    check_card(x.device)
+        if not forms.any_fp8:
+            return Fp8Matrix(x.shape, plain=sum_rows(x.data, x.rows[:, None], dtype) if forms.plain else None)
+        matrix = Fp8Matrix.empty(x.data, x.shape, forms, dtype)
+        program, results = matrix.storing(identity(torch.float32, dtype), 0)
+        _gather_into.run(Call(x.tensors, results, program))
+        return matrix
     matrix = Fp8Matrix.empty(x, x.shape, forms._replace(plain=False))
     if forms.any_fp8:
         cast_into(x, matrix)
@@ -40,13 +45,15 @@ def empty_weights(step: Step, tensors: Sequence[Tensor]) -> Fp8Matrix:
     """The step's fp8 weights, one above the other. The input's gradient is then one product."""
     first = _as_rows(fp8_layers(step)[0], tensors)
     shape = (*first.shape[:-2], fp8_width(step), first.shape[-1])
-    return Fp8Matrix.empty(first, shape, Forms(columnwise=True), BLOCK)
+    return Fp8Matrix.empty(first, shape, Forms(columnwise=True), block_rows=BLOCK)
 
 
 def cast_weight(layer: Layer, tensors: Sequence[Tensor], columnwise: Scaled | None) -> Operand:
     """As (N, K). The same launch fills any `columnwise` form."""
     weight = _as_rows(layer, tensors)
-    matrix = Fp8Matrix.empty(weight, weight.shape, Forms(rowwise=True), BLOCK)._replace(columnwise=columnwise)
+    matrix = Fp8Matrix.empty(weight, weight.shape, Forms(rowwise=True), block_rows=BLOCK)._replace(
+        columnwise=columnwise
+    )
     cast_into(weight, matrix)
     return matrix.as_left
 

@@ -11,7 +11,7 @@ import torch
 
 from ...epilogues.autodiff.derivative import Wanted
 from ...epilogues.ir.program import Program
-from ..fp8.matrix import Forms
+from ..fp8.matrix import BLOCK, Forms
 from . import derivatives
 from .branch import INPUT, Branch, Columns, Layer, Product, Step, columns_of, fp8_layers, layers_of
 
@@ -104,6 +104,18 @@ class Flow:
         rowwise = self.input_needs[self.branch.steps.index(step)]
         return Forms(plain, rowwise, self.forms_read(self.layers(step)).columnwise)
 
+    def saves_in_fp8(self, product: Product) -> bool:
+        """Whether an MLP's activation saves its slope or its inputs so. Any other epilogue might magnify the error."""
+        routing, (program, arguments) = self.branch.routing, product.epilogue
+        later = self.branch.step_after((product,))
+        if not (product in self.derivatives and product.columns and fp8_layers(later)) or program.group:
+            return False
+        if not all(columns.layer.recipe and columns.width % BLOCK == 0 for columns in product.columns):
+            return False
+        if routing:
+            return not routing.is_interleaved
+        return self.derivatives[product].instead == "slope" or (len(product.columns) == 2 and not arguments)
+
     def for_second_derivative(self) -> set[int]:
         """The places of the weights and biases that only a second derivative reads."""
         places: set[int | None] = set()
@@ -138,7 +150,7 @@ class Flow:
                     self._add_derivative(product, index, any(read))
             if not (step[0] in self.derivatives and self.derivatives[step[0]].restates):
                 self.saved.update([step] if read.plain else [])
-                self.saved.update([(self.branch.steps[index + 1], FP8_INPUT)] if read.columnwise else [])
+                self.saved.update([(self.branch.step_after(step), FP8_INPUT)] if read.columnwise else [])
             layers = self.layers(step)
             if self.input_needs[index]:
                 self.saved.update(layer.weight for layer in layers)  # the name of its cast, if autocast makes one
@@ -208,8 +220,8 @@ class Flow:
         program = product.epilogue.program
         if not len(product.columns) == len(program.inputs) == 1 or program.group:
             return None
-        later = self.branch.steps[step + 1 :]
-        if derivatives.is_relu(program) and later and not fp8_layers(later[0]):
+        later = self.branch.step_after((product,))
+        if derivatives.is_relu(program) and later and not fp8_layers(later):
             return "result"
         has_input = self._follows_norm(step) or self.reads_input([product.columns[0].layer])
         return "slope" if has_input and derivatives.is_nonlinear(program) else None

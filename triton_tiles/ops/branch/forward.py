@@ -10,6 +10,7 @@ from torch import Tensor
 from ...epilogues.ir.program import Output
 from ...plans.product.spec import Operand
 from ..fp8.matrix import Forms, Fp8Matrix, Scaled, plain_of
+from ..fp8.recipe import check_card, check_operand_type
 from ..quantized.storage import quantized_rows
 from .adapters import adapted_together, adapter_of, blocks_of, joined_factors
 from .branch import INPUT, Columns, Layer, Product, Step, TracedEpilogue, fp8_layers, layers_of, spans_of
@@ -18,7 +19,7 @@ from .concatenation import evaluate_concatenated, products_to_concatenate
 from .derivatives import with_slope
 from .flow import FP8_INPUT, FP8_WEIGHTS, Flow
 from .pointwise_each import Part, run_each
-from .sums import Sum, as_matrix, cast, computed, evaluate, evaluate_into, fits_in_a_tile, reshaped
+from .sums import Sum, as_matrix, cast, computed, evaluate, evaluate_into, fits_in_a_tile, reshaped, spec_of
 from .views import viewed
 
 _WIDEST_UNSPILLED_GROUP = 128  # columns, in a product's registers. Storing the accumulator too takes twice as many.
@@ -50,8 +51,7 @@ class Pass:
         return self.tensors[INPUT].new_empty(shape, dtype=dtype or self.dtype)
 
     def empty_matrix(self, shape: Sequence[int], forms: Forms) -> Fp8Matrix:
-        matrix = Fp8Matrix.empty(self.tensors[INPUT], shape, forms._replace(plain=False))
-        return matrix._replace(plain=self.new_empty(shape) if forms.plain else None)
+        return Fp8Matrix.empty(self.tensors[INPUT], shape, forms, self.dtype)
 
     def product(self, left: Any, right: Any) -> Sum:
         return Sum(((left, right),), offsets=self.offsets)
@@ -116,7 +116,10 @@ class Forward(Pass):
         super().__init__(flow, tensors, values)
         self._low_rank: dict[Layer, tuple[Tensor, Tensor]] = {}  # an adapter's narrow result, and its `up`
         self._fp8_weights: dict[Layer, Operand] = {}
-        self._saved_in_fp8: dict[Hashable, Scaled] = {}
+        self._saved_in_fp8: dict[Hashable, Any] = {}
+        if self.branch.has_fp8:
+            check_operand_type(self.dtype)
+            check_card(tensors[INPUT].device)
 
     def results(self) -> list[Tensor]:
         self.prepare_operands()
@@ -129,8 +132,9 @@ class Forward(Pass):
     def saved(self) -> dict[Hashable, Tensor]:
         """What the backward pass reads of the `values`."""
         saved = {name: value for name, value in self.values.items() if name in self.flow.saved}
-        for name, (data, scales) in self._saved_in_fp8.items():
-            saved |= {(name, "data"): data, (name, "scales"): scales}
+        for name, scaled in self._saved_in_fp8.items():
+            saved.pop(name, None)
+            saved[name, "data"], saved[name, "scales"] = scaled
         return saved
 
     @property
@@ -172,15 +176,21 @@ class Forward(Pass):
                 self._fp8_weights[layer] = cast_weight(layer, self.tensors, columnwise)
         return x
 
-    def cast_result(self, product: Product, number: int, sums: Sequence[Sum]) -> dict[int, Tensor | Fp8Matrix]:
-        """Where the product's result, which has this `number` in its program, goes if the next step is in fp8."""
-        steps, program = self.branch.steps, product.epilogue.program
-        later = [steps[index + 1] for index in range(len(steps) - 1) if steps[index] == (product,)]
-        if not (later and fp8_layers(later[0])) or program.widths[program.outputs[0].value] != max(program.group, 1):
+    def fp8_results(self, product: Product, sums: Sequence[Sum], number: int, saved: dict[int, int]) -> dict[int, Any]:
+        """Where those of a product's results go that its kernel casts, by their numbers in its program.
+
+        `number` is that of the next step's input, and `saved` has those of the accumulators that are saved.
+        """
+        program, later = product.epilogue.program, self.branch.step_after((product,))
+        is_whole = program.widths[program.outputs[0].value] == max(program.group, 1)
+        if not (fp8_layers(later) and is_whole) or product.epilogue.runs_by_sample:
             return {}
-        rows = (sums[0].terms[-1][0] if sums[0].terms else sums[0].addends[0]).shape[0]
-        width = product.columns[0].width if product.columns else sums[0].addends[0].shape[1]
-        return {number: self.empty_matrix((rows, width), self.flow.input_forms(later[0]))}
+        rows, width = spec_of(sums).shape if sums[0].terms else sums[0].addends[0].shape
+        into = {number: self.empty_matrix((rows, width), self.flow.input_forms(later))}
+        for index, place in saved.items() if self.flow.saves_in_fp8(product) else ():
+            into[place] = self.empty_matrix((rows, width), Forms(rowwise=True))
+            self._saved_in_fp8[product, index] = into[place].rowwise
+        return into
 
     def concatenated_results(self, step: Step, x: Tensor) -> dict[Product, Tensor]:
         if not (products := products_to_concatenate(self.flow, step, x.shape[0])):
@@ -202,8 +212,8 @@ class Forward(Pass):
         program, derivative = product.epilogue.program, self.flow.derivatives.get(product)
         if derivative and derivative.instead == "result":
             return self.keep((product, 0), evaluate(sums, program)[0])
-        into = {} if product.epilogue.runs_by_sample else self.cast_result(product, 0, sums)
         if derivative and derivative.instead == "slope":
+            into = self.fp8_results(product, sums, 0, {0: 1})
             result, self.values[product, 0] = evaluate_into(sums, with_slope(program, self.dtype), (), into)
             return result
         saved = dict(derivative.saved) if derivative else {}
@@ -215,12 +225,13 @@ class Forward(Pass):
                 if saved.pop(index, None) is not None:
                     self.keep((product, index), accumulator)
         outputs = [Output(value, self._saved_type(product, index)) for index, value in saved.items()]
+        into = self.fp8_results(product, sums, 0, {index: place for place, index in enumerate(saved, 1)})
         program = program.giving([*program.outputs, *outputs])
         sums = [self.for_epilogue(each, product.epilogue) for each in sums]
         result, *others = evaluate_into(sums, program, self.arguments(product.epilogue), into)
         for index, value in zip(saved, others, strict=True):
             self.keep((product, index), as_matrix(value))
-        return result if into else as_matrix(result)
+        return as_matrix(result)
 
     def _saved_type(self, product: Product, index: int) -> torch.dtype:
         """A sum with a residual has the type that torch gives it."""

@@ -101,13 +101,14 @@ class RaggedForward(_RaggedPass, Forward):
         saves, is_interleaved = product in self.flow.derivatives, self.routing.is_interleaved
         program = _activating(product.epilogue.program, is_interleaved, saves)
         weights, out = self.sorted.weights[:, None] if is_interleaved else self.sorted.weights, None
+        if self.branch.has_fp8 and not is_interleaved:
+            saved = {index: index for index in range(len(sums)) if saves}
+            into = self.fp8_results(product, sums, len(saved), saved)
+            return evaluate_into(sums, program, [weights], into)[-1]
         if saves:
             out = self.keep(PREACTIVATION, self.new_empty((self.row_count, width_of((product,)))))
             out = out if is_interleaved else self.halves(out)
-        if is_interleaved or not (into := self.cast_result(product, len(program.outputs) - 1, sums)):
-            return as_matrix(evaluate(sums, program, [weights], out)[-1])
-        into |= {} if out is None else {index: out[index] for index in range(len(sums))}
-        return evaluate_into(sums, program, [weights], into)[-1]
+        return as_matrix(evaluate(sums, program, [weights], out)[-1])
 
 
 class RaggedBackward(_RaggedPass, Backward):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...epilogues.ir.composition import adding_first, identity
+from ...epilogues.ir.fp8 import with_fp8_input
 from ...epilogues.ir.program import Program
 from ...plans.product.casting import plan_pointwise_into, plan_product_into
 from ...plans.product.plan import widest_group
@@ -20,7 +21,7 @@ from ...plans.strided import view_strides
 from ..common.arguments import accumulator_type
 from ..common.op import Call, FusedOp, UntunedOp
 from ..common.pointwise import pointwise
-from ..fp8.matrix import BLOCK, Fp8Matrix
+from ..fp8.matrix import BLOCK, Fp8Matrix, Scaled
 from ..product.op import call_of, gemm
 
 _TILE_ROWS = 128
@@ -98,9 +99,9 @@ def _multiplies_well_by_sample(left: Any, samples: int) -> bool:
 
 
 def evaluate_into(
-    sums: Sequence[Sum], program: Program, args: Sequence[Tensor], into: Mapping[int, Tensor | Fp8Matrix]
+    sums: Sequence[Sum], program: Program, args: Sequence[Tensor], into: Mapping[int, Fp8Matrix]
 ) -> list[Any]:
-    """As `evaluate`, with the results of these numbers in the given places. The one kernel writes every form.
+    """As `evaluate`, with the results of these numbers in the given matrices. The one kernel writes every form.
 
     Any offsets must be multiples of `BLOCK`.
     """
@@ -109,11 +110,8 @@ def evaluate_into(
     order = [*into, *(index for index in range(len(program.outputs)) if index not in into)]
     program, outs = program.giving(program.outputs[index] for index in order), list[Tensor]()
     for target in into.values():
-        if isinstance(target, Fp8Matrix):
-            program, tensors = target.storing(program, len(outs))
-            outs += tensors
-        else:
-            outs.append(in_groups(target, program))
+        program, tensors = target.storing(program, len(outs))
+        outs += tensors
     op, call = _call(sums, program, args, BLOCK)
     results, shape = dict[int, Any](into), op.shape(call)
     for index, output in zip(order[len(into) :], call.program.outputs[len(outs) :], strict=True):
@@ -123,7 +121,11 @@ def evaluate_into(
     return [results[index] for index in sorted(results)]
 
 
-def _call(sums: Sequence[Sum], program: Program, args: Sequence[Tensor], multiple_of: int = 1) -> tuple[FusedOp, Call]:
+def _call(sums: Sequence[Sum], program: Program, args: Sequence[Any], multiple_of: int = 1) -> tuple[FusedOp, Call]:
+    """An argument may be `Scaled`, and the program then sees its dequantised values."""
+    for index in reversed([index for index, x in enumerate(args) if isinstance(x, Scaled)]):
+        program = with_fp8_input(program, len(sums) + index, BLOCK)
+        args = [*args[:index], *args[index], *args[index + 1 :]]
     if sums[0].terms and not fits_in_a_tile(program, len(sums)):
         sums = [Sum.of(computed(each, spec_of([each]).dtype)) for each in sums]
     # Without terms, each sum's first addend takes the accumulator's place.
@@ -181,6 +183,6 @@ def reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:
     return x.view(shape)
 
 
-def as_matrix(x: Tensor) -> Tensor:
+def as_matrix(x: Any) -> Any:
     """Without the axis that a program's groups add."""
-    return x.view(x.shape[0], -1) if x.ndim > 2 else x
+    return x.view(x.shape[0], -1) if len(x.shape) > 2 else x

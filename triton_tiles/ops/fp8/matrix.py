@@ -17,8 +17,8 @@ from torch import Tensor
 
 from ...epilogues.ir.fp8 import with_fp8_results
 from ...epilogues.ir.program import Program
-from ...plans.product.casting import BLOCK
-from ...plans.product.spec import FORMATS, Operand, Storage
+from ...plans.product.casting import BLOCK, fp8_storage, orientations
+from ...plans.product.spec import Operand
 from ...plans.strided import ceil_div
 
 
@@ -54,8 +54,10 @@ class Fp8Matrix(NamedTuple):
     columnwise: Scaled | None = None
 
     @classmethod
-    def empty(cls, like: Tensor, shape: Sequence[int], forms: Forms, block_rows: int = 1) -> "Fp8Matrix":
-        """On the device of `like`, and with the plain form in its type."""
+    def empty(
+        cls, like: Tensor, shape: Sequence[int], forms: Forms, dtype: torch.dtype | None = None, block_rows: int = 1
+    ) -> "Fp8Matrix":
+        """On the device of `like`. `dtype` is that of the plain form."""
         *batch, rows, columns = shape
 
         def scaled(rows: int, depth: int) -> Scaled:
@@ -64,7 +66,7 @@ class Fp8Matrix(NamedTuple):
             # A step of the main loop reads one scale of each row, so those are contiguous.
             return Scaled(data, like.new_empty((*batch, blocks, ceil_div(rows, block_rows)), dtype=torch.float32).mT)
 
-        plain = like.new_empty(shape) if forms.plain else None
+        plain = like.new_empty(shape, dtype=dtype) if forms.plain else None
         rowwise = scaled(rows, columns) if forms.rowwise else None
         return cls(tuple(shape), block_rows, plain, rowwise, scaled(columns, rows) if forms.columnwise else None)
 
@@ -93,7 +95,7 @@ class Fp8Matrix(NamedTuple):
     def as_left(self) -> Operand:
         assert self.rowwise is not None
         (data, scales), depth = self.rowwise, self.shape[-1]
-        return Operand(data[..., :depth], Storage(FORMATS["fp8"], self.block_rows, BLOCK, depth, 0), (scales,))
+        return Operand(data[..., :depth], fp8_storage(self.block_rows, depth), (scales,))
 
     @property
     def as_right(self) -> Operand:
@@ -101,25 +103,24 @@ class Fp8Matrix(NamedTuple):
 
     def storing(self, program: Program, output: int) -> tuple[Program, list[Tensor]]:
         """The program with results for all its forms in place of the one numbered `output`, and their tensors."""
-        names = ("rows", "columns") if self.block_rows == 1 else ("blocks", "transposed_blocks")
-        orientations, tensors = [], []
+        (as_it_is, transposed), wanted, tensors = orientations(self.block_rows), [], []
 
         def in_groups(x: Tensor) -> Tensor:
             return x.view(program.in_groups(x.shape)) if program.group else x
 
         if self.rowwise:
             data, scales = self.as_left.tensors
-            orientations.append(names[0])
+            wanted.append(as_it_is)
             tensors += [in_groups(data), scales]
         if self.columnwise:
-            orientations.append(names[1])
+            wanted.append(transposed)
             tensors += [in_groups(x.mT) for x in self.mT.as_left.tensors]
         if self.plain is not None:
             outputs = program.outputs
             plain = outputs[output]._replace(dtype=self.plain.dtype)
             program, output = program.giving([*outputs[:output], plain, *outputs[output:]]), output + 1
             tensors.insert(0, in_groups(self.plain))
-        return with_fp8_results(program, output, tuple(orientations), BLOCK), tensors
+        return with_fp8_results(program, output, tuple(wanted), BLOCK), tensors
 
 
 def plain_of(x: Any) -> Any:

@@ -1,5 +1,7 @@
 """Plans for casts to fp8: in the kernel that computes a matrix, and in front of a product that is given plain ones."""
 
+from collections.abc import Sequence
+
 import torch
 
 from ...epilogues.ir.composition import identity
@@ -9,7 +11,7 @@ from ..builder import PlanBuilder
 from ..column_groups.kernel import launch_groups
 from ..copy import launch_copy
 from ..job import Job
-from ..routing import launch_align_groups, launch_sum_rows
+from ..routing import launch_align_groups, launch_rows_into
 from ..store import allocate_results, plan_empty, store_into
 from ..strided import CACHE_LINE_BYTES, Strided, ceil_div
 from .plan import launch_product, product_store
@@ -17,6 +19,15 @@ from .problem import padded
 from .spec import FORMATS, GemmSpec, K, Operand, Storage, Term
 
 BLOCK = 128  # elements along K that share a scale
+
+
+def fp8_storage(block_rows: int, depth: int) -> Storage:
+    return Storage(FORMATS["fp8"], block_rows, BLOCK, depth, 0)
+
+
+def orientations(block_rows: int) -> tuple[str, str]:
+    """Those of `with_fp8_results` that write such an operand, and its transpose."""
+    return ("rows", "columns") if block_rows == 1 else ("blocks", "transposed_blocks")
 
 
 def plan_product_into(job: Job) -> Plan:
@@ -37,6 +48,14 @@ def plan_pointwise_into(job: Job) -> Plan:
     return builder.finish()
 
 
+def plan_gather_into(job: Job) -> Plan:
+    """The same for the rows of the first operand that the second lists. A negative index gives zeros."""
+    builder, (source, rows) = PlanBuilder(job.device, job.slots), job.operands
+    store = store_into(job.arguments, job.program, (*rows.shape, source.shape[1]), ())
+    launch_rows_into(builder, source, rows.inserted(1, 1), store, "gathered rows, cast to fp8")
+    return builder.finish()
+
+
 def plan_fp8_product(job: Job, block_rows: int) -> Plan:
     """Cast the operands of one term, and multiply them. A block of `b` spans `block_rows` of its columns."""
     builder, spec = PlanBuilder(job.device, job.slots), GemmSpec.decode(job.operands, job.settings)
@@ -45,28 +64,30 @@ def plan_fp8_product(job: Job, block_rows: int) -> Plan:
     if 0 in store.shape:
         plan_empty(builder, store)
         return builder.finish()
-    if spec.terms[0].a.shape[-1]:
-        spec = _in_whole_blocks(builder, spec) if spec.ragged_axis == K else spec
-        ((a, bs),) = spec.terms
-        left = _cast(builder, a.data, 1)
-        rights = tuple(_as_right(builder, b, block_rows) for b in bs)
-        spec = spec._replace(terms=(Term(left, rights),))
+    ((a, bs),) = spec.terms
+    if a.shape[-1] and spec.ragged_axis == K:
+        spec = _cast_in_whole_blocks(builder, spec)
+    elif a.shape[-1]:
+        term = Term(_cast(builder, a.data, 1), tuple(_as_right(builder, b, block_rows) for b in bs))
+        spec = spec._replace(terms=(term,))
     launch_product(builder, job, spec, store)
     return builder.finish()
 
 
-def _in_whole_blocks(builder: PlanBuilder, spec: GemmSpec) -> GemmSpec:
+def _cast_in_whole_blocks(builder: PlanBuilder, spec: GemmSpec) -> GemmSpec:
     """With zeros after each group's part of K, so that no block lies across two groups."""
     assert spec.groups is not None
     ((a, bs),) = spec.terms
     offsets, rows = launch_align_groups(builder, spec.groups.offsets, a.shape[-1], BLOCK)
 
-    def spread(x: Strided) -> Strided:
-        copy = builder.workspace((rows.shape[0], x.shape[1]), x.dtype)
-        launch_sum_rows(builder, x, rows.inserted(1, 1), copy, "each group's rows, in whole blocks")
-        return copy
+    def transposed_cast(x: Strided) -> Operand:
+        operand = _workspace(builder, (x.shape[1], *rows.shape), 1)
+        program = with_fp8_results(identity(torch.float32, x.dtype), 0, ("columns",), BLOCK)
+        store = store_into([y.transposed() for y in operand.tensors], program, operand.mT.shape, ())
+        launch_rows_into(builder, x, rows.inserted(1, 1), store, "each group's rows in whole blocks, cast to fp8")
+        return operand
 
-    term = Term(Operand(spread(a.data.transposed()).transposed()), tuple(Operand(spread(b.data)) for b in bs))
+    term = Term(transposed_cast(a.data.transposed()), tuple(transposed_cast(b.data).mT for b in bs))
     return spec._replace(terms=(term,), groups=spec.groups._replace(offsets=offsets, multiple_of=BLOCK))
 
 
@@ -84,15 +105,19 @@ def _as_right(builder: PlanBuilder, b: Operand, block_rows: int) -> Operand:
 
 def _cast(builder: PlanBuilder, x: Strided, block_rows: int) -> Operand:
     """Launch a cast in blocks along the last axis."""
-    *batch, rows, depth = x.shape
-    blocks = ceil_div(depth, BLOCK)
-    data = padded(builder, x.shape, torch.float8_e4m3fn, CACHE_LINE_BYTES)
-    scales = builder.workspace((blocks, *batch, ceil_div(rows, block_rows)), torch.float32)
-    scales = scales.select([*range(1, len(x.shape)), 0])
-    source, results = x, [data, scales]
-    if x.strides[-1] != 1 and x.strides[-2] == 1:  # it is read along its contiguous axis
-        source, results = x.transposed(), [result.transposed() for result in results]
-    orientations = ("rows", "columns") if block_rows == 1 else ("blocks", "transposed_blocks")
-    program = with_fp8_results(identity(torch.float32, x.dtype), 0, (orientations[source is not x],), BLOCK)
-    launch_groups(builder, store_into(results, program, source.shape, [source]), "an operand, cast to fp8")
-    return Operand(data, Storage(FORMATS["fp8"], block_rows, BLOCK, depth, 0), (scales,))
+    operand = _workspace(builder, x.shape, block_rows)
+    orientation, transposed = orientations(block_rows)
+    results = operand.tensors
+    if x.strides[-1] != 1 and x.strides[-2] == 1:  # so that it is read along its contiguous axis
+        x, results, orientation = x.transposed(), [result.transposed() for result in results], transposed
+    program = with_fp8_results(identity(torch.float32, x.dtype), 0, (orientation,), BLOCK)
+    launch_groups(builder, store_into(results, program, x.shape, [x]), "an operand, cast to fp8")
+    return operand
+
+
+def _workspace(builder: PlanBuilder, shape: Sequence[int], block_rows: int) -> Operand:
+    """A step of the main loop reads one scale of each row, so those are contiguous."""
+    *batch, rows, depth = shape
+    data = padded(builder, shape, torch.float8_e4m3fn, CACHE_LINE_BYTES)
+    scales = builder.workspace((ceil_div(depth, BLOCK), *batch, ceil_div(rows, block_rows)), torch.float32)
+    return Operand(data, fp8_storage(block_rows, depth), (scales.select([*range(1, len(shape)), 0]),))
