@@ -9,8 +9,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .decorator import epilogue
+from .ir.fp8 import E4M3_MAX, LEAST_SCALE
 
-__all__ = ["block_fp8", "geglu", "gelu", "gelu_tanh", "relu", "rotary", "rotary_interleaved", "silu", "swiglu"]
+__all__ = [
+    "block_fp8",
+    "block_fp8_and_transpose",
+    "geglu",
+    "gelu",
+    "gelu_tanh",
+    "relu",
+    "rotary",
+    "rotary_interleaved",
+    "silu",
+    "swiglu",
+]
 
 _FP8_BLOCK = 128
 
@@ -72,3 +84,21 @@ def block_fp8(acc: Tensor) -> tuple[Tensor, Tensor]:
     scale = (largest / torch.finfo(torch.float8_e4m3fn).max).clamp(min=torch.finfo(torch.float32).tiny)
     scale = torch.where(largest == 0, 1, scale)
     return (blocks / scale).flatten(-2)[..., :columns].to(torch.float8_e4m3fn), scale.squeeze(-1).float()
+
+
+@epilogue
+def block_fp8_and_transpose(acc: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The result in e4m3 with a scale for each 128 columns, and then its transpose with one for each 128 rows.
+
+    Each scale is a power of two. Both are cast from the unrounded result, as the two products that read it need them.
+    """
+    columns = acc.shape[-1]
+    data, scales = _in_e4m3(F.pad(acc, (0, -columns % _FP8_BLOCK)))
+    return data[..., :columns], scales, *_in_e4m3(acc.mT)
+
+
+def _in_e4m3(x: Tensor) -> tuple[Tensor, Tensor]:
+    blocks = x.unflatten(-1, (-1, _FP8_BLOCK))
+    largest = blocks.detach().abs().amax(-1, keepdim=True)
+    scale = (largest / E4M3_MAX).clamp(min=LEAST_SCALE).log2().ceil().exp2()
+    return (blocks * scale.reciprocal()).flatten(-2).to(torch.float8_e4m3fn), scale.squeeze(-1).float()

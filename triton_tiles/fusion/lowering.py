@@ -294,6 +294,8 @@ def trace(
         program, sources, _ = traced.stages[0]
         if len(traced.stages) > 1 or program.outputs[0].reduction:
             raise EpilogueError("it takes more than one kernel")
+        if program.from_blocks or program.outputs[0].transposed:
+            raise EpilogueError("it works across tokens")
         given = [*(x.shape for x in args), ()]  # the seed is last
         shapes = [(x.slot.position, (*given[x.slot.position][: x.rank], *x.columns)) for x in sources]
     arguments = tuple((index, tuple(-1 if size == _ROWS else size for size in shape)) for index, shape in shapes)

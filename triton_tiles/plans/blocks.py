@@ -30,8 +30,8 @@ def split_stores(builder: PlanBuilder, store: Store) -> list[Store]:
     program, later = store.program, results_from_blocks(store.program)
     if any(node.op in _ACROSS_COLUMNS for part in block_programs(program) for node in part.program.nodes):
         raise ValueError(
-            f"the epilogue works across {store.filled} columns after a reduction over {store.block[0]} rows, and a "
-            f"tile holds {_LARGEST_TILE} elements; reduce along the columns first"
+            f"the epilogue or its derivative works across {store.filled} columns after a reduction over "
+            f"{store.block[0]} rows, and a tile holds {_LARGEST_TILE} elements; reduce along the columns first"
         )
     earlier = [index for index in range(len(program.outputs)) if index not in later]
     outputs, results = [program.outputs[i] for i in earlier], [store.results[i] for i in earlier]

@@ -32,7 +32,6 @@ REFUSED = {
     "`matmul`": lambda acc, arg: acc @ acc,
     "`__getitem__`": lambda acc, arg: acc[0],
     "`is_cuda`": lambda acc, arg: acc if acc.is_cuda else -acc,
-    "`t`": lambda acc, arg: acc.t(),
     "`t_`": lambda acc, arg: acc.t_(),
     "`flip`": lambda acc, arg: acc.flip(0),
     "`view`": lambda acc, arg: acc.view(torch.int32),

@@ -13,7 +13,17 @@ from torch import Tensor
 
 from ..ir.composition import from_values
 from ..ir.primitives import NARROW_FLOATS, PRIMITIVES, computed_in
-from ..ir.program import FIRST_EXTREMES, GROUP_REDUCTIONS, SHARED_EXTREMES, Builder, Node, Output, Program
+from ..ir.program import (
+    BLOCK_REDUCTIONS,
+    FIRST_EXTREMES,
+    GROUP_REDUCTIONS,
+    SHARED_EXTREMES,
+    Builder,
+    EpilogueError,
+    Node,
+    Output,
+    Program,
+)
 from ..tracing.recorder import ProgramRecorder
 from ..tracing.tracer import isolated
 from .group_gradients import operand_gradients
@@ -112,9 +122,9 @@ def _evaluate(
 
     for value, node in program.numbered_nodes():
         operands = [values[x] if node.parameters else broadcast(x, program.widths[value]) for x in node.operands]
-        if node.op == "gather" or node.op in GROUP_REDUCTIONS:
+        if node.op in ("gather", *GROUP_REDUCTIONS, *BLOCK_REDUCTIONS):
             result = _Unrecorded.apply(recorder, node, like, *operands)
-        elif node.op in ("arange", "index", "uniform", "ordinal"):
+        elif node.op in ("arange", "index", "uniform", "ordinal", "next_power_of_2", "block_input"):
             result = _Unrecorded.apply(recorder, node, like, *(x.detach() for x in operands))
         elif node.op == "const":
             result = torch.full_like(inputs[0], node.number, dtype=node.dtype)
@@ -137,6 +147,8 @@ def derive(program: Program, wanted: tuple[Wanted, ...], given: tuple[int, ...],
 
     For "mean", "amax" and "amin" the gradient must come divided by the number of elements that share it.
     """
+    if any(target.input in program.block_inputs for target in wanted):
+        raise EpilogueError("an input that has one element for each block gets no gradient; detach it")
     return isolated(lambda: _derive(program, wanted, [program.outputs[index] for index in given], saved))
 
 

@@ -1,9 +1,9 @@
-"""The gradients of the operations that change a value's width: gathers and group reductions."""
+"""The gradients of the operations that move or mix elements: gathers, and reductions over groups and blocks."""
 
 import numpy as np
 import torch
 
-from ..ir.program import Builder, Node
+from ..ir.program import BLOCK_REDUCTIONS, Builder, Node
 from ..ir.runs import repeated
 
 _MOST_TERMS = 4  # an element that is gathered more often has its gradient summed by a reduction
@@ -19,12 +19,26 @@ def operand_gradients(builder: Builder, node: Node, gradient: int) -> list[int]:
             for operand, start in zip(node.operands, starts, strict=False)
         ]
 
+    if node.op in BLOCK_REDUCTIONS:
+        return [_of_blocks(builder, node, gradient)]
+
     (x,), (length,), dtype = node.operands, node.parameters, node.dtype
     if node.op == "group_sum":
         return [repeated(builder, gradient, length)]
     ties = builder.cast(builder.emit("eq", torch.bool, x, repeated(builder, result, length)), dtype)
     share = builder.emit("div", dtype, gradient, builder.reduce_runs("group_sum", ties, length))
     return [builder.emit("mul", dtype, ties, repeated(builder, share, length))]
+
+
+def _of_blocks(builder: Builder, node: Node, gradient: int) -> int:
+    """Every element of a block has got the result, so the result's gradient is the sum of theirs."""
+    dtype = node.dtype
+    total = builder.emit("block_sum", dtype, gradient, parameters=node.parameters)
+    if node.op == "block_sum":
+        return total
+    ties = builder.cast(builder.emit("eq", torch.bool, node.operands[0], builder.add(node)), dtype)
+    share = builder.emit("div", dtype, total, builder.emit("block_sum", dtype, ties, parameters=node.parameters))
+    return builder.emit("mul", dtype, ties, share)
 
 
 def _scattered(builder: Builder, gradient: int, targets: np.ndarray, width: int) -> int:

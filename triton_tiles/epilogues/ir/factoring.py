@@ -136,6 +136,6 @@ def _without_groups(factored: Factored) -> Factored:
         return tuple(axis + 1 for axis in axes if axis != -1)
 
     program = factored.program
-    nodes = tuple(node._replace(parameters=moved(node.parameters)) for node in program.nodes)  # only indices have any
+    nodes = tuple(x._replace(parameters=moved(x.parameters)) if x.op == "index" else x for x in program.nodes)
     outputs = tuple(x._replace(axes=moved(x.axes)) for x in program.outputs)
     return Factored(Program(program.inputs, nodes, outputs), tuple(shape[:1] for shape in factored.column_shapes))

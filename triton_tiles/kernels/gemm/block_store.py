@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from ...language import StoreStage, View
 from ...language.store_stage import BlockEpilogue, run_block_epilogue, with_all_rows
 from ...language.view import write
-from ...runtime.frontend import inspecting, is_none, is_tensor
+from ...runtime.frontend import inspecting, is_none, is_tensor, length
 from .wgmma import accumulator_layout
 
 _VECTOR = 16  # bytes
@@ -88,9 +88,11 @@ def _write_in_vectors(view: View, place: gl.tuple, corner: gl.tuple, extent: gl.
 
 
 @gluon.jit
-def _run(stage: StoreStage, part: BlockEpilogue, place: gl.tuple, corner: gl.tuple, inputs: gl.tuple) -> None:
-    layout: gl.constexpr = inputs[0].type.layout
-    at = coordinates_of(place, corner, inputs[0].shape, layout)
+def _run(
+    stage: StoreStage, part: BlockEpilogue, place: gl.tuple, corner: gl.tuple, inputs: gl.tuple, like: gl.tensor
+) -> None:
+    layout: gl.constexpr = like.type.layout
+    at = coordinates_of(place, corner, like.shape, layout)
     values = run_block_epilogue(part, at, stage.extent, inputs)
     for index in gl.static_range(len(values)):
         if part.results[index].view.strides[-1] is None:
@@ -98,28 +100,35 @@ def _run(stage: StoreStage, part: BlockEpilogue, place: gl.tuple, corner: gl.tup
         elif part.results[index].view.strides[-2] is None:
             _write_row(part.results[index].view, at, stage.extent, values[index])
         else:
-            value = gl.broadcast(values[index], inputs[0])[0]
+            value = gl.broadcast(values[index], like)[0]
             _write_in_vectors(part.results[index].view, place, corner, stage.extent, value)
 
 
 @gluon.jit
-def _store(stage: StoreStage, part: BlockEpilogue, place: gl.tuple, corner: gl.tuple, inputs: gl.tuple) -> None:
+def _store(
+    stage: StoreStage, part: BlockEpilogue, place: gl.tuple, corner: gl.tuple, inputs: gl.tuple, like: gl.tensor
+) -> None:
     if part.block[0] == 1:
-        _run(stage, part, place, corner, inputs)
+        _run(stage, part, place, corner, inputs, like)
     elif corner[0] + part.block[0] <= stage.extent[-2]:
-        _run(with_all_rows(stage), part, place, corner, inputs)
+        _run(with_all_rows(stage), part, place, corner, inputs, like)
     else:
-        _run(stage, part, place, corner, inputs)
+        _run(stage, part, place, corner, inputs, like)
 
 
 @gluon.jit
-def store_down_columns(
+def _converted(x: gl.tensor, layout: gl.constexpr) -> gl.tensor:
+    return x if len(x.shape) == 0 else gl.convert_layout(x, layout)
+
+
+@gluon.jit
+def _store_down_columns(
     stage: StoreStage, part: BlockEpilogue, place: gl.tuple, corner: gl.tuple, values: gl.tuple, like: gl.tensor
 ) -> None:
     """Run a part whose blocks have one column, on the epilogue's values for the chunk that starts at `corner`."""
     layout: gl.constexpr = _down_columns_layout(like.shape[0], like.shape[1], gl.num_warps())
-    inputs = [gl.convert_layout(gl.broadcast(values[index], like)[0], layout) for index in part.inputs]
-    _store(stage, part, place, corner, inputs)
+    inputs = [_converted(values[index], layout) for index in part.inputs]
+    _store(stage, part, place, corner, inputs, gl.zeros(like.shape, gl.int1, layout))
 
 
 @gluon.jit
@@ -128,8 +137,30 @@ def _of_each_chunk(chunks: gl.tuple, index: gl.constexpr, like: gl.tensor) -> gl
 
 
 @gluon.jit
-def store_along_rows(
+def _store_along_rows(
     stage: StoreStage, part: BlockEpilogue, place: gl.tuple, corner: gl.tuple, chunks: gl.tuple, like: gl.tensor
 ) -> None:
     """Run a part whose blocks span `chunks`, each of which holds the epilogue's values in the shape of `like`."""
-    _store(stage, part, place, corner, [_joined(_of_each_chunk(chunks, index, like)) for index in part.inputs])
+    inputs = [_joined(_of_each_chunk(chunks, index, like)) for index in part.inputs]
+    _store(stage, part, place, corner, inputs, inputs[0])
+
+
+@gluon.jit
+def store_blocks(
+    stage: StoreStage, place: gl.tuple, corner: gl.tuple, held: gl.tuple, like: gl.tensor, span: gl.constexpr
+) -> gl.tuple:
+    """Run what can run after the chunk at `corner`, and return the values that must wait for the rest of the `span`.
+
+    `held` has the epilogue's values for each chunk of the span so far.
+    """
+    for index in gl.static_range(length(stage.blocks)):
+        if stage.blocks[index].block[1] == 1:
+            _store_down_columns(stage, stage.blocks[index], place, corner, held[-1], like)
+    if len(held) < span:
+        return held
+    else:
+        first = (corner[0], corner[1] - (span - 1) * like.shape[1])
+        for index in gl.static_range(length(stage.blocks)):
+            if stage.blocks[index].block[1] > 1:
+                _store_along_rows(stage, stage.blocks[index], place, first, held, like)
+        return ()

@@ -17,7 +17,7 @@ from ...language.store_stage import reduce_tile
 from ...language.view import read, write
 from ...runtime.frontend import aggregate, inspecting, is_none, is_tuple, length
 from ...runtime.gluon import barrier, reinterpret, tma_load, tma_store
-from .block_store import coordinates_of, is_transposed, store_along_rows, store_down_columns, write_column
+from .block_store import coordinates_of, is_transposed, store_blocks, write_column
 from .schedulers import WorkTile, clipped
 from .shared_memory import block_at, bytes_of, make_barriers, matrix_layout, ragged_block_at, stacked
 from .wgmma import accumulator_layout
@@ -248,23 +248,9 @@ class Storer:
             self.store_staged(values, matrix, row, column, done, chunk)
             totals = self.store_unstaged(values, totals, matrix, row, column, chunk)
             if length(self.stage.blocks) > 0:
-                held = (held if chunk % self.staging.span > 0 else ()) + (values,)
-                self.store_blocks(held, matrix, row, column)
+                like, place = gl.zeros((self.rows, width), gl.int1, layout), self.place(matrix, row, column)
+                held = store_blocks(self.stage, place, (row, column), held + (values,), like, self.staging.span)
             column += width
-
-    @gluon.jit
-    def store_blocks(self, held: gl.tuple, matrix: gl.tuple, row: gl.tensor, column: gl.tensor) -> None:
-        """`held` has the epilogue's values for the span's chunks so far, of which the last starts at `column`."""
-        width: gl.constexpr = self.staging.chunk_columns
-        like = gl.zeros((self.rows, width), gl.int1, accumulator_layout(width, gl.num_warps()))
-        place = self.place(matrix, row, column)
-        for index in gl.static_range(length(self.stage.blocks)):
-            if self.stage.blocks[index].block[1] == 1:
-                store_down_columns(self.stage, self.stage.blocks[index], place, (row, column), held[-1], like)
-        for index in gl.static_range(length(self.stage.blocks)):
-            if self.stage.blocks[index].block[1] == len(held) * width:
-                corner = (row, column - (len(held) - 1) * width)
-                store_along_rows(self.stage, self.stage.blocks[index], place, corner, held, like)
 
     @gluon.jit
     def store_staged(

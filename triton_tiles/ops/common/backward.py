@@ -13,7 +13,7 @@ from torch import Tensor
 from ...epilogues.autodiff import derivative as derivatives
 from ...epilogues.autodiff.derivative import Wanted, derive
 from ...epilogues.ir.primitives import computed_in
-from ...epilogues.ir.program import FIRST_EXTREMES, Output, Program
+from ...epilogues.ir.program import FIRST_EXTREMES, NO_BLOCK, Output, Program
 from . import torch_private
 from .op import Call, FusedOp, Needs
 from .pointwise import pointwise
@@ -65,6 +65,8 @@ class OpBackward(NamedTuple):
         """The derivative's inputs for one result."""
         program = self.call.program
         output = program.outputs[index]
+        if output.block != NO_BLOCK:
+            return [self._at_first_of_blocks(output, gradient)]
         if not output.reduction:
             return [gradient]
         dtype, full = computed_in(program.dtype_of(output.value)), program.shape_of(output.value, self.shape)
@@ -82,6 +84,18 @@ class OpBackward(NamedTuple):
             return [gradient, *self._run(derivatives.first_tie(program, output, self.saved), [result])]
         (ties,) = self._run(derivatives.count_ties(program, output, self.saved), [result])
         return [gradient / ties, result]
+
+    def _at_first_of_blocks(self, output: Output, gradient: Tensor) -> Tensor:
+        """The gradient of a result that has one element for each block, in full size. It goes to each block's first."""
+        program, (rows, columns) = self.call.program, output.block
+        full = program.shape_of(output.value, self.shape)
+        *batch, m, n = program.in_columns(full)
+        gradient = gradient.reshape(*batch, -(-m // rows), -(-n // columns))
+        for axis, size, step in ((-1, n, columns), (-2, m, rows)):
+            shape = [*gradient.shape]
+            shape[axis] = size
+            gradient = gradient.new_zeros(shape).slice_scatter(gradient, axis, step=step) if step > 1 else gradient
+        return gradient.view(full)
 
     def _recomputes(self, program: Program) -> bool:
         return not self.saved and any(index < self.call.accumulators for index in program.used_inputs)

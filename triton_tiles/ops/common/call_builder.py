@@ -88,6 +88,8 @@ class ViewedCall(NamedTuple):
         first = program.outputs[0]
         if first.reduction or (later and later.staged.results[0] != (0, 0)):
             raise ValueError("out= takes the epilogue's first result, which must not be a reduction")
+        if first.transposed:
+            raise ValueError("out= takes no transposed result; return it as it is, and pass out=buffer.mT")
         shape = program.result_shape(first, self.op.shape(self.call))
         (wanted, *_) = later.result_shapes if later else self.result_shapes or [shape]
         if -1 in wanted:

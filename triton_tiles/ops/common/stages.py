@@ -40,4 +40,13 @@ class LaterStages(NamedTuple):
             first, *others = [tensor(x.slot).reshape(source_shape(tensor(x.slot), x)) for x in sources]
             rows = [self.sizes[axis] if axis in spans else 1 for axis in range(max(x.rank for x in sources))]
             made[number] = pointwise(Call([first.expand([*rows, *sources[0].columns])], others, program))
-        return list(map(tensor, self.staged.results))
+        return [self._as_returned(slot, tensor(slot)) for slot in self.staged.results]
+
+    def is_transposed(self, slot: Slot) -> bool:
+        return self.staged.stages[slot.stage].program.outputs[slot.position].transposed
+
+    def _as_returned(self, slot: Slot, x: Tensor) -> Tensor:
+        """An op's result keeps the order of its axes, even where it is transposed in memory."""
+        if not self.is_transposed(slot):
+            return x
+        return (x.flatten(-2) if self.staged.stages[slot.stage].program.group else x).mT

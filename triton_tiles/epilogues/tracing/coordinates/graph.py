@@ -29,7 +29,8 @@ class Total(NamedTuple):
     """A reduction that no tile can finish, so that only a later kernel can read it. Without one, the value itself.
 
     It reduces the rows along `axes`, out of those that the value `spans`. Of the columns, it keeps the first `width`,
-    and reduces into each those that lie a multiple of `width` further on.
+    and reduces into each those that lie a multiple of `width` further on. Without a reduction it may be stored once for
+    each `block` of rows, and `transposed`.
     """
 
     value: int
@@ -37,6 +38,8 @@ class Total(NamedTuple):
     spans: tuple[int, ...]
     axes: tuple[int, ...]
     width: int
+    block: int = 1
+    transposed: bool = False
 
 
 class EpilogueGraph(Builder):

@@ -20,6 +20,7 @@ from . import reductions
 from . import tags as tagging
 from .decompositions import DECOMPOSITIONS, WITH_DETACH
 from .graph import EpilogueGraph
+from .row_groups import RowGroups
 from .tags import columns_of, rows_of, tagged
 
 _SLICES = {"slice", "select", "split", "split_with_sizes", "unbind", "squeeze"}
@@ -49,13 +50,13 @@ def _check_one_row(rows: np.ndarray) -> None:
 
 
 class CoordinateRecorder(ProgramRecorder):
-    """The rows have `sizes`, and the graph's last input is the seed. See `reductions.reduce` for `whole_rows`."""
+    """The graph's last input is the seed. See `reductions.reduce` for `whole_rows`."""
 
     builder: EpilogueGraph
 
-    def __init__(self, graph: EpilogueGraph, sizes: Sequence[int], whole_rows: bool) -> None:
-        super().__init__(graph.inputs, len(sizes))
-        self.builder, self.sizes, self._whole_rows = graph, sizes, whole_rows
+    def __init__(self, graph: EpilogueGraph, row_groups: RowGroups, whole_rows: bool) -> None:
+        super().__init__(graph.inputs, graph.rank)
+        self.builder, self.row_groups, self.sizes, self._whole_rows = graph, row_groups, row_groups.sizes, whole_rows
         self._tags: dict[int, np.ndarray] = {}
         self._draws = 0
 
@@ -215,6 +216,13 @@ class CoordinateRecorder(ProgramRecorder):
         def result(like: Tensor, value: int) -> Tensor:
             return self.stand_in(like, graph.cast(value, like.dtype), runs.result_tags.reshape(like.shape))
 
+        groups = self.row_groups
+        if groups.inner in runs.axes and groups.outer not in runs.axes:
+            if name in _INDEXED:
+                raise Refusal("it gives no index within a group of rows; use amax or amin")
+            value = self._terms(x, kwargs.get("dtype"), expected)
+            return result(expected, reductions.reduce_row_groups(graph, name, value, runs, groups))
+        runs = reductions.in_plain_rows(graph, self.value_of(x), runs, groups, self._whole_rows)
         if name in _INDEXED and "dim" in named:
             extreme, index = reductions.first_extreme(graph, _INDEXED[name], self.value_of(x), runs, self._whole_rows)
             return result(expected, index) if name.startswith("arg") else tuple(map(result, expected, (extreme, index)))
@@ -258,7 +266,8 @@ class CoordinateRecorder(ProgramRecorder):
         width, self._draws = tags.size // len(rows), self._draws + 1
         stream = graph.const(0x9E3779B97F4A7C15 * (self._draws - 1), torch.int64)
         seed = graph.emit("add", torch.int64, len(graph.inputs) - 1, stream)
-        uniform = graph.emit("uniform", torch.float32, seed, graph.index(graph.axes_from_end(axes), width))
+        index = graph.index(graph.axes_from_end(self.row_groups.without_inner(axes)), width)
+        uniform = graph.emit("uniform", torch.float32, seed, index)
         columns = (np.argsort(order) % width).reshape(tags.shape)
         drawn = self.stand_in(torch.empty(target.shape), uniform, tagged(rows_of(tags), columns))
         with self:

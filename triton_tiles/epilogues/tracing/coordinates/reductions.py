@@ -8,10 +8,11 @@ import numpy as np
 import torch
 
 from ...ir.primitives import computed_in
-from ...ir.runs import first_extreme_of_runs, reduce_runs
+from ...ir.runs import first_extreme_of_runs, reduce_rows, reduce_runs
 from ..refusal import Refusal
 from . import tags as tagging
-from .graph import EpilogueGraph, Origin, Total
+from .graph import EpilogueGraph, NeedsWholeRows, Origin, Total
+from .row_groups import RowGroups
 
 _LOW_WORD = 2**32 - 1
 
@@ -44,7 +45,7 @@ def find_runs(tags: np.ndarray, dims: Sequence[int], sizes: Sequence[int]) -> Ru
             in_order = bool((order == np.arange(runs.shape[1])).all())
             result_tags = tagging.tagged(merged & ~reduced, numbers.ravel())
             return Runs(tagging.spanned_axes(tags), axes, table[first], in_order, result_tags)
-    raise Refusal("it reduces blocks of rows; return a reduction for each row, and finish outside")
+    raise Refusal("it reduces some of the rows; cut them into groups with unflatten, or finish outside")
 
 
 def _is_total(graph: EpilogueGraph, value: int, runs: Runs, whole_rows: bool) -> bool:
@@ -61,6 +62,27 @@ def reduce(graph: EpilogueGraph, reduction: str, value: int, runs: Runs, whole_r
     else:
         value = reduce_runs(graph, reduction, graph.gather([value], runs.columns.ravel().tolist()), length)
     return graph.add_total(Total(value, reduction, runs.spans, runs.axes, width)) if is_total else value
+
+
+def reduce_row_groups(graph: EpilogueGraph, reduction: str, value: int, runs: Runs, groups: RowGroups) -> int:
+    """Over each group of rows, and over any runs of columns."""
+    if Origin.ROW_TOTAL in graph.origins[value]:
+        raise NeedsWholeRows
+    if runs.axes != (groups.inner,) or Origin.ACCUMULATORS not in graph.origins[value]:
+        raise Refusal("only the op's own result has groups of rows, within each of its matrices; do this outside")
+    by_columns = reduce_runs(
+        graph, reduction, graph.gather([value], runs.columns.ravel().tolist()), runs.columns.shape[1]
+    )
+    return reduce_rows(graph, reduction, by_columns, groups.size)
+
+
+def in_plain_rows(graph: EpilogueGraph, value: int, runs: Runs, groups: RowGroups, whole_rows: bool) -> Runs:
+    """With the axes of the op's result. No later kernel reads a value that has one element for each group of rows."""
+    if not (groups.size and _is_total(graph, value, runs, whole_rows)):
+        return runs
+    if not runs.axes and groups.inner not in runs.spans:
+        raise NeedsWholeRows
+    return runs._replace(spans=groups.without_inner(runs.spans), axes=groups.without_inner(runs.axes))
 
 
 def first_extreme(graph: EpilogueGraph, reduction: str, value: int, runs: Runs, whole_rows: bool) -> tuple[int, int]:

@@ -3,19 +3,23 @@
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ...ir.serialization import is_block
 from ..refusal import Refusal
 from ..spelling import Spelling, flattened
 from . import tags as tagging
 from .recorder import CoordinateRecorder
+from .row_groups import RowGroups
 
 _RESHAPES = {"view", "reshape", "unflatten", "expand", "broadcast_to"}
 _TAKE_SIZES = _RESHAPES | {new + name for new in ("", "new_") for name in ("zeros", "ones", "empty", "full")}
 # A cast still decides a result's type after these.
 _KEEP_CASTS = _RESHAPES | {"flatten", "view_as", "reshape_as", "squeeze", "unsqueeze", "contiguous", "clone", "detach"}
 _KEEP_CASTS |= {"transpose", "permute", "__getitem__", "narrow", "chunk", "split", "unbind", "cat", "stack", "flip"}
+_KEEP_CASTS |= {"mT", "T", "t", "swapaxes", "movedim"}
 
 _UNKNOWN = "one program serves any number of rows; pass a size in `args`"
 
@@ -24,6 +28,7 @@ class RowCount(int):
     """A stand-in's size along its rows. It can go into a shape, but the function cannot learn its value."""
 
     __hash__ = int.__hash__
+    groups: RowGroups | None = None  # if it counts the rows of a matrix, which may be cut into groups
 
     def __mul__(self, other: Any) -> Any:
         return RowCount(int.__mul__(self, other)) if isinstance(other, int) else _refuse()
@@ -31,6 +36,8 @@ class RowCount(int):
     __rmul__ = __mul__
 
     def __floordiv__(self, other: Any) -> Any:
+        if self.groups and type(other) is int and is_block((other, 1)):
+            other = self.groups.stand_in_size(other)
         return (
             RowCount(int.__floordiv__(self, other))
             if isinstance(other, int) and not int.__mod__(self, other)
@@ -78,25 +85,71 @@ class CoordinateSpelling(Spelling):
     def _run(self, name: str, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if name == "dropout" and any(isinstance(x, Tensor) for x in (*args[1:], *kwargs.values())):
             return _dropout(*args, **kwargs)
-        result = func(*args, **kwargs)
+        if self._recorder.builder.has_columns and (name in _RESHAPES or name == "repeat_interleave"):
+            result = self._reshaped(name, func, args, kwargs)
+        else:
+            result = func(*args, **kwargs)
         operands = [x for x in flattened(args[:1]) if isinstance(x, Tensor)]
         if name in _KEEP_CASTS and operands and all(map(self.is_explicitly_cast, operands)):
             self.explicitly_cast += flattened([result])
         return result
 
+    def _reshaped(self, name: str, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run an operation whose sizes may include that of a group of rows."""
+        groups = self._recorder.row_groups
+        if not (args and isinstance(args[0], Tensor)):
+            return func(*args, **kwargs)
+        x, tags = args[0], self._recorder.tags_of(args[0])
+        if name == "unflatten":
+            named = dict(zip(("dim", "sizes"), args[1:], strict=False)) | kwargs
+            if len(named["sizes"]) == 2 and named["sizes"][1] not in (1, -1) and groups.counts_rows(tags, named["dim"]):
+                return func(x, named["dim"], (named["sizes"][0], groups.stand_in_size(named["sizes"][1])))
+        elif name == "repeat_interleave":
+            named = dict(zip(("repeats", "dim"), args[1:], strict=False)) | kwargs
+            if groups.size and named.get("dim") is not None and groups.counts_groups(tags, named["dim"]):
+                return func(x, groups.stand_in_size(named["repeats"]), named["dim"])
+        elif all(type(size) is int for size in flattened([*args[1:], *kwargs.values()])):
+            return self._viewed(name, func, x, flattened([*args[1:], *kwargs.values()]))
+        return func(*args, **kwargs)
+
+    def _viewed(self, name: str, func: Callable[..., Any], x: Tensor, sizes: list[int]) -> Tensor:
+        groups = self._recorder.row_groups
+        if groups.size:
+            sizes = groups.sizes_for(sizes, self._recorder.tags_of(x), expands=name not in ("view", "reshape"))
+        try:
+            return func(x, sizes)
+        except RuntimeError:
+            # A stand-in has too few rows for even one group.
+            if not groups.size and -1 in sizes[:-1] and is_block((size := sizes[sizes.index(-1) + 1], 1)):
+                groups.stand_in_size(size)
+            raise
+
     def _answer(self, name: str, args: tuple[Any, ...], result: Any) -> Any:
         if name not in ("shape", "size", "numel", "nelement", "__len__"):
             return result if name == "__iter__" else super()._answer(name, args, result)
         x, tags = args[0], self._recorder.tags_of(args[0])
-        sizes = [RowCount(size) if tagging.runs_over_rows(tags, dim) else size for dim, size in enumerate(x.shape)]
+        sizes = [self._size(tags, dim) for dim in range(x.ndim)]
         if isinstance(result, torch.Size):
             return torch.Size(sizes)
-        asked = sizes[:1] if name == "__len__" else [sizes[args[1]]] if args[1:] else sizes
+        if name == "size" and args[1:]:
+            return sizes[args[1]]
+        asked = sizes[:1] if name == "__len__" else sizes
         # `size(dim=...)` does not show its axis here, so any of that size counts.
         counts_rows = any(type(x) is RowCount and (name != "size" or int.__eq__(x, result)) for x in asked)
         if counts_rows and name == "__len__":
             raise Refusal(_UNKNOWN)
         return RowCount(result) if counts_rows else result
+
+    def _size(self, tags: np.ndarray, dim: int) -> int:
+        """What the function is told of one axis."""
+        groups, axes = self._recorder.row_groups, tagging.axes_along(tags, dim)
+        if not axes:
+            return tags.shape[dim]
+        if axes == (groups.inner,) and tags.shape[dim] == groups.sizes[groups.inner]:
+            return groups.size
+        count = RowCount(tags.shape[dim])
+        count.groups = groups if self._recorder.builder.has_columns and groups.counts_rows(tags, dim) else None
+        return count
 
 
 def _dropout(input: Tensor, p: Any = 0.5, training: Any = True, inplace: bool = False, *, train: Any = None) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from ...codegen.lowering import columns_needed, lower
 from ...ir.factoring import Factored, factor
 from ...ir.program import MAX_GROUP, Builder, Output
+from ...ir.runs import with_uniform_results
 from ...ir.staged import ARGUMENTS, Slot, Source, Stage
 from ..invocation import Input
 from ..refusal import Refusal
@@ -22,6 +23,8 @@ class ReturnedValue(NamedTuple):
     value: int
     dtype: torch.dtype | None
     spans: tuple[int, ...]
+    block: int = 1  # rows, for all of which it has one element
+    transposed: bool = False
 
 
 class Stages:
@@ -36,12 +39,12 @@ class Stages:
     def of(self, results: Sequence[ReturnedValue]) -> tuple[tuple[Stage, ...], tuple[Slot, ...]]:
         """The stages, and where each result is."""
         graph, slots = self._graph, []
-        for value, dtype, spans in results:
+        for value, dtype, spans, block, transposed in results:
             node = graph.node_of(value)
             is_cast = node.op == "cast" and node.dtype == dtype
             total = graph.totals.get(node.operands[0] if is_cast else value)
             if total is None or spans != tuple(axis for axis in total.spans if axis not in total.axes):
-                total = Total(value, None, spans, (), graph.widths[value])
+                total = Total(value, None, spans, (), graph.widths[value], block, transposed)
             slots.append(self._store(total, dtype))
         first = self._stage(self._first, range(graph.accumulators), tuple(range(graph.rank)))
         return (first, *self._later), tuple(slots)
@@ -92,6 +95,7 @@ class Stages:
             program, shapes = factor(program, max(len(accumulators), 1), [total.width for total, _ in stored])
         else:
             program, shapes = Factored(replace(program, input_widths=()), ((),) * len(inputs))
+        program = with_uniform_results(program)
         if columns_needed(program) > MAX_GROUP:
             raise Refusal(
                 f"works across {max(program.widths)} columns at once, and a kernel holds at most {MAX_GROUP} with "
@@ -104,4 +108,6 @@ class Stages:
         axes = self._graph.axes_from_end(total.axes)
         if total.width < self._graph.widths[total.value]:
             axes += (-2, -1) if total.width == 1 else (-2,)
-        return Output(value, dtype, total.reduction, axes, keepdim=total.reduction is not None)
+        return Output(
+            value, dtype, total.reduction, axes, total.reduction is not None, (total.block, 1), total.transposed
+        )

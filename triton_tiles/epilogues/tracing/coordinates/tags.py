@@ -48,8 +48,13 @@ def mixed_axes(merged: np.ndarray) -> tuple[int, ...]:
     return tuple(axis for axis in range(MAX_AXES) if np.any((bits := merged & field(axis)) & bits - 1))
 
 
+def axes_along(tags: np.ndarray, dim: int) -> tuple[int, ...]:
+    """The axes of the rows that one axis of a stand-in runs along."""
+    return mixed_axes(np.bitwise_or.reduce(tags, dim)) if tags.ndim else ()
+
+
 def runs_over_rows(tags: np.ndarray, dim: int) -> bool:
-    return bool(tags.ndim and mixed_axes(np.bitwise_or.reduce(tags, dim)))
+    return bool(axes_along(tags, dim))
 
 
 def distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,0 +1,74 @@
+"""What the casts of a gated MLP compile to."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import triton_tiles as tt
+from tests.epilogues.blocks import test_row_groups as row_groups
+from tests.epilogues.blocks.test_fp8_results import BOTH, COPY, traced
+from tests.kernels.test_compile_targets import compile_all
+from tests.support import kernels_of, planning_for
+from triton_tiles.epilogues.ir.fp8 import with_fp8_input, with_fp8_results
+from triton_tiles.ops.common.op import Call
+from triton_tiles.ops.common.pointwise import pointwise
+from triton_tiles.ops.product.op import call_of, gemm
+from triton_tiles.plans.product.spec import GemmSpec, Operand, Term
+from triton_tiles.runtime.compiler import resources
+
+pytestmark = pytest.mark.triton_version
+
+M, N, K = 4099, 2048, 1024  # no vector of a transposed result is known to be whole
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def product(weights, args, program):
+    gemm(call_of(GemmSpec((Term(Operand(empty(M, K)), (Operand(empty(N, K).mT),) * weights),)), args, program))
+
+
+def cast():
+    pointwise(Call([empty(M, N)], [], with_fp8_results(COPY, 0, BOTH)))
+
+
+def activation():
+    program = traced(lambda gate, up: (F.silu(gate) * up, gate, up), (1, 1), torch.empty(1, 1))
+    product(2, [], with_fp8_results(program, 0, BOTH))
+
+
+def derivative():
+    def gradients(of_hidden, gate, up):
+        slope = gate.sigmoid() * (1 + gate * (1 - gate.sigmoid()))
+        return of_hidden * up * slope, of_hidden * F.silu(gate), F.silu(gate) * up
+
+    program = with_fp8_input(with_fp8_input(traced(gradients, (1, 1), *torch.empty(2, 1, 1)), 2), 1)
+    for output, orientations in ((2, ("columns",)), (1, BOTH), (0, BOTH)):
+        program = with_fp8_results(program, output, orientations)
+    product(1, [empty(M, N, dtype=torch.float8_e4m3fn), empty(N // 128, M, dtype=torch.float32).mT] * 2, program)
+
+
+@pytest.mark.parametrize(("call", "vectors"), [(cast, 8), (activation, 8), (derivative, 20)])
+def test_one_kernel_stores_whole_vectors_and_keeps_its_values_in_registers(call, vectors):
+    """A lane has 64 elements of each result in fp8. Triton 3.9 spills four registers in the derivative."""
+    with planning_for("sm_90") as plans:
+        call()
+    assert len(kernels_of(plans)) == 1
+    (kernel,) = compile_all(plans, "sm_90").values()
+    assert resources(kernel).spilled_bytes <= 16
+    assert kernel.asm["ptx"].count("st.global.v4.b32") >= vectors
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
+def test_the_ready_made_cast_compiles(arch):
+    with planning_for(arch) as plans:
+        tt.linear(empty(M, K), empty(N, K), epilogue=tt.epilogues.block_fp8_and_transpose)
+    assert len(compile_all(plans, arch)) == 1
+
+
+@pytest.mark.parametrize("name", row_groups.IN_HOPPER)
+def test_groups_of_rows_compile_for_the_hopper_kernel(name):
+    with planning_for("sm_90") as plans:
+        row_groups.in_the_hopper_kernel(name, 384)
+    compile_all(plans, "sm_90")
