@@ -113,10 +113,11 @@ def test_a_convolution_whose_weight_goes_to_torch_is_not_counted_as_ours(capsys)
         "linear_key_head_dim": 8,
         "linear_value_head_dim": 8,
     }
-    model = tt.nn.convert(tiny("qwen3_5_text", layer_types=["linear_attention"], **heads), report=True)
+    kinds = ["linear_attention", "full_attention"]
+    model = tt.nn.convert(tiny("qwen3_5_text", layer_types=kinds, num_hidden_layers=2, **heads), report=True)
     before = capsys.readouterr().out
     with recording() as plans:
-        lines = printed_by_a_call(model, capsys, use_cache=False)
+        lines = printed_by_a_call(model, capsys, use_cache=True)
     assert not [name for name in kernels_of(plans) if "convolution" in name]
     convolution = "1 depthwise convolution (model.layers.0.linear_attn.conv1d)"
     assert [line.partition(":")[0] for line in lines if "not run" in line] == [f"  not run    {convolution}"]
@@ -124,6 +125,9 @@ def test_a_convolution_whose_weight_goes_to_torch_is_not_counted_as_ours(capsys)
     for report in (before, capsys.readouterr().out):
         assert "converted  1 depthwise" not in report
         assert convolution in report
+    printed_by_a_call(model, capsys, use_cache=False)
+    tt.nn.convert(model, report=True)
+    assert "converted  1 depthwise" in capsys.readouterr().out
 
 
 def test_layers_that_a_fused_block_calls_or_passes_over(capsys):

@@ -5,5 +5,6 @@ and `confirmation` checks the tape against the real `forward`. `fusing` makes a 
 rewrites what it can into branches, and `codegen` gives a function. `block` puts all that behind the block's `forward`.
 
 `arguments` follows reads out of a call's arguments, `products` knows a linear layer by its call, `writes` makes calls
-in place safe to move, and `reasons` words a refusal.
+in place safe to move, and `reasons` words a refusal. `whole_functions` makes a step of a function that cannot be
+traced, and `convolutions` knows a depthwise one by its call.
 """

@@ -113,7 +113,7 @@ class Arguments:
         self.shapes = shapes
         self._reads: list[Read] = []
         self._holders: dict[Result, set[Result]] = {}  # of each value, itself included
-        self._changed: set[Result] = set()
+        self.changed: set[Result] = set()
         self._gave_tensors: set[Result] = set()
 
     def add(self, values: Sequence[Any], shapes: Shapes) -> Iterator[Any]:
@@ -126,7 +126,7 @@ class Arguments:
     def read(self, holder: Argument, getter: Getter, is_of_its_parts: bool = False) -> Any:
         result = real(holder)
         parts = {x for x, holders in self._holders.items() if is_of_its_parts and result in holders}
-        if self._changed & (self._holders[result] | parts):
+        if self.changed & (self._holders[result] | parts):
             refuse(f"reads a {class_of(holder).__name__} that it may have changed", "Read it first")
         try:
             found = getter(self._tracer.inputs[result])
@@ -146,7 +146,7 @@ class Arguments:
 
     def note_passed(self, result: Result) -> None:
         """To a call that may change it."""
-        self._changed.add(result)
+        self.changed.add(result)
 
     def check_update(self, cache: Argument) -> None:
         """An update may overwrite a tensor, and a branch may read that later than the `forward` did."""

@@ -5,6 +5,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from ..nn.subclasses import Mixin
 from ..ops.branch.branch import Branch
 from ..ops.common import torch_private
 from .confirmation import confirm
+from .expected_results import UnexpectedResult
 from .fusing import fuse
 from .graph import Misfit, Untraceable
 from .guards import Guards, is_plain_tensor
@@ -23,6 +25,7 @@ from .tape import Marker, call_layer
 from .tracing import BlockCall, Tracer
 
 MOST_TRACES = 32  # for one block. Past that, something that it reads keeps changing, and tracing cannot pay.
+_MOST_WHOLE_FUNCTIONS = 8
 
 _tracing = threading.RLock()
 
@@ -38,6 +41,7 @@ class CallOutcome(NamedTuple):
 
 _NO_ROWS = CallOutcome(reason="its first argument is not a tensor with rows")
 _KEEPS_CHANGING = CallOutcome(reason="something that its forward reads keeps changing")
+_UNEXPECTED = CallOutcome(reason="a function that it calls gives other shapes at this size than at others")
 
 
 class _Trace(NamedTuple):
@@ -48,6 +52,7 @@ class _Trace(NamedTuple):
     guards: Guards
     objects: Sequence[Any]
     reads: Reads | None
+    guards_of_probes: tuple[Guards, ...]
 
 
 _Found = tuple[_Trace, Sequence[int], list[Any], list[Any]]
@@ -72,6 +77,8 @@ class Traces:
         traces = self._by_signature.get(signature, [])
         for trace in traces:
             if (given := (values, shapes) if trace.reads is None else trace.reads.again(values, shapes)) is None:
+                continue
+            if trace.guards_of_probes and any(x.tensors() is None for x in trace.guards_of_probes):
                 continue
             if (sizes := trace.find_sizes(given[1])) is not None and (tensors := trace.guards.tensors()) is not None:
                 if trace is not traces[0]:
@@ -106,24 +113,46 @@ class Traces:
 
 
 def _traced(call: BlockCall) -> _Trace:
-    """The most general trace that the call's shapes allow, or else the first refusal."""
-    refused = []
-    for shapes, sizes in call.symbolic_shapes().items():
-        tracer, objects, may_retry = Tracer(call, shapes, sizes), list[Any](), False
-        try:
-            outcome, objects = _fused(tracer)
-        except Untraceable as refusal:
-            outcome, may_retry = CallOutcome(reason=str(refusal)), isinstance(refusal, Misfit)
-            traceback.clear_frames(refusal.__traceback__)
-        find_sizes = size_finder(tracer.arguments.shapes, tuple(tracer.sizes.comparisons), tuple(tracer.sizes.totals))
-        trace = _Trace(outcome, find_sizes, Guards(tracer.watcher.conditions), objects, tracer.arguments.reads())
-        tracer.release()
-        if outcome.schedule:
-            return trace
-        refused.append(trace)
-        if not may_retry:
-            return refused[0]._replace(outcome=outcome)
-    return refused[0]
+    """Functions that cannot be traced become steps, one by one. If that does not help, the first refusal stands."""
+    whole = set[FunctionType]()
+    trace, function = _most_general(call, whole)
+    first = trace
+    while function and len(whole) < _MOST_WHOLE_FUNCTIONS:
+        whole.add(function)
+        trace, function = _most_general(call, whole)
+    return trace if trace.outcome.schedule else first
+
+
+def _most_general(call: BlockCall, whole: set[FunctionType]) -> tuple[_Trace, FunctionType | None]:
+    """The most general trace that the call's shapes allow. Or else a refusal, and a function to make a step of."""
+    tracers, refused = list[Tracer](), list[_Trace]()
+    try:
+        for shapes, sizes in call.symbolic_shapes().items():
+            tracers.append(Tracer(call, shapes, sizes, whole))
+            trace, may_retry = _attempt(tracers[-1])
+            if trace.outcome.schedule:
+                return trace, None
+            refused.append(trace)
+            if not may_retry:
+                refused[0] = refused[0]._replace(outcome=trace.outcome)
+                break
+        return refused[0], max(tracers, key=lambda x: len(x.tape.steps)).python_calls.way_round()
+    finally:
+        for tracer in tracers:
+            tracer.release()
+
+
+def _attempt(tracer: Tracer) -> tuple[_Trace, bool]:
+    """With whether other symbolic shapes may do better."""
+    objects, may_retry = list[Any](), False
+    try:
+        outcome, objects = _fused(tracer)
+    except Untraceable as refusal:
+        outcome, may_retry = CallOutcome(reason=str(refusal)), isinstance(refusal, Misfit)
+        traceback.clear_frames(refusal.__traceback__)
+    find_sizes = size_finder(tracer.arguments.shapes, tuple(tracer.sizes.comparisons), tuple(tracer.sizes.totals))
+    guards, of_probes = Guards(tracer.watcher.conditions), tuple(tracer.python_calls.guards)
+    return _Trace(outcome, find_sizes, guards, objects, tracer.arguments.reads(), of_probes), may_retry
 
 
 def _fused(tracer: Tracer) -> tuple[CallOutcome, list[Any]]:
@@ -133,13 +162,17 @@ def _fused(tracer: Tracer) -> tuple[CallOutcome, list[Any]]:
     confirm(tracer)
     steps, inputs = tracer.tape.steps, tracer.inputs
     children = {module: name for name, module in tracer.call.block.named_modules()}
-    names = [x if isinstance(x, str) else children.get(inputs[x], "a layer") for x in unfused]
+    names = [x if isinstance(x, str) else _name_of(inputs[x], children) for x in unfused]
     layers = [inputs[step.call.args[1]] for step in steps if step.call.function is call_layer]
     multiplied = {id(inputs[x]) for x in weights}
     layers += [x for x in children if id(x._parameters.get("weight")) in multiplied]
     note_call(*(part for layer in layers for part in layer.modules()))
     objects = [x for key, x in inputs.items() if steps[key.place].call.function is Marker.OBJECT]
     return CallOutcome(function, branches, tuple(dict.fromkeys(names))), objects
+
+
+def _name_of(callee: Any, children: dict[nn.Module, str]) -> str:
+    return callee.__qualname__ if type(callee) is FunctionType else children.get(callee, "a layer")
 
 
 class Block(Mixin):
@@ -171,7 +204,10 @@ def fusing_forward(original: Any) -> Any:
             if found:
                 trace, sizes, values, tensors = found
                 if (schedule := trace.outcome.schedule) is not None:
-                    return schedule(sizes, self, *values, *trace.objects, *tensors)
+                    try:
+                        return schedule(sizes, self, *values, *trace.objects, *tensors)
+                    except UnexpectedResult:
+                        traces.latest = _UNEXPECTED
         return self._unfused(original, *args, **kwargs)
 
     forward._stands_for = forward, original  # type: ignore[attr-defined]

@@ -92,4 +92,5 @@ def can_compute_in(node: Node, dtype: torch.dtype) -> bool:
 def depends_on_strides(node: Node) -> bool:
     """Whether other strides could change what the call does, or make a copy that is written to into a view."""
     is_written = any(value_of(user) is value_of(node) for user in node.users)
-    return name_of(node) in ("as_strided", "view", "view_as") or (name_of(node) in COPY_IF_NEEDED and is_written)
+    may_view = name_of(node) in ("as_strided", "view", "view_as", "run_function")
+    return may_view or (name_of(node) in COPY_IF_NEEDED and is_written)

@@ -20,9 +20,10 @@ from torch.overrides import TorchFunctionMode
 
 from .arguments import is_cache
 from .graph import Monomial, Untraceable, leaves, mapped
+from .interception import answered_by
 from .modes import Modes
 from .reasons import explained
-from .tape import WHOLE_CALLS, Marker, Result, ReturnedShape, Step, call_layer, faking, log, update_cache
+from .tape import WHOLE_CALLS, Marker, Result, ReturnedShape, Step, call_function, call_layer, faking, log, update_cache
 from .torch_calls import FACTS, SIZES, name_of_function, with_fields, without_fields
 from .tracing import Tracer
 from .watching import CONSTANTS
@@ -82,6 +83,8 @@ class _Follower(TorchFunctionMode):
         with contextlib.ExitStack() as patches:
             for layer in {self._values[args[1]] for args in self._calls_of(call_layer)}:
                 replace(layer, "forward", partial(answer_layer, layer))
+            for function in {self._values[args[0]] for args in self._calls_of(call_function)}:
+                patches.enter_context(answered_by(partial(self._answer, call_function, function), function))
             for logger, name in {mapped(self._real, args[:2]) for args in self._calls_of(log)}:
                 replace(logger, name, partial(answer_logger, logger, name))
             for cache in [x for x in self._tracer.arguments.values if is_cache(type(x))]:
@@ -142,7 +145,7 @@ class _Follower(TorchFunctionMode):
             aliases = {id(self._tape.value(x)): self._values[x] for x in given if self._tape.value(x) is not None}
             answer = mapped(lambda x: aliases[id(x)] if id(x) in aliases else self._without_data(x), step.value)
         self._values[Result(self._place)] = answer
-        if not isinstance(answer, Tensor):
+        if type(answer) in (tuple, list):
             self._values |= {Result(self._place, item): x for item, x in enumerate(answer)}
         return answer
 

@@ -13,23 +13,26 @@ from ..ops.branch.branch import Branch
 from ..ops.common.arguments import autocast_type
 from .codegen import generate
 from .complex_numbers import spell_in_real_numbers
+from .convolutions import CONVOLUTIONS
+from .expected_results import expected_of, run_function
 from .graph import Untraceable, add_call, exits_of, is_view, mapped, name_of, value_of
 from .modes import Modes
+from .op_epilogues import take_epilogue
 from .partition import partition
 from .products import leave_routers, linear_call_of
 from .reasons import worded
-from .tape import WHOLE_CALLS, Marker, Result, ReturnedShape, Step, Tape, call_layer, log, update_cache
+from .tape import WHOLE_CALLS, Marker, Result, ReturnedShape, Step, Tape, call_function, call_layer, log, update_cache
 from .torch_calls import CASTS, name_of_function
 from .writes import filled_tensor, unshared, write_to_slice
 
 
 class Fused(NamedTuple):
-    """A function of the sizes and the tape's inputs. An `unfused` call is a name, or the layer that the tape gives."""
+    """A function of the sizes and the tape's inputs. An `unfused` call is a name, or an input that the tape gives."""
 
     function: Callable[..., Any]
     branches: Sequence[Branch]
     unfused: Sequence[str | Result]
-    weights: Sequence[Result]  # the inputs that its branches multiply by
+    weights: Sequence[Result]  # the inputs that our kernels multiply by
 
 
 def fuse(tape: Tape) -> Fused:
@@ -50,21 +53,34 @@ def _fused(tape: Tape) -> Fused:
     leave_routers(graph)
     spell_in_real_numbers(graph)
     weights = {node: node.meta["linear"].tensors["weight"] for node in graph.nodes if "linear" in node.meta}
-    if not (branches := partition(graph, tape.symbols)):
+    ops = [node for node in graph.nodes if node.target in CONVOLUTIONS.values()]
+    if ops and any(name_of(node) == "as_strided" for node in graph.nodes):  # ours keep their input's memory format
+        raise Untraceable("its forward uses as_strided beside a depthwise convolution. Use views of other kinds")
+    filters = [_viewed_by(op.args[1]) for op in ops]
+    for op in ops:
+        take_epilogue(op)
+    if not (branches := partition(graph, tape.symbols)) and not ops:
         raise Untraceable("it has nothing to fuse")
-    unfused = [name for node in graph.nodes if (name := _unfused_name(node))]
+    unfused = [name for node in graph.nodes if node not in ops and (name := _unfused_name(node))]
     _keep_contiguous(graph, tape)
     for node in graph.nodes:
         if "modes" in node.meta:
             node.target = node.meta["modes"].applied(node.target, Modes.current())
     left = set(graph.nodes)
-    inputs = [x.meta["input"] for layer, x in weights.items() if layer not in left and x.op == "placeholder"]
+    multiplied = [*filters, *(x for layer, x in weights.items() if layer not in left)]
+    inputs = [x.meta["input"] for x in multiplied if x.op == "placeholder"]
     return Fused(generate(graph), branches, unfused, inputs)
+
+
+def _viewed_by(node: Any) -> Node:
+    return _viewed_by(node.all_input_nodes[0]) if is_view(node) else node
 
 
 def _unfused_name(node: Node) -> str | Result | None:
     if node.target is call_layer:
         return node.args[1].meta["input"]  # type: ignore[union-attr]
+    if node.target is run_function:
+        return node.args[0].meta["input"]  # type: ignore[union-attr]
     if node.target in (call_attention, update_cache) or name_of(node) == "scaled_dot_product_attention":
         return "attention"
     if node.target is write_to_slice:
@@ -81,16 +97,16 @@ def _keep_contiguous(graph: Graph, tape: Tape) -> None:
         is_new = isinstance(value, Tensor) and not tape.is_given(value)
         return add_call(graph, Tensor.contiguous, [x]) if is_new and value.is_contiguous() else x  # type: ignore[union-attr]
 
-    for node in exits_of(graph):
+    for node in [*graph.find_nodes(op="call_function", target=run_function), *exits_of(graph)]:
         with graph.inserting_before(node):
-            node.args = mapped(as_traced, node.args)
+            node.args, node.kwargs = mapped(as_traced, (node.args, node.kwargs))
 
 
 class _GraphBuilder:
     """Spells the tape's calls as the partitioner knows them, and leaves out those that do nothing."""
 
     def __init__(self, tape: Tape) -> None:
-        self.graph, self._lines = Graph(), tape.lines
+        self.graph, self._lines, self._symbols = Graph(), tape.lines, tape.symbols
         self._nodes: dict[Result, Node] = {}
         self._may_be_copied: set[Node] = set()  # by a `contiguous` that left the fake tensor as it was
         self._modes, self._without_gradients = Modes.current(), set[Node]()
@@ -120,14 +136,19 @@ class _GraphBuilder:
                 self._may_be_copied.add(same)
             self._nodes[Result(place)] = same
             return
-        linear = step.call.linear
+        linear, instead = step.call.linear, step.call.instead
         linear = linear and linear._replace(tensors=mapped(self._operand, linear.tensors))
-        args, kwargs = mapped(self._operand, step.call[1:3])
-        if function in (operator.call, update_cache):
+        args, kwargs = mapped(self._operand, (instead or step.call)[1:3])
+        if instead:
+            node = add_call(self.graph, instead.function, args, kwargs, value)
+        elif function in (operator.call, update_cache):
             if function is operator.call and all(value_of(x) is not None for x in args[2:5]):
                 args = (*args[:2], *map(self._as_attention_reads, args[2:5]), *args[5:])
             node = add_call(self.graph, call_attention if function is operator.call else function, args, kwargs)
             value = [None, None] if function is update_cache else value
+        elif function is call_function:
+            expected = expected_of(step.call.returns, self._symbols)
+            node = add_call(self.graph, run_function, (args[0], expected, *args[1:]), kwargs, value)
         elif not step.writes:
             node = self._torch_call(step, args, kwargs)
         elif written := self._write(step, args, kwargs, self._lines[place]):
@@ -138,7 +159,7 @@ class _GraphBuilder:
         if linear := linear or linear_call_of(node):
             node.meta["linear"] = linear
         self._nodes[Result(place)] = node
-        for item, each in enumerate(() if isinstance(value, Tensor) else value):
+        for item, each in enumerate(value if type(value) in (tuple, list) else ()):
             self._nodes[Result(place, item)] = add_call(self.graph, operator.getitem, (node, item), value=each)
 
     def _torch_call(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:

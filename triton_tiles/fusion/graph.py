@@ -56,9 +56,9 @@ class Monomial:
 class Symbols:
     """In the fake tensors, a large prime stands for each symbolic size. So every size shows what it is made of."""
 
-    def __init__(self, count: int, avoided: Collection[int]) -> None:
+    def __init__(self, count: int, avoided: Collection[int], least: int = BELOW_SYMBOLS) -> None:
         """No prime divides one of the `avoided`."""
-        primes = (n for n in range(BELOW_SYMBOLS, 9999) if all(n % d for d in range(2, 100)))
+        primes = (n for n in range(least, 9999) if all(n % d for d in range(2, min(n, 100))))
         self._unused = (n for n in primes if all(x % n for x in avoided if x))
         self.primes: list[int] = []
         self.extend_to(count)

@@ -30,6 +30,8 @@ def joint_call(name: str, args: Any, kwargs: dict[str, Any], sizes: TracedSizes)
         return _joining(given[0], given[1], sizes)
     if name in ("split", "split_with_sizes") and len(given) == 3 and type(given[1]) in (tuple, list):
         return _splitting(given[0], [*map(int, given[1])], given[2], sizes)
+    if name == "tensor_split" and len(given) == 3 and type(given[1]) in (tuple, list):
+        return _splitting_at_the_end(*given)
     return _slicing(given[0], given[1], sizes) if name == "__getitem__" else None
 
 
@@ -57,6 +59,12 @@ def _splitting(x: Tensor, lengths: list[int], axis: int, sizes: TracedSizes) -> 
     if rest is None or sorted(rest) != sorted(lengths[1:]):
         return None
     return JointCall(lambda: tuple(_part(x, axis, length) for length in lengths), tuple(lengths))
+
+
+def _splitting_at_the_end(x: Tensor, indices: Any, axis: int) -> JointCall | None:
+    if [*map(type, indices)] != [SymbolicInt] or indices[0] != x.shape[axis]:
+        return None
+    return JointCall(lambda: (x.view_as(x), x.narrow(axis, 0, 0)), (x.shape[axis], 0))
 
 
 def _slicing(x: Tensor, index: Any, sizes: TracedSizes) -> JointCall | None:

@@ -230,7 +230,8 @@ def _parameter_arithmetic(calls: Sequence[Node], dtype: torch.dtype) -> list[Nod
     found, pending = list[Node](), list(calls)
     while pending and len(found) < MOST_CALLS:
         for x in pending.pop().all_input_nodes:
-            if is_parameter(x) and len(x.users) == 1 and _is_on_vectors(x) and can_compute_in(x, dtype):
+            is_only_read_here = x not in found and {*calls, *found}.issuperset(x.users)
+            if is_parameter(x) and is_only_read_here and _is_on_vectors(x) and can_compute_in(x, dtype):
                 found.append(x)
                 pending.append(x)
     return sorted(found)

@@ -122,7 +122,22 @@ class Size:
 
     __rmul__ = __mul__
 
+    def __add__(self, other: Any) -> "Size":
+        return self if type(other) is int and other == 0 else _computes()
+
+    __radd__ = __add__
+
+    def __floordiv__(self, other: Any) -> "int | Size":
+        """Of a size that is a multiple in every call, as a batch of heads is."""
+        factor = self.sizes.symbols.monomial(self.value).factor
+        is_exact = type(other) is int and other > 0 and factor % other == 0
+        return self.sizes.size(self.value // other) if is_exact else _computes()
+
     def __sub__(self, other: Any) -> "int | Size":
+        if type(other) is int and other == 0:
+            return self
+        if type(other) is Size and other.value == self.value:
+            return 0
         rest = self.sizes.difference(self.value, other.value) if type(other) is Size else None
         return _computes() if rest is None else self.sizes.size(rest)
 
@@ -141,8 +156,9 @@ def _comparing(compare: Callable[[int, int], bool]) -> Callable[[Size, Any], boo
 
 for _name in COMPARISONS:
     setattr(Size, f"__{_name}__", _comparing(getattr(operator, _name)))
-for _name in {*ARITHMETIC, *[f"r{x}" for x in ARITHMETIC], *UNARY, *CONVERSIONS} - {"mul", "rmul", "sub", "bool"}:
-    setattr(Size, f"__{_name}__", _computes)
+for _name in {*ARITHMETIC, *[f"r{x}" for x in ARITHMETIC], *UNARY, *CONVERSIONS}:
+    if f"__{_name}__" not in vars(Size):
+        setattr(Size, f"__{_name}__", _computes)
 
 
 class Shape(tuple[Any, ...]):

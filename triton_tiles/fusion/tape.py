@@ -52,6 +52,8 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     linear: LinearCall | None = None
+    instead: "Call | None" = None  # of an op of ours, which the fused function calls in its place
+    returns: Any = None  # what a whole function's probe has found
     modes: Modes | None = None  # where they are not those of the block's call
 
 
@@ -71,6 +73,10 @@ def call_layer(x: Tensor, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Ten
     return layer(x, *args, **kwargs)
 
 
+def call_function(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
 def log(logger: logging.Logger, method: str, /, *args: Any) -> None:
     getattr(logger, method)(*args)
 
@@ -81,6 +87,7 @@ def update_cache(cache: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 # The calls that are not torch's, as messages name them.
 WHOLE_CALLS = {call_layer: "a layer", update_cache: "the cache", log: "a logger", operator.call: "attention"}
+WHOLE_CALLS |= {call_function: "a function"}
 
 
 class Tape:

@@ -31,8 +31,8 @@ SIZES = {"shape", "size", "numel", "__len__"}
 CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16"}
 FACTORIES = {"arange", "empty", "eye", "full", "linspace", "ones", "rand", "randint", "randn", "tensor", "zeros"}
 FACTORIES |= {"as_tensor", "scalar_tensor", "new_empty", "new_full", "new_ones", "new_zeros"}
-_CHANGES = {"__set__", "__setitem__", "requires_grad_", "detach_", "resize_", "resize_as_", "set_", "as_strided_"}
-_CHANGES |= {"t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"}
+CHANGES = {"__set__", "__setitem__", "requires_grad_", "detach_", "resize_", "resize_as_", "set_", "as_strided_"}
+CHANGES |= {"t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"}
 
 
 class SymbolicInt(int):
@@ -50,8 +50,12 @@ def check_call(function: Any, name: str, args: Any, kwargs: dict[str, Any], symb
         refuse("calls a function of torch that has been patched")
     if name.startswith("squeeze") and not _squeezes_fixed_axes(args, kwargs, symbols):
         refuse("uses squeeze on an axis whose size may change", "Name the axis, or index it with 0")
-    if name in _CHANGES or kwargs.get("out") is not None:
+    if name in CHANGES or kwargs.get("out") is not None:
         refuse(f"uses {name}" + " with out=" * ("out" in kwargs), "Make a new tensor instead")
+    check_statistics(name, kwargs)
+
+
+def check_statistics(name: str, kwargs: dict[str, Any]) -> None:
     # These write to their running statistics, whose versions do not show it.
     if ("batch_norm" in name or "instance_norm" in name) and kwargs.get(
         "training", kwargs.get("use_input_stats", True)

@@ -2,8 +2,9 @@
 
 import operator
 import traceback
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from functools import partial
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -11,13 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..nn.layers import Conv1D, DepthwiseConv2d
+from ..nn.layers import Conv1D, DepthwiseConv1d, DepthwiseConv2d
 from ..nn.quantized_layer import QuantizedLayer
 from ..ops.common.arguments import OPERAND_TYPES, autocast_type
 from ..ops.fp8.recipe import recipe_of
 from . import torch_calls
 from .arguments import Argument, Arguments, Opaque
 from .containers import WatchedList
+from .convolutions import Convolution, Overhanging, convolution_of
 from .graph import LinearCall, Misfit, Symbols, Untraceable, leaves, mapped
 from .guards import Getter, is_plain_tensor, kind_of
 from .joined import joint_call
@@ -32,6 +34,7 @@ from .tensors import TracedTensor
 from .torch_calls import SymbolicInt
 from .watching import CONSTANTS, Watcher
 from .whole_calls import are_our_experts, experts_result_type, stand_in_class
+from .whole_functions import PythonCalls
 
 MOST_STEPS = 10_000
 
@@ -55,7 +58,7 @@ class BlockCall(NamedTuple):
 class Tracer(TorchFunctionMode):
     """As a mode it sees only the calls that it makes itself, and sees them as it would the real `forward`'s."""
 
-    def __init__(self, call: BlockCall, shapes: Shapes, sizes: list[int]) -> None:
+    def __init__(self, call: BlockCall, shapes: Shapes, sizes: list[int], whole: Collection[FunctionType] = ()) -> None:
         super().__init__()
         self.arguments = Arguments(self, shapes, sizes)
         self.widths = {size for x in call.block.parameters() for size in x.shape}
@@ -63,6 +66,7 @@ class Tracer(TorchFunctionMode):
         symbols = Symbols(len(sizes), fixed | self.widths)
         self.call, self.sizes, self.modes = call, TracedSizes(symbols, sizes), Modes.current()
         self.tape, self.watcher = Tape((call.signature, shapes), symbols), Watcher(call.block, self)
+        self.python_calls = PythonCalls(self, whole)
         self.inputs: dict[Result, Any] = {}  # their real values
         self.registries: set[tuple[type, str]] = set()  # with the method that gave an attention function
         self._stand_ins: dict[int, TracedTensor] = {}  # by the id of the fake tensor
@@ -86,6 +90,7 @@ class Tracer(TorchFunctionMode):
         """Stand-ins refer back to their maker. Such cycles would hold the call's real tensors until a collection."""
         vars(self.watcher).clear()
         vars(self.arguments).clear()
+        vars(self.python_calls).clear()
         vars(self).clear()
 
     def _run(self) -> None:
@@ -132,7 +137,7 @@ class Tracer(TorchFunctionMode):
             StandIn.__init__(known, self, result, class_of(known))
         return self._stand_ins.setdefault(id(fake), TracedTensor(self, result, kind))
 
-    def _fake(self, x: Any) -> Any:
+    def fake(self, x: Any) -> Any:
         return self.tape.value(real(x))
 
     def call_torch(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -147,9 +152,12 @@ class Tracer(TorchFunctionMode):
             raise noted(_failure(error)) from None
         return torch_calls.with_fields(function, mapped(lambda x: self._stand_ins.get(id(x), x), result))
 
+    def call_python(self, function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+        return self.python_calls.call(function, *args, **kwargs)
+
     def _for_torch(self, x: Any) -> Any:
         if type(x) is TracedTensor:
-            return self._fake(x)
+            return self.fake(x)
         if type(x) is Size:
             return SymbolicInt(x.value)
         if (items := _plain_sequence(x)) is not x:
@@ -170,10 +178,14 @@ class Tracer(TorchFunctionMode):
         if name == "__getitem__" and not joint:
             torch_calls.check_slices(args[0], args[1], self.sizes)
         if name in torch_calls.FACTORIES and not name.startswith("new_") and kwargs.get("device") is None:
-            self._object(device := self.watcher.call(torch.get_default_device), str(device))
+            self.object(device := self.watcher.call(torch.get_default_device), str(device))
         compute = partial(torch_calls.fake_result, function, name, args, kwargs, self.tape)
         call = Call(function, *mapped(self._recorded, (tuple(args), kwargs)))
-        result = self._add(call, joint.fake_result, joint.lengths) if joint else self._add(call, compute)
+        if convolution := convolution_of(function, args, kwargs, self.tape.symbols):
+            call = call._replace(instead=Call(convolution.op, mapped(self._recorded, convolution.args), {}))
+            if convolution.overhang:
+                return self._convolve_causally(call, convolution)
+        result = self.add(call, joint.fake_result, joint.lengths) if joint else self.add(call, compute)
         if isinstance(value := self.tape.value(result), Tensor):
             self.tensor(result)
         else:
@@ -185,6 +197,8 @@ class Tracer(TorchFunctionMode):
         kind = type(value)
         if issubclass(kind, DepthwiseConv2d):
             return partial(self._convolve, self.watcher.watch(value))
+        if kind is DepthwiseConv1d:
+            return partial(self._convolve_tokens, self.watcher.watch(value))
         if issubclass(kind, nn.Module) and are_our_experts(value):
             return partial(self._run_experts, self.watcher.watch(value))
         if issubclass(kind, nn.Module):
@@ -207,7 +221,7 @@ class Tracer(TorchFunctionMode):
         storage = real(base)._stored("weight")._storage if is_quantized else None
 
         def compute() -> Tensor:
-            fakes, rows = {name: self.tape.value(y) for name, y in results.items()}, self._fake(x)
+            fakes, rows = {name: self.tape.value(y) for name, y in results.items()}, self.fake(x)
             weight = fakes["weight"].t() if is_transposed else fakes["weight"]
             weight = weight.new_empty(held.shape, dtype=rows.dtype) if held else weight
             floats = [weight, *(y for name, y in fakes.items() if name not in names)]
@@ -217,55 +231,71 @@ class Tracer(TorchFunctionMode):
 
         linear = LinearCall(results, is_transposed, storage, *(lora[2:] if lora else ()))
         linear = linear._replace(recipe=recipe_of(base))
-        return self.tensor(self._add(Call(call_layer, (self._passed(x), self._passed(module)), {}, linear), compute))
+        return self.tensor(self.add(Call(call_layer, (self.passed(x), self.passed(module)), {}, linear), compute))
 
     def _convolve(self, layer: Any, x: TracedTensor) -> TracedTensor:
         weight, geometry = layer.weight, (layer.stride, layer.padding, layer.dilation, layer.groups)
 
         def compute() -> Tensor:
-            result = F.conv2d(self._fake(x), self._fake(weight), None, *geometry)
-            return result if result.shape[2:] == self._fake(x).shape[2:] else refuse("changes the image's size")
+            result = F.conv2d(self.fake(x), self.fake(weight), None, *geometry)
+            return result if result.shape[2:] == self.fake(x).shape[2:] else refuse("changes the image's size")
 
-        held = self._object(real(layer), geometry, real(weight))
-        return self.tensor(self._add(Call(call_layer, (self._passed(x), held), {}), compute))
+        held = self.object(real(layer), geometry, real(weight))
+        return self.tensor(self.add(Call(call_layer, (self.passed(x), held), {}), compute))
+
+    def _convolve_tokens(self, layer: Any, x: TracedTensor) -> StandIn:
+        given = x, layer.weight, layer.bias, layer.stride, layer.padding, layer.dilation, layer.groups
+        args = mapped(self._for_torch, given)
+        convolution = convolution_of(torch.conv1d, args, {}, self.tape.symbols)
+        if not convolution or layer._is_patched() or layer.padding_mode != "zeros":
+            refuse("calls a convolution that has a stride or a multiplier, or has been changed")
+        instead = Call(convolution.op, mapped(self._recorded, convolution.args), {})
+        call = Call(call_layer, (self.passed(x), self.passed(layer)), {}, instead=instead)
+        if convolution.overhang:
+            return self._convolve_causally(call, convolution)
+        compute = partial(torch_calls.fake_result, torch.conv1d, "conv1d", args, {}, self.tape)
+        return self.tensor(self.add(call, compute))
+
+    def _convolve_causally(self, call: Call, convolution: Convolution) -> StandIn:
+        return Overhanging(self, (self.add_unchecked(call, convolution.fake_result), convolution.overhang), Tensor)
 
     def _run_experts(self, experts: Any, x: TracedTensor, /, *args: Any, **kwargs: Any) -> TracedTensor:
-        fake = self._fake(x)
+        fake = self.fake(x)
         dtype = experts_result_type(self.watcher, experts, fake)
-        given = self._passed(x), self._object(real(experts), dtype), *mapped(self._passed, args)
-        call = Call(call_layer, given, mapped(self._passed, kwargs))
-        return self.tensor(self._add(call, lambda: fake.new_empty(fake.shape, dtype=dtype)))
+        given = self.passed(x), self.object(real(experts), dtype), *mapped(self.passed, args)
+        call = Call(call_layer, given, mapped(self.passed, kwargs))
+        return self.tensor(self.add(call, lambda: fake.new_empty(fake.shape, dtype=dtype)))
 
     def log(self, logger: Any, method: str, /, *args: Any) -> None:
         if any(type(x) not in CONSTANTS for x in args):
             refuse("logs what is not a constant")
-        self._add(Call(log, (self._object(logger), method, *args), {}), list)
+        self.add(Call(log, (self.object(logger), method, *args), {}), list)
 
     def update_cache(self, cache: Argument, /, *args: Any, **kwargs: Any) -> Any:
         """The keys and values that it gives are longer than their fake tensors, so only attention may read them."""
         self.arguments.check_update(cache)
-        call = Call(update_cache, *mapped(self._passed, ((cache, *args), kwargs)))
-        place = self._add(call, lambda: [torch.empty_like(self._fake(x)) for x in args[:2]]).place
+        call = Call(update_cache, *mapped(self.passed, ((cache, *args), kwargs)))
+        place = self.add(call, lambda: [torch.empty_like(self.fake(x)) for x in args[:2]]).place
         return Opaque(self, Result(place, 0), Tensor), Opaque(self, Result(place, 1), Tensor)
 
     def set_item(self, items: Argument, key: Any, value: Any) -> None:
         if not _is_frozen(value):  # the `forward` could go on to change it
             refuse(f"stores a {class_of(value).__name__} in an argument", "Store a tensor, or a tuple of them")
-        self._add(Call(operator.setitem, mapped(self._passed, (items, key, value)), {}), lambda: None)
+        self.add(Call(operator.setitem, mapped(self.passed, (items, key, value)), {}), lambda: None)
 
     def attend(self, function: Any, module: Any, query: Any, key: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Attention stays the model's own. Its result is (batch, tokens, heads, size), and then perhaps weights."""
 
         def compute() -> Any:
-            fake, size = self._fake(query), self._fake(value).shape[-1]
+            fake, size = self.fake(query), self.fake(value).shape[-1]
             batch, heads, tokens, _ = fake.shape
             return fake.new_empty((batch, tokens, heads, size), dtype=autocast_type(fake) or fake.dtype), None
 
-        args, kwargs = mapped(self._passed, ((module, query, key, value, *args), kwargs))
-        place = self._add(Call(operator.call, (self._object(function), *args), kwargs), compute).place
+        args, kwargs = mapped(self.passed, ((module, query, key, value, *args), kwargs))
+        place = self.add(Call(operator.call, (self.object(function), *args), kwargs), compute).place
         return self.tensor(Result(place, 0)), Opaque(self, Result(place, 1), Tensor)
 
-    def _add(self, call: Call, compute: Any, sizes: Hashable = None) -> Result:
+    def add(self, call: Call, compute: Any, sizes: Hashable = None) -> Result:
         if len(self.tape.steps) >= MOST_STEPS:
             refuse(f"makes more than {MOST_STEPS} calls", "Split it into several modules")
         if (modes := Modes.current()) != self.modes:
@@ -275,7 +305,13 @@ class Tracer(TorchFunctionMode):
         except Exception as error:
             raise noted(_failure(error)) from None
 
-    def _object(self, value: Any, *described: Any) -> Result:
+    def add_unchecked(self, call: Call, compute: Any) -> Result:
+        """For a call whose fake result, or argument, has another shape than the real one."""
+        result = self.add(call, compute)
+        self.tape.steps[result.place].is_checked = True
+        return result
+
+    def object(self, value: Any, *described: Any) -> Result:
         """`described` is what fake results take from it."""
         return self._block if value is self.call.block else self.add_input(Marker.OBJECT, value, described)
 
@@ -287,17 +323,17 @@ class Tracer(TorchFunctionMode):
             return real(self._stand_ins[id(x)])
         return x if type(x) in CONSTANTS else refuse(f"passes on a {class_of(x).__name__}")
 
-    def _passed(self, x: Any) -> Any:
+    def passed(self, x: Any) -> Any:
         """An argument of a call that is recorded whole."""
         if type(x) in (Watched, int, float):
-            return self._object(real(x))
+            return self.object(real(x))
         if type(x) is Argument:
             self.arguments.note_passed(real(x))
         return real(x) if type(x) in (Opaque, Argument) else mapped(self._recorded, self._for_torch(x))
 
     def _returned(self, x: Any) -> Any:
         if type(x) in (Shape, torch.Size):
-            return ReturnedShape(self._passed(x))
+            return ReturnedShape(self.passed(x))
         if type(x) is WatchedList:  # the caller would get a copy
             refuse("returns a list that it did not make")
         return real(x) if type(x) in (Opaque, Argument) else mapped(self._recorded, self._for_torch(x))

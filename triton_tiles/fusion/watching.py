@@ -36,6 +36,8 @@ _PURE |= {id(x) for x in (Tensor, torch.finfo, nullcontext, functools.partial, o
 _PURE |= {id(torch.no_grad), id(torch.autocast)}  # the recorder notes the modes of each call
 # The recorder sees every call of these modules' functions that involves a tensor.
 _TORCH = {f"torch{x}" for x in ("", "._C", "._C._nn", "._C._special", "._tensor", ".functional", ".nn.functional")}
+_TORCH |= {"torch._C._fft", "torch._C._linalg"}
+_CACHED = type(functools.cache(bool))
 _STATELESS = {"torch.nn.modules.module", "torch.nn.modules.activation"}
 _CLASS, _CODE, _CONTENTS = map(operator.attrgetter, ("__class__", "__code__", "cell_contents"))
 _DEFAULTS, _KEYWORD_DEFAULTS = map(operator.attrgetter, ("__defaults__", "__kwdefaults__"))
@@ -46,6 +48,9 @@ class Recorder(Protocol):
         """A stand-in for the tensor that `getter(subject)` gives."""
 
     def call_torch(self, function: Any, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    def call_python(self, function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+        """Most often, a call of the function as the watcher has `rebuilt` it."""
 
     def stand_in_for(self, value: Any) -> Any:
         """For an object whose calls are recorded whole, or else None."""
@@ -105,7 +110,9 @@ class Watcher:
         if _is_torchs(callee):
             return self._call_torch(callee, args, kwargs)
         if kind is FunctionType:
-            return self._rebuilt(callee)(*args, **kwargs)
+            return self._recorder.call_python(callee, *args, **kwargs)
+        if kind is _CACHED and callee.__name__.startswith("is_") and _are_constants(args, kwargs):  # of a version, say
+            return self.conditions.equal(operator.call, functools.partial(callee, *args, **kwargs))
         if kind is MethodType:
             return self.watch(callee.__func__)(self.watch(callee.__self__), *args, **kwargs)
         if kind is functools.partial:
@@ -159,7 +166,7 @@ class Watcher:
 
     def _call_torch(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_question = function.__name__.startswith(("is_", "get_", "are_"))
-        if is_question and all(type(x) in CONSTANTS for x in (*args, *kwargs.values())):  # about a global setting
+        if is_question and _are_constants(args, kwargs):  # about a global setting
             return self.conditions.equal(operator.call, functools.partial(function, *args, **kwargs))
         return self._recorder.call_torch(function, *args, **kwargs)
 
@@ -168,7 +175,7 @@ class Watcher:
         kind, owner = args or (caller.f_locals["__class__"], caller.f_locals[caller.f_code.co_varnames[0]])
         return Watched(self, super(real(kind), real(owner)), super)
 
-    def _rebuilt(self, function: FunctionType) -> Any:
+    def rebuilt(self, function: FunctionType) -> Any:
         """The same code, with watched globals, closure and defaults."""
         fusing, original = getattr(function, "_stands_for", (None, None))  # `functools.wraps` copies the attribute
         if fusing is function:
@@ -192,6 +199,10 @@ def _is_constant(kind: type) -> bool:
         return False
     own = [x for base in kind.__mro__ if base.__module__ != "enum" for x in vars(base).items()]
     return not any(isinstance(member, FunctionType | property) and not name.startswith("_") for name, member in own)
+
+
+def _are_constants(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return all(type(x) in CONSTANTS for x in (*args, *kwargs.values()))
 
 
 def _isinstance(x: Any, classes: Any) -> bool:
@@ -229,14 +240,15 @@ def _obstacle_in(code: CodeType) -> str | None:
 
 class _Globals(dict[str, Any]):
     def __init__(self, watcher: Watcher, names: dict[str, Any]) -> None:
-        super().__init__(__builtins__={"__import__": lambda name, *_: self._import(name)})
+        super().__init__(__builtins__={"__import__": self._import})
         self._watcher, self._names = watcher, names
         self["__name__"] = names.get("__name__", "")
 
-    def _import(self, name: str) -> Any:
-        return (
-            self._watcher.watch(torch) if name == "torch" else refuse(f"imports {name or 'a module'}", "Import it once")
-        )
+    def _import(self, name: str, _globals: Any = None, _locals: Any = None, names: Any = (), level: int = 0) -> Any:
+        """Only of a module that has been loaded, and so runs no code."""
+        if level or name not in sys.modules:
+            refuse(f"imports {name or 'a module'}", "Import it once, at the top of the file")
+        return self._watcher.watch(sys.modules[name if names else name.partition(".")[0]])
 
     def __missing__(self, name: str) -> Any:
         if self._watcher.conditions.has(self._names, name):

@@ -10,7 +10,8 @@ from .calls import COPY_IF_NEEDED, SLICES
 from .graph import add_call, is_view, leaves, name_of, value_of
 from .torch_calls import FACTORIES
 
-_MAY_NOT_COPY = {"contiguous", "reshape", "flatten"}  # by strides, which a real tensor need not share with its fake one
+# By strides, which a real tensor need not share with its fake one.
+_MAY_NOT_COPY = {"contiguous", "reshape", "flatten", "run_function"}
 
 
 def unshared(node: Node, may_be_copied: Collection[Node]) -> Node | None:
@@ -37,7 +38,8 @@ def _may_hold_its_input(node: Node) -> bool:
 
 def _shares_memory(node: Node) -> bool:
     given = [x for source in node.all_input_nodes for x in leaves(value_of(source)) if isinstance(x, Tensor)]
-    return any(x.untyped_storage() is y.untyped_storage() for x in leaves(value_of(node)) for y in given)
+    own = [x for x in leaves(value_of(node)) if x is not None]
+    return any(x.untyped_storage() is y.untyped_storage() for x in own for y in given)
 
 
 def filled_tensor(view: Node) -> Node | None:

@@ -1,0 +1,191 @@
+"""A function that cannot be traced is one step between branches, and a depthwise convolution is known by its call."""
+
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tests.nn.families import assert_agree, fused_steps
+from tests.nn.test_own_models import WIDTH, Bare, assert_alike, norm, reason, twins
+from tests.support import kernels_of, randn, recording
+from triton_tiles.fusion.interception import answered_by
+
+calls = []
+settings = {"counts": False}
+
+
+def scan(x, decay=0.5):
+    result, state = torch.empty_like(x), x.new_zeros(x.shape[0], x.shape[2])
+    for token in range(x.shape[1]):
+        result[:, token] = state = state * decay + x[:, token]
+    return result, state
+
+
+def in_chunks(x, length):
+    padded = F.pad(x, (0, 0, 0, -length % 4))
+    return padded.unflatten(1, (-1, 4)).cumsum(2).flatten(1, 2)[:, :length]
+
+
+def counting(x):
+    if settings["counts"]:
+        calls.append(x.shape)
+    return scan(x)[0]
+
+
+def overwriting(x):
+    x[:, 1:] = 0
+    return x * 2
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+class Rounded(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return (x * 4).round() / 4
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+def round_about(middle):
+    return lambda s, x: x + middle(s, (norm(x) @ s.a).tanh()) @ s.b
+
+
+# With the function that becomes a step, if any does.
+MIDDLES = {
+    "a loop over tokens": (lambda s, y: scan(y, decay=0.25)[0], "scan"),
+    "a parameter as an argument": (lambda s, y: scan(y, s.bias.sigmoid())[0], "scan"),
+    "padding, by a length that it is given": (lambda s, y: in_chunks(y, y.shape[1]), "in_chunks"),
+    "two functions": (lambda s, y: in_chunks(scan(y)[0], y.shape[1]), "in_chunks"),
+    "a result without tokens, in the function round it": (lambda s, y: y * scan(y)[1][:, None], "<lambda>"),
+    "a gradient of its own": (lambda s, y: Reversed.apply(y), "Function.apply"),
+    "a context set up apart": (lambda s, y: Rounded.apply(y), "Function.apply"),
+    "a write to its argument": (lambda s, y: overwriting(y.mul(1)) + y, "<lambda>"),
+    "a tensor's value": (lambda s, y: y if y.sum() > 0 else -y, None),
+}
+
+
+@pytest.mark.parametrize("name", MIDDLES)
+def test_a_function_as_a_step(name):
+    middle, step = MIDDLES[name]
+    ours, theirs = twins(Bare(round_about(middle)))
+    for batch, length in ((2, 5), (1, 1)):
+        assert_alike(ours, theirs, randn(batch, length, WIDTH, grad=True))
+        assert fused_steps(ours) == (step and "norm 1 | 1"), reason(ours)
+    assert not step or step in ours._traces.latest.unfused
+    assert ours._traces.count == 1
+
+
+@pytest.mark.parametrize("write", [overwriting, lambda y: overwriting(y.data)], ids=["as it is", "through data"])
+def test_a_write_to_an_argument_that_the_block_reads_again_is_no_step(write):
+    ours, theirs = twins(Bare(lambda s, x: ((y := x @ s.a).sin() @ s.b) * write(y) + y))
+    with torch.no_grad():
+        assert_agree([ours(x := randn(2, 3, WIDTH))], [theirs(x)])
+    assert not fused_steps(ours)
+
+
+def test_a_function_that_comes_to_have_an_effect_stops_being_a_step(monkeypatch):
+    ours, _ = twins(Bare(round_about(lambda s, y: counting(y))))
+    ours(randn(2, 3, WIDTH))
+    assert fused_steps(ours), reason(ours)
+    monkeypatch.setitem(settings, "counts", True)
+    calls.clear()
+    ours(randn(2, 3, WIDTH))
+    assert calls == [(2, 3, WIDTH)]
+    assert not fused_steps(ours)
+
+
+def cut_if_short(x):
+    return x[:, : 1 if x.shape[1] // 4 == 0 else None] * 2
+
+
+def widened_if_short(x):
+    return x.double() if x.shape[1] // 4 == 0 else x * 2
+
+
+@pytest.mark.parametrize("function", [cut_if_short, widened_if_short])
+def test_a_result_unlike_the_probes_sends_the_call_to_the_blocks_own_forward(function):
+    def body(s, x):
+        y = function((x @ s.a).tanh())
+        return (y.float() @ s.b).sin() * y.shape[1] if y.dtype == x.dtype else y
+
+    ours, theirs = twins(Bare(body))
+    for length, fuses in ((5, True), (3, False), (4, True)):
+        x = randn(2, length, WIDTH, grad=True)
+        found, expected = checkpoint(ours, x, use_reentrant=False), theirs(x)
+        assert found.dtype == expected.dtype
+        assert_agree(*((y, *torch.autograd.grad(y.sum(), x)) for y in (found, expected)))
+        assert bool(fused_steps(ours)) == fuses, reason(ours)
+
+
+def test_only_this_threads_calls_are_answered_and_only_for_a_while():
+    offset, results = 10, []
+
+    def function(x, y=2, *, z=3):
+        return x + y + z + offset
+
+    with answered_by(lambda *args, **kwargs: (args, kwargs), function):
+        assert function(1, z=0) == ((1,), {"z": 0})
+        thread = threading.Thread(target=lambda: results.append(function(1)))
+        thread.start()
+        thread.join()
+    assert [*results, function(1)] == [16, 16]
+
+
+class Mixer(nn.Module):
+    def __init__(self, mix, padding=2):
+        super().__init__()
+        self.into, self.out, self.mix = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH), mix
+        self.conv = nn.Conv1d(WIDTH, WIDTH, 3, padding=padding, groups=WIDTH)
+
+    def forward(self, x):
+        y = self.mix(self, self.into(norm(x)).transpose(1, 2), x.shape[1])
+        return self.out(y.transpose(1, 2)).tanh()
+
+    def by_call(self, y, **options):
+        return F.conv1d(y, self.conv.weight, self.conv.bias, groups=WIDTH, **options)
+
+    def on_an_image(self, y):
+        return F.conv2d(y[..., None], self.conv.weight[..., None], None, 1, (1, 0), 1, WIDTH)[..., 0]
+
+
+# With whether the convolution is then ours.
+MIXERS = {
+    "causal": (lambda s, y, n: F.silu(s.by_call(y, padding=2)[:, :, :n]), True),
+    "causal, cut from the end": (lambda s, y, n: s.by_call(y, padding=4, dilation=2)[..., :-4] * y, True),
+    "a causal layer": (lambda s, y, n: s.conv(y)[..., :n].tanh(), True),
+    "centred": (lambda s, y, n: s.by_call(y, padding=1) + y, True),
+    "in two dimensions": (lambda s, y, n: s.on_an_image(y), True),
+    "cut elsewhere": (lambda s, y, n: s.by_call(y, padding=2)[..., 1 : n + 1], False),
+    "cut too much": (lambda s, y, n: s.by_call(y, padding=2)[..., :-3], False),
+    "not cut": (lambda s, y, n: s.by_call(y, padding=2).tanh(), False),
+}
+
+
+@pytest.mark.parametrize("name", MIXERS)
+def test_a_depthwise_convolution_is_known_by_its_call(name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # which would use TF32
+    mix, is_ours = MIXERS[name]
+    ours, theirs = twins(Mixer(mix))
+    for length in (5, 2):
+        with recording() as plans:
+            assert_alike(ours, theirs, randn(2, length, WIDTH, grad=True))
+        assert any("convolution" in kernel for kernel in kernels_of(plans)) == is_ours, reason(ours)
+        assert not is_ours or ours._traces.latest.unfused == (), reason(ours)
