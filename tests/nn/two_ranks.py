@@ -183,6 +183,13 @@ def check_fp8_under_ddp_and_fsdp2():
     assert sum(saved[0]) - sum(saved[1]) >= 3 * 128 * 128
 
 
+def check_fp8_on_shards_of_whole_blocks():
+    x, weight = (y.float().detach().requires_grad_() for y in leaves((3, 256), (256, 256)))
+    for of_x, of_weight in ((WHOLE, Shard(0)), (Shard(1), Shard(1))):
+        ours = tt.linear(spread(x, of_x), spread(weight, of_weight), precision="fp8")
+        torch.testing.assert_close(ours.full_tensor(), tt.linear(x, weight, precision="fp8"))
+
+
 def check_tensor_parallel_modules():
     _, theirs = stacks()
     plan = {name: ColwiseParallel() for name in ("0.fc1", "1.gate_proj", "1.up_proj")}

@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 from ..integrations.attention import call_attention
 from ..ops.branch.branch import Branch
 from ..ops.common.arguments import autocast_type
+from ..ops.fp8.recipe import Recipe
 from .codegen import generate
 from .complex_numbers import spell_in_real_numbers
 from .convolutions import CONVOLUTIONS
@@ -125,6 +126,7 @@ class _GraphBuilder:
         node = self._nodes[result] = self.graph.placeholder("input")
         node.meta.update(val=step.value, input=result, is_parameter=marker is not Marker.ARGUMENT)
         node.meta["is_buffer"] = marker is Marker.PARAMETER and nn.Parameter not in described
+        node.meta["recipe"] = next((x for x in described if isinstance(x, Recipe)), None)
 
     def _add_call(self, place: int, step: Step) -> None:
         function, (args, kwargs), value = step.call.function, mapped(self._argument, step.call[1:3]), step.value

@@ -222,4 +222,5 @@ def _is_one_plain_layer(steps: Sequence[Sequence[Found]]) -> bool:
     if [*map(len, steps)] != [1] or len(steps[0][0].pieces) != 1:
         return False
     (piece,), region = steps[0][0]
-    return not region.program.nodes and "down" not in piece.layer.meta["linear"].tensors
+    call = piece.layer.meta["linear"]
+    return not (region.program.nodes or "down" in call.tensors or call.recipe)  # torch's own call would not be in fp8

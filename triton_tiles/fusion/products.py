@@ -29,7 +29,7 @@ def linear_call_of(node: Node) -> LinearCall | None:
     tensors = {"weight": weight} | ({} if bias is None else {"bias": _as_stored(bias, result.dtype)[0]})
     if not all(_suits(each, result.device) for each in tensors.values()):
         return None
-    return LinearCall(tensors, is_transposed != is_matmul)
+    return LinearCall(tensors, is_transposed != is_matmul, recipe=weight.meta.get("recipe"))
 
 
 def leave_routers(graph: Graph) -> None:

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from ..nn.layers import Conv1D, DepthwiseConv1d, DepthwiseConv2d
 from ..nn.quantized_layer import QuantizedLayer
 from ..ops.common.arguments import OPERAND_TYPES, autocast_type
-from ..ops.fp8.recipe import recipe_of
+from ..ops.fp8.recipe import Recipe, recipe_of
 from . import torch_calls
 from .arguments import Argument, Arguments, Opaque
 from .containers import WatchedList
@@ -69,6 +69,7 @@ class Tracer(TorchFunctionMode):
         self.python_calls = PythonCalls(self, whole)
         self.inputs: dict[Result, Any] = {}  # their real values
         self.registries: set[tuple[type, str]] = set()  # with the method that gave an attention function
+        self._linear_subclasses = [x for x in call.block.modules() if isinstance(x, nn.Linear) and not is_linear(x)]
         self._stand_ins: dict[int, TracedTensor] = {}  # by the id of the fake tensor
         self._parameters: dict[int, TracedTensor] = {}  # by the id of the real tensor
         self._places: dict[int, tuple[Getter, Any]] = {}  # of a module's tensor, by the id of its stand-in
@@ -119,10 +120,15 @@ class Tracer(TorchFunctionMode):
             refuse(f"reads a {type(x).__name__} that is not a plain tensor")
         if id(x) not in self._parameters:
             fake = partial(torch.empty, x.shape, dtype=x.dtype, device=x.device)
-            result = self.add_input(Marker.PARAMETER, x, kind_of(x), fake)
+            result = self.add_input(Marker.PARAMETER, x, (*kind_of(x), *self._recipes_of(x)), fake)
             self._parameters[id(x)] = self.tensor(result, type(x))
         self._places[id(self._parameters[id(x)])] = getter, subject
         return self._parameters[id(x)]
+
+    def _recipes_of(self, weight: Tensor) -> list[Recipe]:
+        """A subclass of `nn.Linear` calls the product itself, so its weight has to say that it is in fp8."""
+        owners = [x for x in self._linear_subclasses if x._parameters.get("weight") is weight]
+        return [recipe for x in owners[:1] if (recipe := recipe_of(self.watcher.watch(x)))]
 
     def own_attribute(self, x: TracedTensor, name: str) -> Any:
         """One that someone has set on a tensor."""

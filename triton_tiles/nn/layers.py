@@ -62,7 +62,7 @@ def _zero_padding(layer: nn.Conv1d | nn.Conv2d) -> str | tuple[int, ...]:
 class Linear(nn.Linear):
     """`torch.nn.Linear` on `tt.linear`."""
 
-    _precision: str | None = None  # set by `convert`
+    _is_in_fp8 = False  # set by `convert`
 
     def _is_patched(self) -> bool:
         return nn.Linear.forward is not _LINEAR or F.linear is not torch._C._nn.linear
@@ -71,7 +71,7 @@ class Linear(nn.Linear):
         note_call(self)
         if self._is_patched():
             return super().forward(input)
-        if self._precision:
+        if self._is_in_fp8:
             return linear_in_fp8(self, input, self.weight)
         return linear(layer_input(input), self.weight, self.bias)
 
@@ -80,13 +80,13 @@ class Conv1D(Mixin):
     """For transformers' `Conv1D`, a linear layer whose weight is stored transposed."""
 
     _is_patched = is_patched
-    _precision: str | None = None
+    _is_in_fp8 = False
 
     def forward(self: Any, x: Tensor) -> Tensor:
         note_call(self)
         if is_patched(self):
             return super().forward(x)  # type: ignore[misc]
-        if self._precision:
+        if self._is_in_fp8:
             return linear_in_fp8(self, x, self.weight.t())
         return linear(layer_input(x), self.weight.t(), self.bias)
 

@@ -34,7 +34,7 @@ def _is_plain(layer: nn.Module) -> bool:
     """Whether a product on its parameters may stand for a call of it. Under torch.fx those are proxies."""
     if type(layer) is not Linear:  # LoRA, a parametrization and FSDP each give it another type
         return False
-    if layer._precision:  # its own `forward` knows when to use that
+    if layer._is_in_fp8:  # its own `forward` knows when to use that
         return False
     return not is_watched(layer) and not layer._is_patched() and isinstance(layer.weight, Tensor)
 

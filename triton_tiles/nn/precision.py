@@ -12,8 +12,10 @@ from ..integrations.quantizable import sensitive_layers
 from ..ops.fp8.matrix import BLOCK
 from ..ops.fp8.recipe import check_card, check_precision, is_in_blocks
 from ..plans.product.spec import Storage
-from .outcomes import Outcome
+from .experts import Experts
+from .outcomes import IN_A_BLOCK, Outcome
 from .quantization import weights_of
+from .quantized_experts import weight_names
 from .quantized_layer import PermutedLayer, QuantizedModule
 
 # Of a layer's inputs, and of the outputs of all that read them. Below this the casts cost what the products save.
@@ -31,7 +33,7 @@ def check_model(model: nn.Module, precision: Any) -> None:
 def put_in_fp8(model: nn.Module, outcomes: Sequence[Outcome]) -> list[Outcome]:
     """Mark the converted layers that gain. Returns the others, each with its reason."""
     layers = [x for x in outcomes if x.kind.endswith(("linear layer", "expert layer"))]
-    reasons = {x.module: "it is not converted" for x in layers if x.reason or not weights_of(x.module)}
+    reasons = {x.module: "it is not converted" for x in layers if x.reason not in (None, IN_A_BLOCK)}
     reasons = sensitive_layers(model) | reasons
     outputs = _outputs_by_input(x for x in layers if x.module not in reasons)
     left = []
@@ -39,7 +41,7 @@ def put_in_fp8(model: nn.Module, outcomes: Sequence[Outcome]) -> list[Outcome]:
         if reason := reasons.get(layer.module) or _obstacle(layer, outputs):
             left.append(layer._replace(reason=reason))
         else:
-            vars(layer.module)["_precision"] = "fp8"
+            vars(layer.module)["_is_in_fp8"] = True
     if not any(map(is_in_fp8, model.modules())):
         found = "; ".join(dict.fromkeys(x.reason or "" for x in left)) or "there is no linear layer"
         warnings.warn(f"precision='fp8': every layer stays in 16 bits: {found}", stacklevel=3)
@@ -47,7 +49,7 @@ def put_in_fp8(model: nn.Module, outcomes: Sequence[Outcome]) -> list[Outcome]:
 
 
 def is_in_fp8(module: nn.Module) -> bool:
-    return "_precision" in vars(module) and bool(weights_of(module))
+    return "_is_in_fp8" in vars(module)
 
 
 def _obstacle(layer: Outcome, outputs: Counter[tuple[str, int]]) -> str | None:
@@ -72,7 +74,10 @@ def _obstacle(layer: Outcome, outputs: Counter[tuple[str, int]]) -> str | None:
 
 def _shapes(module: Any) -> list[tuple[int, int]]:
     """The outputs and the inputs of each of its weights."""
-    _, names, is_transposed = weights_of(module)  # type: ignore[misc]
+    weights = weights_of(module)  # a subclass of one of our layers or of torch's has none
+    names, is_transposed = (weights.names, weights.is_transposed) if weights else (("weight",), False)
+    if not weights and isinstance(module, Experts):
+        names = weight_names(module)
     shapes = [getattr(module, name).shape[-2:] for name in names]
     return [(columns, rows) if is_transposed else (rows, columns) for rows, columns in shapes]
 

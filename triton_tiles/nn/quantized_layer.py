@@ -49,7 +49,7 @@ class QuantizedModule(Mixin):
     """
 
     _held: Mapping[str, Held] = {}
-    _precision: str | None = None
+    _is_in_fp8 = False
     _places: tuple[str, ...] = ()  # its parameters' names before it was quantised, in their order
     _dtype: torch.dtype  # what the weights dequantise to. It follows the model's casts.
 
@@ -148,7 +148,7 @@ class QuantizedLayer(QuantizedModule):
         note_call(self)
         if isinstance(input, Quantized):
             return linear(input, self._stored("weight"), self.bias)
-        if self._precision and gains_from_fp8(input):
+        if self._is_in_fp8 and gains_from_fp8(input):
             return linear_in_fp8(self, input, self._stored("weight"))
         return stored_linear(input, self._tensors("weight"), self._held["weight"].storage, self.bias)
 

@@ -28,7 +28,7 @@ def print_report(
     has_run = call_report.has_run(model)
     layers, in_doubt = (_as_observed(model, outcomes), []) if has_run else _as_expected(model, outcomes)
     print(*_layer_lines(model, layers, in_doubt), sep="\n")
-    in_fp8 = [x._replace(reason=None) for x in outcomes if is_in_fp8(x.module)]
+    in_fp8 = [x for x in outcomes if is_in_fp8(x.module)]
     for line in lines_of("in fp8", in_fp8) + lines_of("16 bits", in_16_bits):
         print(line)
 

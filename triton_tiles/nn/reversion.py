@@ -45,7 +45,7 @@ def revert(model: _Model) -> _Model:
 def _our_attributes(module: nn.Module) -> list[str]:
     """On any other kind of module these names are someone else's, as `_adapters` is on PEFT's wrappers."""
     of_mixins = ["_traces", "_generation", "_head_name"] if isinstance(module, Mixin) else []
-    return ["_is_converted", *of_mixins, *(["_adapters", "_precision"] if weights_of(module) else [])]
+    return ["_is_converted", "_is_in_fp8", *of_mixins, *(["_adapters"] if weights_of(module) else [])]
 
 
 def _class_before(module: nn.Module) -> Any:

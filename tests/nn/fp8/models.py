@@ -29,7 +29,7 @@ def small(family, **options):
 
 
 def in_fp8(model):
-    return [name for name, module in model.named_modules() if vars(module).get("_precision")]
+    return [name for name, module in model.named_modules() if vars(module).get("_is_in_fp8")]
 
 
 def twins(model, **options):

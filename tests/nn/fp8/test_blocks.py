@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import triton_tiles as tt
 from tests.nn.families import assert_agree, fused_steps, loss_and_gradients, tokens, with_lora
@@ -30,7 +31,7 @@ def assert_train_alike(ours, theirs, **options):
         ("gpt2", {"n_inner": 128}, 4),
         pytest.param("qwen3", {"head_dim": 128, "intermediate_size": 384}, 7, marks=on_gpu),
         pytest.param("llama", {"num_key_value_heads": 1}, 5, marks=on_gpu),  # whose keys and values are half a block
-        pytest.param("phi3", {}, 4, marks=on_gpu),
+        ("phi3", {"num_key_value_heads": 1}, 4),  # whose values start inside a block of the weight
         pytest.param("opt", {"ffn_dim": 256, "word_embed_proj_dim": 128}, 6, marks=on_gpu),
     ],
 )
@@ -85,7 +86,28 @@ def test_experts(count):
     check_experts(count)
 
 
+class CastLinear(nn.Linear):
+    def forward(self, x):
+        return F.linear(x, self.weight.to(x.dtype))
+
+
+class OwnBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = (CastLinear(128, 128, bias=False, device=DEVICE) for _ in range(2))
+
+    def forward(self, x):
+        return self.second(self.first(x).cumsum(0))
+
+
+def test_subclasses_of_linear_in_a_block():
+    ours, theirs = twins(OwnBlock())
+    x = randn(5, 128, grad=True)
+    assert in_fp8(ours) == ["first", "second"]
+    assert_agree(result_and_gradients(ours, x), result_and_gradients(theirs, x), TOLERANCE)
+
+
 def test_a_layer_on_its_own():
-    ours, theirs = twins(torch.nn.Sequential(torch.nn.Linear(128, 256, device=DEVICE)))
+    ours, theirs = twins(nn.Sequential(nn.Linear(128, 256, device=DEVICE)))
     x = randn(131, 128, grad=True)
     assert_agree(result_and_gradients(ours, x), result_and_gradients(theirs, x), 1e-3)

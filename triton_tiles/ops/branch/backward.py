@@ -2,11 +2,8 @@
 
 A step's input gradient stays an uncomputed sum, and the earlier step's derivative becomes its epilogue. That kernel
 also writes the earlier step's result again, so the weight gradients that read it come after.
-
-The gradients of a step's accumulators are `joined`: they lie side by side, so that one product can take them all.
 """
 
-import math
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,43 +12,31 @@ import torch
 from torch import Tensor
 
 from ...epilogues.ir.program import Output, Program
-from ...plans.product.spec import Groups
 from ...plans.strided import view_strides
-from ..common.arguments import accumulator_type
-from ..fp8.matrix import BLOCK, Forms, Fp8Matrix, plain_of
-from ..product.op import contract
-from .adapters import adapter_of, blocks_of
+from ..fp8.matrix import BLOCK, Fp8Matrix
+from .adapters import adapter_of
 from .branch import (
     INPUT,
-    Adapter,
     Columns,
-    Layer,
     Product,
     ResultView,
     Step,
     columns_of,
-    fp8_layers,
     fp8_width,
-    layers_of,
     spans_of,
     width_of,
 )
 from .casts import in_forms, transposed_weights
 from .derivatives import adding_last
-from .flow import FP8_INPUT, FP8_WEIGHTS, Derivative, Flow
-from .forward import Pass
+from .flow import FP8_WEIGHTS, Derivative, Flow
+from .parameter_gradients import ParameterGradients
 from .pointwise_each import Part, run_each
 from .sums import Sum, as_matrix, computed, evaluate, evaluate_into, in_groups
 
 
-class Backward(Pass):
+class Backward(ParameterGradients):
     def __init__(self, flow: Flow, tensors: Sequence[Tensor], saved: dict[Hashable, Tensor]) -> None:
         super().__init__(flow, tensors, saved)
-        self.needs, self.row_count = flow.needs, math.prod(self.leading)
-        self.found: dict[int, Tensor] = {}  # by place
-        self.joined: dict[Step, Any] = {}
-        self._joined_in_fp8: dict[Step, Fp8Matrix] = {}  # the part that belongs to the step's fp8 layers
-        self._of_adapters: dict[Adapter, Tensor] = {}  # of their narrow results
         self._of_input: list[Tensor] = []  # addends: from residuals, and from a norm
 
     def gradients(self, incoming: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -130,7 +115,7 @@ class Backward(Pass):
     ) -> list[Any]:
         """Its kernel casts the accumulators' gradients, and the result that it restates for the next step's weights."""
         joined = self.empty_matrix((self.row_count, width_of(step)), self.flow.gradient_forms(step))
-        self.joined[step], self._joined_in_fp8[step] = joined.plain, joined
+        self.joined[step], self.joined_in_fp8[step] = joined.plain, joined
         width = columns[0].width
         into = {index: joined.columns(slice(index * width, (index + 1) * width)) for index in range(len(columns))}
         read = self.flow.forms_read(self.flow.layers(self.branch.step_after(step)))
@@ -199,128 +184,45 @@ class Backward(Pass):
     def halves(self, x: Tensor) -> Tensor:
         return x.view(self.row_count, 2, -1).permute(1, 0, 2)
 
-    def _of_layers(self, step: Step, layers: Sequence[Layer]) -> Any:
-        """One layer's columns of the joined gradient, or for several, all of it."""
-        spans = spans_of(step)
-        return self.joined[step][:, spans[layers[0]]] if len(layers) == 1 < len(spans) else self.joined[step]
-
     def _input_gradient(self, index: int) -> Sum:
         """Of a step. On the way, it finds the gradients of the adapters' narrow results."""
         step, is_wanted = self.branch.steps[index], self.flow.input_needs[index]
         terms, addends = list[tuple[Any, Any]](), list[Tensor]()
         self._cast_gradient(step)
-        for layers in self._reached_adapters(step):
+        for layers in self.reached_adapters(step):
             adapter = adapter_of(layers)
             if is_wanted or self.needs[adapter.down]:
-                of_narrow = self.product(self._of_layers(step, layers), self.operand(adapter.up))
-                (self._of_adapters[adapter],) = evaluate([of_narrow], adapter.scaled)
+                of_narrow = self.product(self.of_layers(step, layers), self.operand(adapter.up))
+                (self.of_adapters[adapter],) = evaluate([of_narrow], adapter.scaled)
             if is_wanted:
-                of_dropped = self.product(self._of_adapters[adapter], self.operand(adapter.down))
+                of_dropped = self.product(self.of_adapters[adapter], self.operand(adapter.down))
                 of_input = self.dropped(of_dropped, adapter.dropout)
                 terms += of_input.terms
                 addends += of_input.addends
         for layer in self.flow.layers(step) if is_wanted else ():
             if not layer.recipe:
-                gradient = self._of_layers(step, [layer])
+                gradient = self.of_layers(step, [layer])
                 terms.append((gradient, self.weight(Columns(layer, 0, gradient.shape[1]))))
-        if is_wanted and step in self._joined_in_fp8:
-            terms.append((self._joined_in_fp8[step].as_left, self._fp8_weights(step).as_right))
+        if is_wanted and step in self.joined_in_fp8:
+            terms.append((self.joined_in_fp8[step].as_left, self._fp8_weights(step).as_right))
         return Sum(tuple(terms), tuple(addends), self.offsets)
 
     def _cast_gradient(self, step: Step) -> None:
         """Unless the derivative has, or no fp8 layer gets one."""
-        if step in self._joined_in_fp8 or not any(layer.recipe for layer in self.flow.layers(step)):
+        if step in self.joined_in_fp8 or not any(layer.recipe for layer in self.flow.layers(step)):
             return
         forms, joined = self.flow.gradient_forms(step), self.joined[step]
         if fp8_width(step) < width_of(step):
-            self._joined_in_fp8[step] = in_forms(joined[:, : fp8_width(step)], forms, self.dtype)
+            self.joined_in_fp8[step] = in_forms(joined[:, : fp8_width(step)], forms, self.dtype)
         else:
-            self._joined_in_fp8[step] = in_forms(joined, forms, self.dtype)
-            self.joined[step] = self._joined_in_fp8[step].plain
+            self.joined_in_fp8[step] = in_forms(joined, forms, self.dtype)
+            self.joined[step] = self.joined_in_fp8[step].plain
 
     def _fp8_weights(self, step: Step) -> Fp8Matrix:
         if (kept := self.kept_in_fp8((step, FP8_WEIGHTS))) is None:
             return transposed_weights(step, self.tensors)
         *batch, inputs, outputs = kept.data.shape
         return Fp8Matrix((*batch, outputs, inputs), BLOCK, columnwise=kept)
-
-    def _reached_adapters(self, step: Step) -> list[list[Layer]]:
-        return [layers for layers in self.adapted_together(step) if set(layers) & set(self.flow.layers(step))]
-
-    def weight_gradients(self, step: Step, x: Any) -> None:
-        """Of the step's weights, biases and adapters. `x` is its input, if any of those needs it."""
-        layers = self.flow.layers(step)
-        if (read := self.flow.forms_read(layers)).columnwise:
-            x = self._with_columnwise(step, x, read)
-            self._multiply_by_input(step, fp8_layers(step), x.as_right)
-        elif fp8_layers(step) and read.plain:
-            x = in_forms(x, read, self.dtype)
-        x = plain_of(x)
-        self._multiply_by_input(step, [layer for layer in layers_of(step) if not layer.recipe], x)
-        if not self.flow.sums_biases(step):
-            self.bias_gradients(step, {x: x.bias for x in layers if x.bias is not None and self.needs[x.bias]})
-        for adapted in self._reached_adapters(step):
-            self._adapter_gradients(step, adapted, x)
-
-    def _with_columnwise(self, step: Step, x: Any, forms: Forms) -> Fp8Matrix:
-        """The step's input, of which the forward pass may have saved that form."""
-        if (kept := self.kept_in_fp8((step, FP8_INPUT))) is None:
-            return in_forms(x, forms, self.dtype)
-        return Fp8Matrix((self.row_count, kept.data.shape[0]), plain=plain_of(x), columnwise=kept)
-
-    def _multiply_by_input(self, step: Step, layers: Sequence[Layer], x: Any) -> None:
-        """Find the weights' gradients. The `layers` are all of the step's in one precision, which `x` is in."""
-        spans, reached = spans_of(step), self.flow.layers(step)
-        trained = [layer for layer in layers if layer in reached and self.needs[layer.weight]]
-        types = {self.tensors[layer.weight].dtype for layer in trained}
-        is_joint = len(trained) == len(spans) > 1 and len(types) == 1 and not any(x.is_transposed for x in trained)
-
-        def gradient_of(part: Sequence[Layer]) -> Any:
-            if not part[0].recipe:
-                return self._of_layers(step, part)
-            columns = slice(spans[part[0]].start, spans[part[-1]].stop)
-            return self._joined_in_fp8[step].columns(columns).as_right
-
-        if is_joint:
-            of_all = computed(self.product(gradient_of(trained).mT, x), types.pop())
-            self.found |= {layer.weight: of_all[spans[layer]] for layer in trained}
-            return
-        for layer in trained:
-            gradient = self.found[layer.weight] = self.empty_like(layer.weight)
-            self.contract(gradient_of([layer]), x, gradient.mT if layer.is_transposed else gradient)
-
-    def bias_gradients(self, step: Step, places: dict[Layer, int]) -> None:
-        for dtype in dict.fromkeys(self.tensors[place].dtype for place in places.values()):
-            column_sums = Program((accumulator_type(self.dtype),), (), (Output(0, dtype, "sum", (-2,)),))
-            (of_all,) = evaluate([Sum.of(self.joined[step])], column_sums)
-            spans = spans_of(step)
-            self.found |= {place: of_all[spans[x]] for x, place in places.items() if self.tensors[place].dtype == dtype}
-
-    def _adapter_gradients(self, step: Step, layers: Sequence[Layer], x: Any) -> None:
-        adapter, gradient = adapter_of(layers), self._of_layers(step, layers)
-        down, up = self.tensors[adapter.down], self.tensors[adapter.up]
-        rank, copies = len(layers) * down.shape[-2], []
-        blocks = {adapter_of([y]): z for y, z in blocks_of(step, layers, rank).items() if y in self.flow.layers(step)}
-        if self.needs[adapter.up]:
-            of_up = self.new_empty((*up.shape[:-2], gradient.shape[1], rank), up.dtype)
-            self.contract(gradient, self.values[adapter], of_up)
-            for each, (outputs, ranks) in blocks.items():  # a block is copied out, or autograd would do so, one by one
-                self.found[each.up] = of_up if len(layers) == 1 else self.empty_like(each.up)
-                copies += [] if len(layers) == 1 else [Part.copy(of_up[outputs, ranks], self.found[each.up])]
-            run_each(copies)
-        if self.needs[adapter.down]:
-            of_down = self.new_empty((*down.shape[:-2], rank, down.shape[-1]), down.dtype)
-            (dropped,) = self.dropped(Sum.of(x), adapter.dropout).addends
-            self.contract(self._of_adapters[adapter], dropped, of_down)
-            self.found |= {each.down: of_down[..., ranks, :] for each, (_, ranks) in blocks.items()}
-
-    def empty_like(self, place: int) -> Tensor:
-        return self.new_empty(self.tensors[place].shape, self.tensors[place].dtype)
-
-    def contract(self, gradient: Any, x: Any, out: Tensor) -> None:
-        """`gradient.T @ x`, summed over all rows, or over each group's."""
-        groups = None if self.offsets is None else Groups(self.offsets, multiple_of=self.branch.rows_multiple)
-        contract(gradient.mT, x, out, None, None, groups)
 
 
 def _unpermuted(gradient: Tensor, view: ResultView) -> Tensor:

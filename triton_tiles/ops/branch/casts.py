@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...epilogues.ir.composition import identity
-from ...plans.product.casting import plan_gather_into
+from ...plans.product.casting import fp8_storage, plan_gather_into
 from ...plans.product.spec import Operand
 from ..common.op import Call, UntunedOp
 from ..common.pointwise import pointwise
@@ -51,11 +51,17 @@ def empty_weights(step: Step, tensors: Sequence[Tensor]) -> Fp8Matrix:
 def cast_weight(layer: Layer, tensors: Sequence[Tensor], columnwise: Scaled | None) -> Operand:
     """As (N, K). The same launch fills any `columnwise` form."""
     weight = _as_rows(layer, tensors)
-    matrix = Fp8Matrix.empty(weight, weight.shape, Forms(rowwise=True), block_rows=BLOCK)._replace(
-        columnwise=columnwise
-    )
-    cast_into(weight, matrix)
+    matrix = Fp8Matrix.empty(weight, weight.shape, Forms(rowwise=True), block_rows=BLOCK)
+    cast_into(weight, matrix._replace(columnwise=columnwise))
     return matrix.as_left
+
+
+def with_row_scales(weight: Operand) -> Operand:
+    """The same matrix with its scales repeated for each row, so that it can be cut inside a block."""
+    (data, scales), (blocks, steps) = weight.tensors, weight.scales[0].shape
+    repeated = scales.new_empty((steps, blocks, BLOCK), dtype=torch.float32)
+    run_each([Part.copy(scales.mT[..., None].expand(repeated.shape), repeated)])
+    return Operand(data, fp8_storage(1, data.shape[-1]), (repeated.view(steps, -1).mT,))
 
 
 def transposed_weights(step: Step, tensors: Sequence[Tensor]) -> Fp8Matrix:
@@ -67,9 +73,8 @@ def transposed_weights(step: Step, tensors: Sequence[Tensor]) -> Fp8Matrix:
             cast_into(weight, part)
             continue
         data, scales = part.mT.as_left.tensors
-        pointwise.run(
-            Call([weight.view(torch.uint8).mT], [], identity(torch.uint8, torch.uint8)), data.view(torch.uint8)
-        )
+        move = Call([weight.view(torch.uint8).mT], [], identity(torch.uint8, torch.uint8))
+        pointwise.run(move, data.view(torch.uint8))
         run_each([Part.copy(tensors[layer.scales[0]].mT, scales)])
     return weights
 

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from ...epilogues.ir.program import Output
 from ...plans.product.spec import Operand
-from ..fp8.matrix import Forms, Fp8Matrix, Scaled, plain_of
+from ..fp8.matrix import BLOCK, Forms, Fp8Matrix, Scaled, plain_of
 from ..fp8.recipe import check_card, check_operand_type
 from ..quantized.storage import quantized_rows
 from .adapters import adapted_together, adapter_of, blocks_of, joined_factors
-from .branch import INPUT, Columns, Layer, Product, Step, TracedEpilogue, fp8_layers, layers_of, spans_of
-from .casts import cast_weight, empty_weights, in_forms
+from .branch import INPUT, Columns, Layer, Product, Step, TracedEpilogue, columns_of, fp8_layers, layers_of, spans_of
+from .casts import cast_weight, empty_weights, in_forms, with_row_scales
 from .concatenation import evaluate_concatenated, products_to_concatenate
 from .derivatives import with_slope
 from .flow import FP8_INPUT, FP8_WEIGHTS, Flow
@@ -66,12 +66,16 @@ class Pass:
         x = self.matrix(place)
         return x if x.dtype == self.dtype else self.keep(place, cast(x, self.dtype))
 
+    def stored(self, layer: Layer) -> Operand:
+        """A quantised weight."""
+        assert layer.scales is not None
+        return Operand(self.tensors[layer.weight], layer.scales[1], [self.tensors[x] for x in layer.scale_places])
+
     def weight(self, columns: Columns) -> Any:
         """As (N, K): a tensor, or an `Operand`."""
         layer = columns.layer
         if layer.scales:
-            whole = Operand(self.tensors[layer.weight], layer.scales[1], [self.tensors[x] for x in layer.scale_places])
-            return quantized_rows(whole, columns.start, columns.stop, self.dtype)
+            return quantized_rows(self.stored(layer), columns.start, columns.stop, self.dtype)
         weight = self.operand(layer.weight)
         return (weight.mT if layer.is_transposed else weight)[..., columns.start : columns.stop, :]
 
@@ -171,9 +175,12 @@ class Forward(Pass):
         if kept and kept.columnwise:
             self._saved_in_fp8[step, FP8_WEIGHTS] = kept.columnwise
         for layer in fp8_layers(step):
-            if not layer.scales:
-                columnwise = kept.rows(spans_of(step)[layer]).columnwise if kept else None
-                self._fp8_weights[layer] = cast_weight(layer, self.tensors, columnwise)
+            if layer.scales:
+                weight = self.stored(layer)
+            else:
+                weight = cast_weight(layer, self.tensors, kept.rows(spans_of(step)[layer]).columnwise if kept else None)
+            is_cut_in_a_block = any(x.layer == layer and x.start % BLOCK for x in columns_of(step))
+            self._fp8_weights[layer] = with_row_scales(weight) if is_cut_in_a_block else weight
         return x
 
     def fp8_results(self, product: Product, sums: Sequence[Sum], number: int, saved: dict[int, int]) -> dict[int, Any]:

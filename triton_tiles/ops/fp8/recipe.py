@@ -26,7 +26,7 @@ class Recipe(NamedTuple):
 
 def recipe_of(layer: Any) -> Recipe | None:
     """For a linear layer or a module of experts, or a tracer's stand-in for one."""
-    if getattr(layer, "_precision", None) is None:
+    if not getattr(layer, "_is_in_fp8", False):
         return None
     return Recipe(keeps_weight=not getattr(layer, "_is_fsdp_managed_module", False))
 

@@ -124,7 +124,6 @@ def _check_fp8(a: Tensor, b: Any, offs: Tensor | None, bias: Any, _: None, *stor
         a, bs, *checked = _check_linear(a, b, None, None, bias, False, *store_stage)[:6]
         if bs[0].ndim != 2:
             raise ValueError(f"weight has shape {tuple(bs[0].shape)}; with precision='fp8' it must be (N, K)")
-        check_not_distributed("weight", bs[0], "a product in fp8")
     else:
         a, bs, _, *checked = _check_grouped(a, b, offs, bias, None, *store_stage)
         if (a.ndim, bs[0].ndim) != (2, 3):

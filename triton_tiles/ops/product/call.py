@@ -82,7 +82,7 @@ def gemm_call(
     is_sharded = spec.is_plain and any_distributed(viewed.call.tensors)
     if is_sharded and viewed.later:
         raise EpilogueError("on DTensors, an epilogue must be elementwise but for its last reductions; use to_local()")
-    return viewed._replace(op=sharded_gemm) if is_sharded and autocasts else viewed
+    return viewed._replace(op=partial(sharded_gemm, op)) if is_sharded and autocasts else viewed
 
 
 def _viewed(x: Tensor | Viewed) -> Viewed:

@@ -17,7 +17,7 @@ from ...plans.strided import dense_strides
 from ..common.distributed import any_distributed, dtensor_module
 from ..common.op import Call
 from ..common.pointwise import pointwise
-from .op import gemm
+from .op import Gemm, gemm
 
 
 class _Split(NamedTuple):
@@ -43,8 +43,8 @@ def _split(a: Any, b: Any, dimension: int) -> _Split:
     return _WHOLE if (axis := sharded_axis(a)) in (None, -1) else _Split(a=axis, result=axis)
 
 
-def sharded_gemm(call: Call) -> list[Tensor]:
-    """The gemm op on DTensors. Autocast's cast comes first, so that ranks exchange the narrow type, as in torch."""
+def sharded_gemm(op: Gemm, call: Call) -> list[Tensor]:
+    """A product on DTensors. Autocast's cast comes first, so that ranks exchange the narrow type, as in torch."""
     call = gemm.cast(call)
     a, *bs = operands = _checked(call)
     mesh, shape, program = a.device_mesh, gemm.shape(call), call.program
@@ -54,12 +54,12 @@ def sharded_gemm(call: Call) -> list[Tensor]:
     shards = [_local(x, along, [s != _WHOLE for s in splits]) for x, along in zip(operands, axes, strict=True)]
     args = [_local_argument(x, shape, splits) for x in call.args]
     if _DEPTH not in splits:
-        results = gemm(Call(shards, args, local_program, call.settings))
+        results = op(Call(shards, args, local_program, call.settings))
     else:
         dtype = program.outputs[0].dtype
         is_bare = dtype == a.dtype and program == identity(program.inputs[0], dtype)
         product = program if is_bare else identity(program.inputs[0], program.inputs[0])
-        terms = [gemm(Call([shards[0], b], [], product, call.settings))[0] for b in shards[1:]]
+        terms = [op(Call([shards[0], b], [], product, call.settings))[0] for b in shards[1:]]
         sums = [_distributed(x, mesh, shape, Output(0), splits, pending=_DEPTH) for x in terms]
         if is_bare:
             return sums  # left partial, as by torch, so that the caller can choose a reduce-scatter
