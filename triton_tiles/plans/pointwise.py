@@ -7,6 +7,7 @@ from typing import Any
 from ..kernels.pointwise import pointwise, pointwise_each
 from ..language import View
 from ..runtime.plan import Int
+from ..runtime.sizes import at_longest
 from .builder import PlanBuilder
 from .names import kernel_name
 from .store import Store, by_tile, store_stage
@@ -22,7 +23,7 @@ def pointwise_tiling(store: Store, sums_partials: bool = False) -> Tiling:
     """The tile and the number of warps. A tall tile leaves few partial column sums."""
     if store.has_blocks:
         return _block_tiling(store)
-    m, n = store.shape[-2:]
+    m, n = at_longest(store.shape[-2:])
     transposes = any(tensor.strides[-2] == 1 and tensor.strides[-1] > 1 for tensor in store.tensors)
     reduces_rows = m > 1 and any(result.strides[-2] == 0 for result in store.results)
     itemsize = max((tensor.dtype.itemsize for tensor in store.tensors if tensor.strides[-1]), default=4)

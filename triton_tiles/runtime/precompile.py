@@ -44,6 +44,10 @@ def compiling_together() -> Iterator[None]:
 
 
 def compile_kernels_of(lists: Sequence[LaunchList]) -> None:
+    """Now, or inside `compiling_together` with the others."""
+    if (waiting := postponed.get()) is not None:
+        waiting += lists
+        return
     for device in {each.device for each in lists if each.device.type == "cuda"}:
         variants = [variant for each in dict.fromkeys(lists) if each.device == device for variant in each.variants]
         compile_in_processes(variants, describe_device(device).arch)

@@ -5,11 +5,12 @@ import pytest
 import triton_tiles.nn  # noqa: F401 - which the integrations import in turn
 from tests.support import HAS_GPU
 from triton_tiles.integrations.generation import obstacles, step, storage
+from triton_tiles.ops.common import replay
 
 
 @pytest.fixture(autouse=True)
 def captures(monkeypatch):
-    """The functions that are captured. The cache grows every third token."""
+    """The functions that are captured. The cache grows every third token, and only short prompts are prepared."""
     found, captured = [], step.captured
 
     def capturing(function, device):
@@ -19,4 +20,5 @@ def captures(monkeypatch):
     monkeypatch.setattr(step, "captured", capturing)
     monkeypatch.setattr(obstacles, "DEVICE_TYPES", {"cuda", "cpu"})
     monkeypatch.setattr(storage, "LEAST_GROWTH", 3)
+    monkeypatch.setattr(replay, "OCTAVES", [16])
     return found

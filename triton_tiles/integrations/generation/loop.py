@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...ops.common.replay import preparing_all_lengths
 from .obstacles import cache_keyword
 from .step import Step
 from .storage import Storage
@@ -84,7 +85,8 @@ def decode(model: Any, step: Step, sequences: Sequences, config: Any, arguments:
     text_config = model.config.get_text_config(decoder=True)
     safe_steps = (getattr(text_config, "max_position_embeddings", None) or 2**31) - int(positions.max())
 
-    prompt = model._prefill(sequences.ids, config, arguments)
+    with preparing_all_lengths():
+        prompt = model._prefill(sequences.ids, config, arguments)
     cache, logits = prompt[cache_keyword(arguments)], prompt.logits[:, -1].clone()
     best = None
     del prompt

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...epilogues.decorator import epilogue
+from ...ops.common.replay import preparing_all_lengths
 from ...ops.copy.api import copy
 from ...runtime.execution import postponed
 from ...runtime.precompile import compiling_together
@@ -15,6 +16,8 @@ from .attention import StepCache, our_attention
 from .capture import captured
 from .host_check import HostCheck
 from .obstacles import Obstacle
+
+_REHEARSED_LENGTH = 5  # unlike any other size in a model
 
 
 @epilogue
@@ -39,7 +42,9 @@ class Step:
             self._mask = torch.ones(batch, 1, dtype=torch.bool, device=self.device)  # the cache knows of padding
             self.cache = StepCache(model.config.get_text_config(decoder=True).num_hidden_layers, self.device)
             self._check(model)
-            with compiling_together():
+        with compiling_together():
+            _rehearse_prompt(model, batch, options)
+            with _settings_of_a_step(model):
                 self._forward(model)
         self.run = self._recorded(model)
 
@@ -88,6 +93,14 @@ class Step:
             yield
         finally:
             self._last_use.record(stream)
+
+
+def _rehearse_prompt(model: Any, batch: int, options: dict[str, Any]) -> None:
+    """So that its kernels, for every length, compile beside the step's."""
+    tokens = torch.zeros(batch, _REHEARSED_LENGTH, dtype=torch.int64, device=model.device)
+    positions = torch.arange(_REHEARSED_LENGTH, device=model.device).repeat(batch, 1)
+    with preparing_all_lengths():
+        model.forward(input_ids=tokens, position_ids=positions, use_cache=True, **options)
 
 
 @contextlib.contextmanager

@@ -5,9 +5,10 @@ recorded and their kernels compiled, so that training does not stall later.
 """
 
 import contextlib
+import contextvars
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -21,14 +22,27 @@ from ...runtime.sizes import Monomial, Symbols
 from ...tuning import tuner
 from . import launch_cache
 from .described import LaunchListBuilder, NeedsData, describe
-from .token_axes import MOST_TOKENS_PLANNED_EXACTLY, most_tokens, ranges_near, symbolic_layout
+from .token_axes import MOST_TOKENS_PLANNED_EXACTLY, OCTAVES, most_tokens, ranges_near, symbolic_layout, top_of_octave
 from .torch_private import can_skip_dispatcher, guard_on, is_plain_eager, sm_carve_out, tf32_is_allowed
 
 RANGES_PREPARED = 8  # on either side: from a quarter of the tokens to four times as many
+PREPARED_DEVICES = {"cuda"}  # any other has nothing to compile
 _CALLS_KEPT, _PASSES_KEPT = 4, 128
 
 Function = Callable[[list[Any]], list[Any]]  # from tensors to tensors and constants
 _Input = tuple[Strided, torch.device]
+
+_by_octaves = contextvars.ContextVar("by_octaves", default=False)
+
+
+@contextlib.contextmanager
+def preparing_all_lengths() -> Iterator[None]:
+    """For a caller whose lengths may be any. A range is an octave, and a pass's first call compiles for all of them."""
+    token = _by_octaves.set(True)
+    try:
+        yield
+    finally:
+        _by_octaves.reset(token)
 
 
 def replay(
@@ -45,7 +59,7 @@ def replay(
     """
     if tuner.open_blocks or not is_plain_eager():
         return function(tensors)
-    settings = leading, sm_carve_out(), tf32_is_allowed()
+    settings = leading, sm_carve_out(), tf32_is_allowed(), _by_octaves.get()
     calls = launch_cache.find((replay, purpose)) or ()
     for call in calls:
         if call.settings == settings and call.is_like(tensors):
@@ -131,16 +145,20 @@ def _launches_for(
 ) -> tuple[LaunchList | None, Sizes]:
     leading, *global_settings = settings
     batch, length = (1, 1, *leading)[-2:]
-    is_symbolic = len(leading) <= 2 and length > 1 and batch * length > MOST_TOKENS_PLANNED_EXACTLY
+    by_octaves, tokens = _by_octaves.get(), batch * length
+    is_symbolic = len(leading) <= 2 and length > 1 and (by_octaves or tokens > MOST_TOKENS_PLANNED_EXACTLY)
     inputs = tuple(
         None if x is None else _input(place, x, (batch, length) if is_symbolic and place in with_tokens else None)
         for place, x in enumerate(tensors)
     )
-    key, most = (purpose, inputs, *global_settings), most_tokens(batch * length) if is_symbolic else 0
+    key = purpose, inputs, *global_settings
+    most = (top_of_octave if by_octaves else most_tokens)(tokens) if is_symbolic else 0
     with _recording:
         known = launch_cache.find(key) or launch_cache.keep(key, _Pass(function, inputs, global_settings))
-        if is_symbolic:
+        if is_symbolic and not by_octaves:
             _note_use(known, batch, most)
+        elif is_symbolic and not known.recordings:
+            _prepare_octaves(known, min(batch, 2))
         for symbols, launches in known.recordings.get(most, ()):
             if (values := symbols.evaluate(batch, length)) is not None:
                 return launches, Sizes(symbols, batch, length, values) if is_symbolic else NO_SIZES
@@ -157,7 +175,7 @@ def _input(slot: int, x: Tensor, leading: tuple[int, int] | None = None) -> _Inp
 
 def _note_use(used: _Pass, batch: int, most: int) -> None:
     """When a pass first leaves its ranges, so will those that ran after it in the step before."""
-    if used.device.type == "cuda" and used in _by_last_use and most not in used.recordings:
+    if used.device.type in PREPARED_DEVICES and used in _by_last_use and most not in used.recordings:
         passes = list(_by_last_use)
         _prepare([x for x in passes[passes.index(used) :] if _goes_with(x, used)], most)
     used.latest = batch, most
@@ -181,4 +199,15 @@ def _prepare(passes: Sequence[_Pass], tokens: int) -> None:
             if most not in each.recordings and length > 1 and most_tokens(batch * length) == most:
                 with contextlib.suppress(Exception):  # nobody has asked for this size. Whoever does gets the error.
                     lists.append(each.record(batch, length, most).launches)
+    compile_kernels_of([launches for launches in lists if launches])
+
+
+def _prepare_octaves(new: _Pass, batch: int) -> None:
+    """Record both ends of each, between which a plan may change. Any batch over 1 stands for all such."""
+    lists = []
+    for most in OCTAVES if new.device.type in PREPARED_DEVICES else ():
+        for length in (most // batch, 2 if most == OCTAVES[0] else most // batch // 2 + 1):
+            if all(symbols.evaluate(batch, length) is None for symbols, _ in new.recordings.get(most, ())):
+                with contextlib.suppress(Exception):  # as in `_prepare`
+                    lists.append(new.record(batch, length, most).launches)
     compile_kernels_of([launches for launches in lists if launches])

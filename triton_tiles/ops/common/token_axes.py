@@ -10,6 +10,7 @@ from ...runtime.sizes import Monomial
 
 MOST_TOKENS_PLANNED_EXACTLY = 16
 _RANGES_PER_OCTAVE, _NARROWEST_RANGE, _WIDEST_RANGE = 4, 16, 1024
+OCTAVES = [1 << power for power in range(4, 18)]  # the tops of those that are prepared
 
 
 def most_tokens(tokens: int) -> int:
@@ -17,6 +18,11 @@ def most_tokens(tokens: int) -> int:
     octave = 1 << (tokens - 1).bit_length() - 1
     width = min(max(octave // _RANGES_PER_OCTAVE, _NARROWEST_RANGE), _WIDEST_RANGE)
     return -(-tokens // width) * width
+
+
+def top_of_octave(tokens: int) -> int:
+    """As `most_tokens`, for ranges so wide that all of them together need few kernels."""
+    return max(1 << (tokens - 1).bit_length(), OCTAVES[0])
 
 
 def ranges_near(tokens: int, count: int) -> list[int]:
