@@ -16,6 +16,8 @@ from rich.console import Console
 
 from bench import calls, report, tuning
 from bench.catalogue import named_suite
+from bench.generation import run as generation
+from bench.generation.cases import GenerationCase
 from bench.race import Race
 from bench.results import RESULTS, Result, Row, describe_environment
 from bench.steps import run as steps
@@ -54,10 +56,13 @@ def main(argv: Sequence[str] | None = None, package: str = "bench.suites") -> in
         tuning.empty_tuning_cache(),
         package_alone(options.baseline) if options.baseline else nullcontext() as baseline,
     ):
-        if of_calls := [suite for suite in chosen if not _has_models(suite)]:
+        if of_calls := [suite for suite in chosen if not (_has_models(suite) or _generates(suite))]:
             calls.Run(console, package, options, baseline).measure(of_calls, results, finish)
         if of_models := [suite for suite in chosen if _has_models(suite)]:
             _measure_models(console, options, baseline, of_models, results)
+        for suite in filter(_generates, chosen):
+            _measure_generation(console, options, suite, results[suite.name])
+            finish(results[suite.name])
         for suite in of_models:
             finish(results[suite.name])
     return int(any(row.failure for result in results.values() for row in result.rows))
@@ -65,6 +70,10 @@ def main(argv: Sequence[str] | None = None, package: str = "bench.suites") -> in
 
 def _has_models(suite: Suite) -> bool:
     return isinstance(suite.cases[0], StepCase)
+
+
+def _generates(suite: Suite) -> bool:
+    return isinstance(suite.cases[0], GenerationCase)
 
 
 def _departures(options: argparse.Namespace, suite: Suite) -> list[str]:
@@ -130,6 +139,15 @@ def _measure_models(
         profile=keep_profile if options.profile else None,
     )
     steps.measure(cases, settings, progress)
+
+
+def _measure_generation(console: Console, options: argparse.Namespace, suite: Suite, result: Result) -> None:
+    def progress(text: str) -> None:
+        result.save(options.output)
+        console.print(f"[{time.monotonic() - start:.0f} s] {text[:400]}", soft_wrap=True)
+
+    start, result.rows = time.monotonic(), [Row(case.name, group=case.group) for case in suite.cases]
+    generation.measure([_narrowed(case, options) for case in suite.cases], result.rows, options, progress)
 
 
 def _finish(console: Console, options: argparse.Namespace, result: Result) -> None:
