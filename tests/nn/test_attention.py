@@ -80,8 +80,10 @@ def test_cudnn_does_not_plan_an_odd_length_even_under_checkpointing():
     assert_agree(loss_and_gradients(ours, **padded(11)), expected, tolerance=0.1)
 
 
-def test_t5s_bias_reaches_sdpa_in_rows_that_its_fused_kernels_can_read(calls):
+def test_t5s_bias_reaches_sdpa_in_rows_that_its_fused_kernels_can_read(calls, monkeypatch):
     transformers = pytest.importorskip("transformers")
+    # As in transformers 5.17. Later releases make the copy themselves.
+    monkeypatch.setattr("transformers.integrations.sdpa_attention.create_position_bias_mask", lambda bias, *_: bias)
     config = transformers.T5Config(vocab_size=48, d_model=16, d_kv=8, d_ff=16, num_layers=2, num_heads=2)
     theirs = transformers.T5EncoderModel(config).to(DEVICE).eval()
     results = []

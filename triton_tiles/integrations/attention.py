@@ -39,7 +39,7 @@ def call_attention(function: Any, module: Any, query: Any, key: Any, /, *args: A
 
 
 def _for_fused_kernels(bias: Tensor, query: Tensor) -> Tensor:
-    """A bias from a table, as T5's, has its heads innermost. SDPA would then hold all the scores, in fp32.
+    """transformers 5.17 leaves T5's bias with its heads innermost. SDPA would then hold all the scores, in fp32.
 
     The fused kernels keep what their backward pass needs only if an operand other than the bias has a gradient.
     """
