@@ -12,6 +12,7 @@ from ..integrations.quantizable import sensitive_layers
 from ..ops.fp8.matrix import BLOCK
 from ..ops.fp8.recipe import check_card, check_precision, is_in_blocks
 from ..plans.product.spec import Storage
+from ..runtime.device import describe_device
 from .experts import Experts
 from .outcomes import IN_A_BLOCK, Outcome
 from .quantization import weights_of
@@ -28,6 +29,8 @@ def check_model(model: nn.Module, precision: Any) -> None:
     check_precision(precision)
     for device in {x.device for x in model.parameters()} if precision else ():
         check_card(device)
+        if device.type == "cuda" and (arch := describe_device(device).arch) != "sm_90":
+            warnings.warn(f"precision='fp8' gains time only on sm_90, and slows this {arch} card down", stacklevel=3)
 
 
 def put_in_fp8(model: nn.Module, outcomes: Sequence[Outcome]) -> list[Outcome]:

@@ -257,7 +257,7 @@ class Forward(Pass):
             weight = quantized_rows(self._fp8_weights[layer], columns.start, columns.stop, self.dtype)
         else:
             weight = self.weight(columns)
-        terms = [(x.as_left if layer.recipe else plain_of(x), weight.mT)]
+        terms: list[tuple[Any, Any]] = [(x.as_left if layer.recipe else plain_of(x), weight.mT)]
         if layer.adapter:
             narrow, up = self._low_rank[layer]
             terms.insert(0, (narrow, up[..., part, :].mT))

@@ -115,7 +115,8 @@ def grouped_mm(
 def _in_fp8(precision: str, a: Any, b: Any, offs: Tensor | None, bias: Any, *store_stage: Any) -> Results:
     check_precision(precision)
     if is_quantized(b):
-        return quantized_product(dequantized(a), b, offs, bias, *store_stage, is_weight=offs is None, in_fp8=True)
+        epilogue, args, out_dtype = store_stage
+        return quantized_product(dequantized(a), b, offs, bias, epilogue, args, out_dtype, offs is None, in_fp8=True)
     return _FP8_MM.run((dequantized(a), b, offs, bias), None, *store_stage)
 
 
