@@ -116,6 +116,13 @@ def test_an_expert_layer_shows_its_gathered_rows_and_ragged_blocks():
     assert any(layout.shape == (128, 64) and layout.cutlass for layout in up.layouts)
 
 
+def test_a_cast_shows_its_blocks_and_why_they_take_a_second_kernel():
+    cast = tt.epilogue(lambda acc: acc.unflatten(-2, (-1, 32)).amax(-2))
+    _, second = tt.explain(tt.linear, meta(512, 64), meta(256, 64), epilogue=cast).launches
+    assert second.settings["reduced blocks"] == "32×1"
+    assert "cannot be cut into its blocks of 32x1" in second.why
+
+
 def test_a_swapped_tile_is_shown_along_the_products_own_axes():
     weight = tt.Quantized(meta(1000, 128).int(), meta(1000, 8), "int4", (1, 128))
     report = tt.explain(tt.linear, meta(20, 1024), weight).launches[0]

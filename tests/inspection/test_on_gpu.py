@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from bench.lanes import copies, counters, owners
+from bench.lanes import casts, copies, counters, owners
 
 pytestmark = pytest.mark.gpu
 
@@ -24,6 +24,12 @@ def test_loads(name):
 )
 def test_accumulators(name):
     assert_passed(owners.check_accumulators(name))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("name", casts.CASES)
+def test_casts(name):
+    assert_passed(casts.check_cast(name))
 
 
 @pytest.mark.parametrize("name", copies.MAPS)

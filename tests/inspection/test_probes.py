@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from bench.lanes import comparison, copies, counters, gathers, owners, probes
+from bench.lanes import casts, comparison, copies, counters, gathers, owners, probes
 from bench.lanes.instrumentation import sign_accesses
 from triton_tiles import lanes
 from triton_tiles.inspection.compiled_layouts import model_of
@@ -38,6 +38,15 @@ def test_a_gathering_producer_has_a_model_and_can_be_probed(name):
     original, probed = compiled(launch), compiled(probes.with_access_probe(launch, tensors, "sm_90"))
     assert owners.model_for(original, "load", gathers.CASES[name][2]).threads == 128
     assert probed.asm["ptx"].count("@live st.global") >= 8 * original.asm["ptx"].count("cp.async.cg") > 0
+
+
+@pytest.mark.parametrize("name", casts.CASES)
+def test_a_cast_has_a_model_for_each_orientation_and_can_be_probed(name):
+    tensors = casts.inputs(name, "cpu")
+    (launch,) = casts.plan(name, tensors, TARGETS["sm_90"]).launches
+    along_rows, down_columns = (casts.store_model(compiled(launch), axis).owner_grid() for axis in (1, 0))
+    assert len({*along_rows[0, :16]}) == len({*down_columns[:16, 0]}) == 1
+    assert "@live st.global" in compiled(probes.with_access_probe(launch, tensors, "sm_90")).asm["ptx"]
 
 
 def test_the_access_probe_changes_only_the_ptx():

@@ -13,6 +13,7 @@ import torch
 import triton
 
 import triton_tiles as tt
+from tests.epilogues.blocks import test_fp8_results as casts
 from tests.kernels.gemm import test_block_scaled_sm90 as block_scaled
 from tests.kernels.gemm import test_chained as chained
 from tests.kernels.gemm import test_quantized_sm90 as quantized
@@ -220,6 +221,10 @@ CASES = [
     case("a gated pair with biases", "hopper_gemm", gated_pair),
     case("groups in the store stage", "hopper_gemm", groups, HopperConfig(128, 128), 64),
     case("groups in a second kernel", "pointwise pointwise_down_rows", groups, None, 24),
+    case("casts to fp8", "pointwise", casts.test_every_orientation, (130, 200)),
+    case("a norm and its casts", "pointwise", casts.test_a_norm, 200),
+    case("casts of two gradients", "hopper_gemm", casts.derivative_after_a_product, 130, 80, HopperConfig(128, 256)),
+    case("casts of a pair", "hopper_gemm", casts.pair_after_a_product, 130, 80, HopperConfig(128, 256)),
     case("chained", "hopper_gemm", chained.a_pair_with_terms_of_its_own, HopperConfig(128, 256)),
     case("prefetched arguments", "hopper_gemm", chained.prefetched_arguments, HopperConfig(128, 256)),
     hopper("split-K", HopperConfig(64, 128, splits=3), 131, 264, 328),

@@ -75,6 +75,8 @@ def _settings(arguments: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         if isinstance(value, StoreStage):
             if sizes := tuple(size for size in _plain(value.extent) if size is not None):
                 yield "result extent", sizes
+            if value.blocks:
+                yield "reduced blocks", " and ".join(dict.fromkeys(times(part.block) for part in value.blocks))
         elif _is_setting(value) and hasattr(value, "_fields"):
             fields = value._asdict().items()
             yield from ((f"{name}.{field}", _plain(each)) for field, each in fields if _is_setting(each))

@@ -109,6 +109,13 @@ def test_the_ready_made_cast(m, n):
     assert ("pointwise" in kernels_of(plans)) == (n == 200)
 
 
+def test_the_ready_made_cast_after_a_pair_whose_tile_is_narrower_than_a_group():
+    x, gate, up = (quarters(rows, 32, dtype=torch.bfloat16) for rows in (200, 128, 128))
+    function = tt.epilogue(lambda gate, up: tt.epilogues.block_fp8_and_transpose(gate * up))
+    results = tt.linear(x, (gate, up), epilogue=function)
+    assert_cast(*results[2:], (F.linear(x.double(), gate.double()) * F.linear(x.double(), up.double())).mT, (1, 128))
+
+
 def test_a_norm_too_wide_for_a_tile():
     x, gain = randn(130, 640), randn(640)
     function = tt.epilogue(lambda x, gain: tt.epilogues.block_fp8_and_transpose(F.rms_norm(x, (640,), gain, 1e-6)))

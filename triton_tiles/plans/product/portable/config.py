@@ -86,22 +86,22 @@ def _neighbours(chosen: PortableConfig, problem: Problem) -> list[PortableConfig
     return [chosen._replace(splits=1), *others]
 
 
-def _as_one_block(config: PortableConfig, problem: Problem) -> PortableConfig:
+def _as_one_block(config: PortableConfig, problem: Problem) -> PortableConfig | None:
     """With a tile that is one of the epilogue's blocks, if that is a tile which the kernel can multiply."""
     (rows, columns, depth), block = config.tile, problem.store.block
     rows = block[0] if block[0] > 1 else rows
     columns = block[1] if block[1] > 1 else max(columns, problem.store.group)
     registers = rows * columns * len(problem.bs) * max(problem.a.dtype.itemsize // 2, 1)
     if min(rows, columns) < 16 or registers > 128 * 128:
-        return config
+        return None
     return config._replace(tile=(rows, columns, min(depth, 32)), warps=8 if registers > 64 * 128 else 4)
 
 
 def _holding_groups(config: PortableConfig, problem: Problem) -> PortableConfig:
     """With a tile as wide as a group of columns, and as much lower, which keeps its registers and memory."""
     rows, columns, depth = config.tile
-    if problem.store.has_blocks:
-        return _as_one_block(config, problem)
+    if problem.store.has_blocks and (one_block := _as_one_block(config, problem)):
+        return one_block
     if (factor := problem.store.group // columns) <= 1:
         return config
     depth = max(depth // factor, 32 // problem.a.dtype.itemsize, 16)
