@@ -87,7 +87,7 @@ def test_a_vision_language_model_on_an_image():
     image = {"pixel_values": randn(4, 24), "image_grid_thw": torch.tensor([[1, 2, 2]], device=DEVICE)}
     assert_train_alike(ours, theirs, input_ids=ids, mm_token_type_ids=(ids == 3).int(), **image)
     assert fused_steps(ours.model.language_model.layers[0]) == GATED
-    assert any(map(fused_steps, ours.model.visual.blocks.modules()))
+    assert fused_steps(ours.model.visual.blocks[0]) == PLAIN
 
 
 def test_layers_share_their_branches_and_a_tied_head_adds_its_gradient():

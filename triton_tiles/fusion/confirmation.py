@@ -23,6 +23,7 @@ from .graph import Monomial, Untraceable, leaves, mapped
 from .interception import answered_by
 from .modes import Modes
 from .reasons import explained
+from .segments import TwoSegments
 from .tape import WHOLE_CALLS, Marker, Result, ReturnedShape, Step, call_function, call_layer, faking, log, update_cache
 from .torch_calls import FACTS, SIZES, name_of_function, with_fields, without_fields
 from .tracing import Tracer
@@ -52,6 +53,7 @@ class _Follower(TorchFunctionMode):
         seen = (place for place, step in enumerate(self._tape.steps) if step.call.function is not operator.setitem)
         self._places = (place for place in seen if Result(place) not in tracer.inputs)
         self._disagreement: Untraceable | None = None
+        self._segments = TwoSegments(_are_same)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if name_of_function(function) in FACTS | SIZES or function is torch._C._set_grad_enabled:
@@ -130,6 +132,9 @@ class _Follower(TorchFunctionMode):
         return self._tape.steps[self._place]
 
     def _answer(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._segments.answer(self._follow, self._settle, function, *args, **kwargs)
+
+    def _follow(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         step = self._next()
         if function != step.call.function:
             expected = "returns" if step.call.function is Marker.RETURN else f"calls {_described(step.call.function)}"
@@ -147,6 +152,10 @@ class _Follower(TorchFunctionMode):
         self._values[Result(self._place)] = answer
         if type(answer) in (tuple, list):
             self._values |= {Result(self._place, item): x for item, x in enumerate(answer)}
+        return answer
+
+    def _settle(self, answer: Any, item: int | None = None) -> Any:
+        self._values[Result(self._place, item)] = answer
         return answer
 
     def _check_shapes(self, step: Step, args: Any, kwargs: Any) -> None:

@@ -41,7 +41,8 @@ def _joining(tensors: Any, axis: int, sizes: TracedSizes) -> JointCall | None:
     lengths = [x.shape[axis] for x in tensors]
     if not all(sizes.symbols.monomial(length).symbols for length in lengths):
         return None
-    if len(set(lengths)) == 1 and sizes.real(sum(lengths)) not in sizes.values:  # a multiple serves, and can be viewed
+    is_a_tables_length = lengths[0] in sizes.symbols.primes and sizes.real(sum(lengths)) in sizes.values
+    if len(set(lengths)) == 1 and not is_a_tables_length:  # a multiple serves, and can be viewed
         return None
     total = sizes.total(lengths)
 
@@ -68,7 +69,18 @@ def _splitting_at_the_end(x: Tensor, indices: Any, axis: int) -> JointCall | Non
 
 
 def _slicing(x: Tensor, index: Any, sizes: TracedSizes) -> JointCall | None:
-    """`x[:, :length]` or `x[:, length:]`, where that is the length of one of the joined sequences."""
+    """`x[:, :length]` or `x[:, length:]`, where that is the length of one of the joined sequences.
+
+    Or `offsets[1:]` or `offsets[:-1]`, whose difference gives the lengths of packed sequences.
+    """
+    if (
+        x.ndim == 1
+        and not x.is_floating_point()
+        and type(index) is slice
+        and index in (slice(1, None), slice(None, -1))
+    ):
+        length = sizes.difference(x.shape[0], 1)
+        return JointCall(partial(_part, x, 0, length), (length,)) if length else None
     items = index if type(index) is tuple else (index,)
     if not all(type(item) is slice for item in items):
         return None

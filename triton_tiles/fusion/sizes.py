@@ -64,11 +64,12 @@ class TracedSizes:
         return self.symbols.primes[symbol]
 
     def difference(self, total: int, part: int) -> int | None:
-        """The fake size that stands for it. None unless both are symbols, and it is positive."""
+        """Its fake size. None unless it is positive, the total is a symbol, and the part is one or is fixed."""
         if (rest := self.other_parts(total, part)) is not None:
             return rest[0] if len(rest) == 1 else None
         primes, value = self.symbols.primes, self.real(total) - self.real(part)
-        if total not in primes or part not in primes or value <= 0:
+        is_fixed = not self.symbols.monomial(part).symbols
+        if total not in primes or not (is_fixed or part in primes) or value <= 0:
             return None
         rest_symbol = self._new_symbol(value)
         self.totals.append(Total(primes.index(total), self._sorted([part, primes[rest_symbol]])))

@@ -26,6 +26,7 @@ from .joined import joint_call
 from .linear import is_linear, parts_of
 from .modes import Modes
 from .reasons import explained
+from .segments import Segment, attend_to_segments, segment_call
 from .signature import GUESSES, Shapes, symbolic_shapes, with_values
 from .sizes import Shape, Size, TracedSizes
 from .stand_ins import StandIn, Watched, class_of, noted, real, refusals, refuse
@@ -147,6 +148,8 @@ class Tracer(TorchFunctionMode):
         return self.tape.value(real(x))
 
     def call_torch(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (of_segments := segment_call(self, function, args, kwargs)) is not None:
+            return of_segments
         has_tensors = TracedTensor in map(type, leaves(mapped(_plain_sequence, (args, kwargs))))
         if not (has_tensors or function.__name__ in (*torch_calls.FACTORIES, "_assert", "is_tensor", "promote_types")):
             refuse(f"calls {function.__name__}")
@@ -297,8 +300,13 @@ class Tracer(TorchFunctionMode):
             batch, heads, tokens, _ = fake.shape
             return fake.new_empty((batch, tokens, heads, size), dtype=autocast_type(fake) or fake.dtype), None
 
-        args, kwargs = mapped(self.passed, ((module, query, key, value, *args), kwargs))
-        place = self.add(Call(operator.call, (self.object(function), *args), kwargs), compute).place
+        def call(*operands: Any) -> Call:
+            given, options = mapped(self.passed, ((module, *args), kwargs))
+            return Call(operator.call, (self.object(function), given[0], *operands, *given[1:]), options)
+
+        if type(query) is Segment:
+            return attend_to_segments(self, call, (query, key, value))
+        place = self.add(call(*map(self.passed, (query, key, value))), compute).place
         return self.tensor(Result(place, 0)), Opaque(self, Result(place, 1), Tensor)
 
     def add(self, call: Call, compute: Any, sizes: Hashable = None) -> Result:

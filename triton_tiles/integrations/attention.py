@@ -25,13 +25,28 @@ _choices = weakref.WeakKeyDictionary[Any, dict[tuple[bool, int | None], bool]]()
 
 
 def call_attention(function: Any, module: Any, query: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """`function(module, query, key, value, mask, ...)`, which is one of transformers' attention functions."""
-    mask = args[1] if len(args) > 1 else kwargs.get("attention_mask")
-    is_sequence = mask is not None or getattr(module, "is_causal", True)  # an image's patches have one number
+    """`function(module, query, key, value, mask, ...)`, which is one of transformers' attention functions.
+
+    The query, the key and the value may each be a tuple of segments. It then runs on each, and gives no weights.
+    """
+    if type(query) is tuple:
+        segments = zip(query, key, args[0], strict=False)
+        return [_call(function, module, True, *each, *args[1:], **kwargs)[0] for each in segments], None
+    # An image's patches that are not packed have one number.
+    is_sequence = _mask_of(args, kwargs) is not None or getattr(module, "is_causal", True)
+    return _call(function, module, is_sequence, query, key, *args, **kwargs)
+
+
+def _mask_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[1] if len(args) > 1 else kwargs.get("attention_mask")
+
+
+def _call(function: Any, module: Any, may_vary: bool, query: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
+    mask = _mask_of(args, kwargs)
     is_sdpa = getattr(function, "__module__", None) == _SDPA
     if is_sdpa and (bias := kwargs.get("position_bias")) is not None:
         kwargs["position_bias"] = _for_fused_kernels(bias, query)
-    if not (is_sdpa and is_sequence and _lengths_vary(module, key)):
+    if not (is_sdpa and may_vary and _lengths_vary(module, key)):
         return function(module, query, key, *args, **kwargs)
     if len(args) > 1 and mask is not None and kwargs.get("position_bias") is None:
         args = (args[0], _masks.additive(mask, query.dtype, module), *args[2:])
