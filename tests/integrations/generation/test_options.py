@@ -15,7 +15,7 @@ from tests.integrations.generation.helpers import (
     prompts,
 )
 from tests.nn.families import tokens, twins
-from tests.support import DEVICE
+from tests.support import DEVICE, recording
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # its new name is too new
 transformers = pytest.importorskip("transformers")
@@ -78,6 +78,16 @@ def test_plain_greedy_decoding_streams_its_tokens_and_takes_the_first_of_equal_l
         found = generate(model, streamer=witness, return_dict_in_generate=False, output_logits=False)
         results.append((found.tolist(), witness.seen, outcome(model)))
     assert results[0] == (*results[1][:2], "replayed")
+
+
+@pytest.mark.parametrize(("family", "options"), [("llama", {}), ("granite", {"logits_scaling": -2.0})])
+def test_the_head_takes_the_argmax_unless_the_model_changes_its_logits(family, options):
+    ours, theirs = twins(family, **options)
+    plain = {"return_dict_in_generate": False, "output_logits": False}
+    with recording() as plans:
+        assert torch.equal(generate(ours, **plain), generate(theirs, **plain))
+    *_, choosing = (x.name for plan in plans for x in plan.launches if x.name.endswith("amax"))
+    assert choosing.startswith("portable_gemm" if family == "llama" else "pointwise")
 
 
 @pytest.mark.parametrize("knows_windows", [True, False])

@@ -6,7 +6,7 @@ import torch
 from tests.integrations.generation.helpers import generate, outcome, prompts
 from tests.nn.families import twins
 from tests.support import HAS_GPU, recording
-from triton_tiles.integrations.generation import step
+from triton_tiles.integrations.generation.argmax import Argmax
 from triton_tiles.ops.common import launch_cache, op, replay, token_axes
 from triton_tiles.runtime import execution
 from triton_tiles.runtime.compiler import Variant
@@ -31,7 +31,7 @@ def prepared(monkeypatch):
     monkeypatch.setattr(replay, "PREPARED_DEVICES", {"cpu"})
     monkeypatch.setattr(op, "describe_device", lambda *_: TARGETS["sm_90"])
     monkeypatch.setattr(execution, "interpret", lambda *_: None)
-    monkeypatch.setattr(step, "copy", lambda x, epilogue: x.argmax(-1))  # garbage is no token
+    monkeypatch.setattr(Argmax, "of", lambda self, logits: logits[:, -1].argmax(-1))  # garbage is no token
     launch_cache._entries.clear()
     yield found
     launch_cache._entries.clear()

@@ -8,6 +8,7 @@ finds the cache through a table on the device. So a graph depends on the batch s
     fingerprint  all that a step may have read from the model
     step         the step's buffers, its check and its capture, by `host_check` and `capture`
     attention    what the step's cache, masks and attention function are
+    argmax       the step's greedy choice
     storage      one call's keys and values
     loop         choosing tokens and stopping
 """

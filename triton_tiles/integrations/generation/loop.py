@@ -22,9 +22,9 @@ class Sequences:
     """The tokens so far, and how the next are chosen. `config` is the call's `GenerationConfig`."""
 
     def __init__(self, input_ids: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any) -> None:
-        from transformers import MaxLengthCriteria
+        from transformers import EosTokenCriteria, MaxLengthCriteria
 
-        self.ids, self._processors, self._criteria, self._streamer = input_ids, processors, criteria, streamer
+        self.ids, self._processors, self._streamer = input_ids, processors, streamer
         self._samples, returns_all = config.do_sample, config.return_dict_in_generate
         self.scores: Any = () if returns_all and config.output_scores else None
         self.logits: Any = () if returns_all and config.output_logits else None
@@ -32,10 +32,13 @@ class Sequences:
         pads = any(hasattr(each, "eos_token_id") for each in criteria)
         self._padding = config._pad_token_tensor.to(input_ids.device) if pads else None
 
-        limits = [each.max_length for each in criteria if type(each) is MaxLengthCriteria]
-        self.longest = min(limits, default=2**31)
-        self._may_stop_early = len(limits) < len(criteria)
-        self._on_host: list[Tensor] = []
+        # Between two steps the GPU waits for every small kernel, and the list would launch ten for these two kinds.
+        self._limits = [each for each in criteria if type(each) is MaxLengthCriteria]
+        self._ends = [each.eos_token_id.to(input_ids.device) for each in criteria if type(each) is EosTokenCriteria]
+        self._criteria = type(criteria)(x for x in criteria if type(x) not in (MaxLengthCriteria, EosTokenCriteria))
+        self.longest = min((each.max_length for each in self._limits), default=2**31)
+        self._tokens_on_host: Tensor | None = None
+        self._unfinished_on_host: Tensor | None = None
         self._arrival = torch.cuda.Event() if input_ids.is_cuda else None
 
     def extend(self, logits: Tensor, best: Tensor | None) -> Tensor:
@@ -45,13 +48,26 @@ class Sequences:
         if self._padding is not None:
             tokens = torch.where(self._unfinished, tokens, self._padding)
         self.ids = torch.cat([self.ids, tokens[:, None]], dim=-1)
-        if self._may_stop_early:
-            self._unfinished = self._unfinished & ~self._criteria(self.ids, self.scores).bool()
-        if self._may_stop_early or self._streamer is not None:
-            self._on_host = [x.to("cpu", non_blocking=True, copy=True) for x in (tokens, self._unfinished)]
-            if self._arrival:
-                self._arrival.record(torch.cuda.current_stream(tokens.device))
+        self._note_finished(tokens)
+        if self._ends or self._criteria:
+            self._unfinished_on_host = self._sent_to_host(self._unfinished)
+        if self._streamer is not None:
+            self._tokens_on_host = self._sent_to_host(tokens)
         return tokens
+
+    def _note_finished(self, tokens: Tensor) -> None:
+        for limit in self._limits:
+            limit(self.ids[:0], self.scores)  # on no rows: only for its warning past the model's positions
+        for ends in self._ends:
+            self._unfinished &= tokens != ends if ends.shape == (1,) else torch.isin(tokens, ends, invert=True)
+        if self._criteria:
+            self._unfinished &= ~self._criteria(self.ids, self.scores).bool()
+
+    def _sent_to_host(self, x: Tensor) -> Tensor:
+        on_host = x.to("cpu", non_blocking=True, copy=True)
+        if self._arrival:
+            self._arrival.record(torch.cuda.current_stream(x.device))
+        return on_host
 
     def _choose(self, logits: Tensor) -> Tensor:
         logits = logits.to(self.ids.device, torch.float32, copy=True)
@@ -68,14 +84,12 @@ class Sequences:
 
     def goes_on(self) -> bool:
         """Wait for the latest tokens if anything on the host needs them, but not for the work queued after them."""
-        if not self._on_host:
-            return not self.is_full
-        if self._arrival:
+        tokens, unfinished = self._tokens_on_host, self._unfinished_on_host
+        if self._arrival and not (tokens is None and unfinished is None):
             self._arrival.synchronize()
-        tokens, unfinished = self._on_host
-        if self._streamer is not None:
+        if tokens is not None:
             self._streamer.put(tokens.clone())  # out of pinned memory, which it may keep
-        return not self.is_full and bool(unfinished.any())
+        return not self.is_full and (unfinished is None or bool(unfinished.any()))
 
 
 def decode(model: Any, step: Step, sequences: Sequences, config: Any, arguments: dict[str, Any]) -> Any:

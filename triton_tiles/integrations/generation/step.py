@@ -7,22 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...epilogues.decorator import epilogue
 from ...ops.common.replay import preparing_all_lengths
-from ...ops.copy.api import copy
 from ...runtime.execution import postponed
 from ...runtime.precompile import compiling_together
+from .argmax import Argmax
 from .attention import StepCache, our_attention
 from .capture import captured
 from .host_check import HostCheck
 from .obstacles import Obstacle
 
 _REHEARSED_LENGTH = 5  # unlike any other size in a model
-
-
-@epilogue
-def _argmax(logits: Tensor) -> Tensor:
-    return logits.argmax(-1)
 
 
 class Step:
@@ -35,6 +29,7 @@ class Step:
     def __init__(self, model: Any, batch: int, cache_keyword: str, options: dict[str, Any]) -> None:
         """Check the model's `forward` and capture it. `options` are further arguments for that."""
         self._cache_keyword, self._options, self.device = cache_keyword, options, model.device
+        self._argmax = Argmax(model)
         self._last_use = torch.cuda.Event() if self.device.type == "cuda" else None
         with _settings_of_a_step(model):
             self.tokens = torch.zeros(batch, 1, dtype=torch.int64, device=self.device)
@@ -76,8 +71,9 @@ class Step:
             "attention_mask": self._mask,
         }
         inputs |= {self._cache_keyword: self.cache, "use_cache": True, "return_dict": True}
-        self.logits = model.forward(**inputs, **self._options).logits[:, -1]
-        self.best = copy(self.logits, epilogue=_argmax)  # torch's takes one SM for a row, and 40 µs
+        with self._argmax.in_head_of(model):
+            logits = model.forward(**inputs, **self._options).logits
+        self.logits, self.best = logits[:, -1], self._argmax.of(logits)
         self.positions += 1
         self.cache.sequence[0].add_(1)
 
