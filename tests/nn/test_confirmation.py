@@ -424,7 +424,7 @@ def test_what_is_returned_keeps_its_form():
 def test_a_call_with_no_rows_says_so():
     ours, theirs = twins(Block.mlp)
     assert_alike(ours, theirs, randn(WIDTH))
-    assert reason(ours) == "its first argument is not a tensor with rows"
+    assert reason(ours).startswith("its first argument is not a tensor with rows")
 
 
 class Derived(Block):

@@ -79,6 +79,7 @@ STEPS = {
     "filled slice by slice": (filled, 1),
     "filled under a view": (filled_under_a_view, 0),
     "a slice read after filling": (slice_read_after_filling, 0),
+    "a scaled residual": (lambda s, x: norm(hidden(s, x)) * (w := s.bias.sigmoid()) + (1 - w).sqrt() * x, 1),
     "an activation made in a context": (in_a_context, 1),
 }
 

@@ -112,6 +112,25 @@ def test_a_function_that_comes_to_have_an_effect_stops_being_a_step(monkeypatch)
     assert not fused_steps(ours)
 
 
+class Counted(Reversed):
+    @staticmethod
+    def forward(ctx, x):
+        calls.append(x.shape)
+        return x * 2
+
+
+@pytest.mark.parametrize(
+    ("middle", "words"),
+    [(Counted.apply, "calls Counted, an autograd.Function"), (lambda y: counting(y.mT).mT, "Move that")],
+)
+def test_the_reason_has_the_users_line(middle, words, monkeypatch):
+    monkeypatch.setitem(settings, "counts", True)
+    ours, _ = twins(Bare(round_about(lambda s, y: middle(y))))
+    ours(randn(2, 3, WIDTH))
+    assert words in reason(ours)
+    assert f"{__file__}:" in reason(ours)
+
+
 def cut_if_short(x):
     return x[:, : 1 if x.shape[1] // 4 == 0 else None] * 2
 

@@ -39,8 +39,8 @@ class CallOutcome(NamedTuple):
     reason: str | None = None
 
 
-_NO_ROWS = CallOutcome(reason="its first argument is not a tensor with rows")
-_KEEPS_CHANGING = CallOutcome(reason="something that its forward reads keeps changing")
+_NO_ROWS = CallOutcome(reason="its first argument is not a tensor with rows. Pass the hidden states first")
+_KEEPS_CHANGING = CallOutcome(reason="something that its forward reads keeps changing. Keep that in a tensor")
 _UNEXPECTED = CallOutcome(reason="a function that it calls gives other shapes at this size than at others")
 
 

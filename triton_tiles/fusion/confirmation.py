@@ -219,7 +219,7 @@ def _left_unchanged(holders: Sequence[Any]) -> Iterator[None]:
         for container, was in changed:
             _restore(container, was)
     if changed:
-        raise Untraceable("its real forward changes a module or an argument, which the trace did not")
+        raise Untraceable(f"its real forward changes a module or an argument, which the trace did not. {_ADVICE}")
 
 
 def _restore(container: Any, contents: Any) -> None:

@@ -76,7 +76,7 @@ def _lowered(
     is_norm: bool,
 ) -> Region | None:
     """The keys of `readers` join the region too. Each broadcasts to its value, which is one of the `calls`."""
-    nodes = [*_parameter_arithmetic(calls, dtype), *sorted(readers), *calls]
+    nodes = [*_parameter_arithmetic([*readers, *calls], dtype), *sorted(readers), *calls]
     result, inside = [*sources, *calls][-1], {*sources, *nodes}
     outside = [(x, node) for node in nodes for x in node.all_input_nodes if x not in inside]
     read = {(x, node): _external(x, readers.get(node, node), leading) for x, node in outside}
@@ -201,7 +201,7 @@ def _shapes(node: Node, leading: Sequence[int]) -> tuple[tuple[int, ...], ...]:
 
 
 def _argument_arithmetic(sources: Sequence[Node], calls: Sequence[Node], dtype: torch.dtype) -> dict[Node, Node]:
-    """Functions of one tensor each that only the `calls` read, with the call that each leads to."""
+    """Functions of one activation each that only the `calls` read, with the call that each leads to."""
     readers, inside = dict[Node, Node](), {*sources, *calls}
     has_a_norm = not REDUCTIONS.isdisjoint(map(name_of, calls))
     for call in calls:
@@ -209,7 +209,7 @@ def _argument_arithmetic(sources: Sequence[Node], calls: Sequence[Node], dtype: 
             chain = []
             while node not in inside and _is_function_of_one(node) and can_compute_in(node, dtype):
                 chain.append(node)
-                (node,) = node.all_input_nodes
+                (node,) = _activations_of(node)
             # The backward pass reads the chain's start. Of a block's arguments, only a norm's must be left unchanged.
             if node not in inside and (has_a_norm or not views_an_argument(node)):
                 readers |= dict.fromkeys(chain, call)
@@ -217,12 +217,18 @@ def _argument_arithmetic(sources: Sequence[Node], calls: Sequence[Node], dtype: 
 
 
 def _is_function_of_one(node: Node) -> bool:
-    if is_parameter(node) or len(node.users) != 1 or len(node.all_input_nodes) != 1 or not may_move(node):
+    if is_parameter(node) or len(node.users) != 1 or len(_activations_of(node)) != 1 or not may_move(node):
         return False
-    x, y = value_of(node.all_input_nodes[0]), value_of(node)
+    x, y = value_of(_activations_of(node)[0]), value_of(node)
     if not (isinstance(x, Tensor) and is_elementwise(node)) or x is y or name_of(node) in ("clone", "contiguous"):
         return False
     return x.is_floating_point() and y.is_floating_point() and (x.shape, x.device) == (y.shape, y.device)
+
+
+def _activations_of(node: Node) -> list[Node]:
+    """Its inputs, but for vectors of parameters."""
+    is_vector = {x: isinstance(value_of(x), Tensor) and value_of(x).ndim <= 1 for x in node.all_input_nodes}
+    return [x for x in node.all_input_nodes if not (is_parameter(x) and is_vector[x]) or x.meta.get("is_buffer")]
 
 
 def _parameter_arithmetic(calls: Sequence[Node], dtype: torch.dtype) -> list[Node]:

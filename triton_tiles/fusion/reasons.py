@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from types import FrameType
 
 MOVE_IT = "Move that to the block's caller, or the rest into child modules, which fuse on their own"
+MAKE_A_STEP = "Move that into a function that takes tensors and returns a row for each token, which then runs as it is"
 
 _TRACING = {f"{__package__}.tracing": "run", f"{__package__}.confirmation": "confirm"}  # where a `forward` is started
 _NOT_THE_USERS = {"torch", __name__.partition(".")[0], *sys.stdlib_module_names}

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import DataDependentOutputException
 
 from .graph import BELOW_SYMBOLS, Misfit, Symbols, leaves, mapped
+from .reasons import MAKE_A_STEP
 from .sizes import TracedSizes
 from .stand_ins import refuse
 from .tape import Tape
@@ -78,7 +79,7 @@ def fake_result(function: Any, name: str, args: Any, kwargs: Any, tape: Tape) ->
         refuse(f"branches on, or computes with, the result of {name}", "Keep it a tensor, as with torch.where")
     given = list(leaves((args, kwargs)))
     if not isinstance(result, Tensor) and SymbolicInt in map(type, given):
-        refuse(f"gives {name} the number of tokens")
+        refuse(f"gives {name} the number of tokens", MAKE_A_STEP)
     # A slice or a reduction along a symbolic axis would leave a size that is wrong for the next call.
     wanted = tape.symbols.symbols_in([size for x in given if isinstance(x, Tensor) for size in x.shape])
     is_even_split = name == "split" and not any(type(x) in (tuple, list) for x in (*args, *kwargs.values()))
@@ -86,7 +87,7 @@ def fake_result(function: Any, name: str, args: Any, kwargs: Any, tape: Tape) ->
     shown = leaves([result, _call_with(_shortened, function, args, kwargs)] if cuts else result)
     may_drop_an_axis = name in CASTS | FACTORIES or name == "scaled_dot_product_attention"  # that of the keys
     if not may_drop_an_axis and any(not wanted <= tape.symbols.symbols_in(x.shape) for x in shown):
-        refuse(f"applies {name} across tokens", kind=Misfit)
+        refuse(f"applies {name} across tokens", MAKE_A_STEP, Misfit)
     may_copy = name == "contiguous" and tape.is_given(result)
     return result.view_as(result) if may_copy else result
 
@@ -100,7 +101,7 @@ def check_slices(x: Tensor, index: Any, sizes: TracedSizes) -> None:
             length, stop = x.shape[place - len(items) if is_from_the_end else place], item.stop
             is_prefix = not item.start and item.step is None and 0 < stop <= length
             if not (is_prefix and sizes.compare(operator.le, sizes.size(int(stop)), sizes.size(length))):
-                refuse("slices by the number of tokens")
+                refuse("slices by the number of tokens", MAKE_A_STEP)
 
 
 def check_copies(x: Tensor, tape: Tape) -> None:

@@ -1,6 +1,7 @@
 """Runs a block's `forward` on stand-ins, and records its calls of torch, of linear layers and of attention."""
 
 import operator
+import re
 import traceback
 from collections.abc import Collection, Hashable
 from functools import partial
@@ -366,6 +367,8 @@ def _plain_sequence(x: Any) -> Any:
 def _failure(error: Exception) -> Untraceable:
     how = f"its forward fails on stand-ins, with {type(error).__name__}: {error}".partition("\n")[0]
     frames = [*traceback.walk_tb(error.__traceback__)]
+    if isinstance(error, RuntimeError) and re.search(r"\d{4}", how):
+        how += " (the large sizes stand for the batch size and the length)"
     return Misfit(explained(how, frames=[*reversed(frames), *traceback.walk_stack(frames[0][0])]))
 
 
