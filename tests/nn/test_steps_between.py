@@ -92,6 +92,18 @@ def test_a_step(name):
     assert bool(fused_steps(ours)) == fuses, reason(ours)
 
 
+def test_several_residual_streams():
+    def body(s, x):
+        mixes = (x.flatten(2) @ s.stacked.flatten(0, 1))[..., :2].sigmoid()
+        return x + hidden(s, norm((mixes[..., None] * x).sum(2)))[:, :, None]
+
+    ours, theirs = converted_and_not(Bare(body))
+    for batch, length in ((2, 3), (3, 2)):
+        assert_alike(ours, theirs, randn(batch, length, 2, WIDTH, grad=True))
+    assert fused_steps(ours), reason(ours)
+    assert ours._traces.count == 1
+
+
 def test_each_call_logs_once(caplog):
     ours, _ = converted_and_not(Bare(lambda s, x: logger.warning("slow: %s", "yes") or hidden(s, x)))
     for count in (1, 2):

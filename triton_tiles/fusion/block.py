@@ -134,9 +134,10 @@ def _most_general(call: BlockCall, whole: set[FunctionType]) -> tuple[_Trace, Fu
                 return trace, None
             refused.append(trace)
             if not may_retry:
-                refused[0] = refused[0]._replace(outcome=trace.outcome)
                 break
-        return refused[0], max(tracers, key=lambda x: len(x.tape.steps)).python_calls.way_round()
+        furthest = max(range(len(tracers)), key=lambda index: len(tracers[index].tape.steps))
+        outcome = refused[furthest if may_retry else -1].outcome
+        return refused[0]._replace(outcome=outcome), tracers[furthest].python_calls.way_round()
     finally:
         for tracer in tracers:
             tracer.release()

@@ -89,21 +89,26 @@ class Guess(NamedTuple):
     fixes_tables: bool = False
     fixes_ones: bool = False  # which may broadcast, or be the length of one token
     fixes_few: bool = False  # the short axes of other tensors than the first, as of a patch's two coordinates
+    fixes_streams: bool = False  # of a first tensor that is (batch, tokens, a few residual streams, features)
 
 
-GUESSES = Guess(), Guess(True), Guess(True, True), Guess(True, False, True)
+GUESSES: tuple[Guess, ...] = Guess(), Guess(True), Guess(True, True), Guess(True, False, True)
+GUESSES += Guess(fixes_streams=True), Guess(True, fixes_streams=True)
 _FEW = 9
 
 
 def symbolic_shapes(tensors: Sequence[Tensor], takes_images: bool, guess: Guess) -> tuple[Shapes, list[int]]:
-    """The shapes, and the symbols' values. The first tensor is the block's input, whose features alone are fixed."""
+    """The shapes, and the symbols' values. The first tensor is the block's input, whose features are fixed."""
     first = tensors[0].shape
     features = 1 if takes_images and len(first) == 4 else len(first) - 1
-    sizes = [size for axis, size in enumerate(first) if axis != features]
-    leading = tuple(size if axis == features else ~(axis - (axis > features)) for axis, size in enumerate(first))
+    has_streams = guess.fixes_streams and len(first) == 4 and not takes_images and first[2] <= _FEW
+    axes = [0, 1] if has_streams else [axis for axis in range(len(first)) if axis != features]
+    sizes = [first[axis] for axis in axes]
+    leading = tuple(~axes.index(axis) if axis in axes else size for axis, size in enumerate(first))
+    tokens = sizes[-1] if has_streams else first[-2]
 
     def symbolic(x: Tensor) -> tuple[int, ...]:
-        is_table = guess.fixes_tables and _may_be_a_table(x, first[-2], first[features])
+        is_table = guess.fixes_tables and _may_be_a_table(x, tokens, first[features])
         has_features = is_table or (x.is_floating_point() and x.ndim in (2, 3))
         most_fixed = _FEW if guess.fixes_few else 0
         return leading if x.shape == first else symbolic_shape(x, sizes, has_features, guess.fixes_ones, most_fixed)
