@@ -57,7 +57,7 @@ def check_cast(name: str) -> Figures:
     parts = {
         "rows": judge(store_model(compiled, 1), np.repeat(threads[0], 2, 1)),
         "columns": judge(store_model(compiled, 0), np.repeat(threads[2], 2, 1).T),
-        "values": {"passed": _restores(*stored[:2], value) and _restores(*stored[2:], value.mT)},
+        "values": {"passed": _restores(stored[0], stored[1], value) and _restores(stored[2], stored[3], value.mT)},
     }
     return {"passed": all(part["passed"] for part in parts.values()), **parts}
 

@@ -6,8 +6,9 @@ stores only the row's statistics, and the later one reads the arguments again.
 
 from collections.abc import Sequence
 
-from ..epilogues.ir.program import GROUP_REDUCTIONS, Output, Program
-from ..epilogues.ir.splitting import block_programs, extracted, results_from_blocks
+from ..epilogues.ir.program import BLOCK_REDUCTIONS, GROUP_REDUCTIONS, Output, Program
+from ..epilogues.ir.runs import with_uniform_results
+from ..epilogues.ir.splitting import extracted, results_from_blocks
 from .builder import PlanBuilder
 from .column_groups.columns import as_columns
 from .store import Store
@@ -26,13 +27,10 @@ def fits_one_kernel(store: Store) -> bool:
 
 
 def split_stores(builder: PlanBuilder, store: Store) -> list[Store]:
-    """Stores that each fit one kernel, to run in this order. All inputs are among the arguments."""
+    """Stores to run in this order, which may need splitting in turn. All inputs are among the arguments."""
     program, later = store.program, results_from_blocks(store.program)
-    if any(node.op in _ACROSS_COLUMNS for part in block_programs(program) for node in part.program.nodes):
-        raise ValueError(
-            f"the epilogue or its derivative works across {store.filled} columns after a reduction over "
-            f"{store.block[0]} rows, and a tile holds {_LARGEST_TILE} elements; reduce along the columns first"
-        )
+    if across := {x for x, node in program.numbered_nodes() if node.op in _ACROSS_COLUMNS} & program.from_blocks:
+        return _through_workspaces(builder, store, program.dependents_of(across))
     earlier = [index for index in range(len(program.outputs)) if index not in later]
     outputs, results = [program.outputs[i] for i in earlier], [store.results[i] for i in earlier]
     (*leading, n), per_row, seconds = store.shape, _row_statistics(store), []
@@ -57,6 +55,20 @@ def split_stores(builder: PlanBuilder, store: Store) -> list[Store]:
         return seconds
     first = store._replace(program=program.giving(outputs), results=tuple(results))
     return [first.reordered(first.program.used_inputs, range(len(results))), *seconds]
+
+
+def _through_workspaces(builder: PlanBuilder, store: Store, later: set[int]) -> list[Store]:
+    """Store in full the blocks' reductions that `later` values work on across columns, as in a norm's derivative."""
+    program, nodes = store.program, dict(store.program.numbered_nodes())
+    if store.block[1] > 1:
+        raise ValueError(f"the epilogue works across {store.filled} columns after a reduction over blocks of columns")
+    stored = [value for value, node in nodes.items() if node.op in BLOCK_REDUCTIONS and value not in later]
+    workspaces = [builder.workspace(store.shape, nodes[x].dtype).broadcast_to(store.shape) for x in stored]
+    first = store._replace(program=program.giving(Output(x, nodes[x].dtype) for x in stored), results=tuple(workspaces))
+    inputs, rest = extracted(program, program.outputs, nodes.keys() - stored)
+    arguments = dict(enumerate(store.arguments)) | dict(zip(stored, workspaces, strict=True))
+    second = store._replace(program=with_uniform_results(rest), arguments=tuple(arguments[x] for x in inputs))
+    return [first.reordered(first.program.used_inputs, range(len(stored))), second]
 
 
 def _width(store: Store, result: Strided) -> int:

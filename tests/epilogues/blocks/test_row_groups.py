@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import triton_tiles as tt
 from tests.epilogues.blocks.reference import assert_cast
-from tests.support import as_tuple, assert_matches, configured, kernels_of, quarters, randn, recording
+from tests.support import DEVICE, as_tuple, assert_matches, configured, kernels_of, quarters, randn, recording
 from triton_tiles.plans.product.sm90.config import HopperConfig
 
 DOUBLE = torch.float64
@@ -74,6 +74,21 @@ def test_a_short_last_group_has_only_its_own_rows(name, rows):
 
     x, gain = (randn(rows, 5, dtype=DOUBLE) + 3).requires_grad_(), randn(5, dtype=DOUBLE, grad=True)
     assert_matches(lambda x, gain: tt.copy(x, epilogue=tt.epilogue(FUNCTIONS[name]), args=(gain,)), in_pieces, x, gain)
+
+
+def test_a_second_derivative():
+    x, gain = randn(5, 3, dtype=DOUBLE, grad=True), randn(3, dtype=DOUBLE, grad=True)
+    function = tt.epilogue(lambda x, gain: (groups(x * gain, 4).logsumexp(-2).mT, (x.square() * gain).mT))
+    assert torch.autograd.gradgradcheck(
+        lambda x, gain: tt.copy(x, epilogue=function, args=(gain,)), (x, gain), fast_mode=True
+    )
+
+
+def test_groups_of_rows_ignore_a_grouped_products_offsets():
+    x, weights, offs = quarters(48, 8), quarters(2, 8, 24), torch.tensor([21, 48], dtype=torch.int32, device=DEVICE)
+    function = tt.epilogue(lambda acc: (groups(acc).amax(-2), acc.mT))
+    exact = function(torch.cat([x[:21] @ weights[0], x[21:] @ weights[1]]))
+    torch.testing.assert_close(tt.grouped_mm(x, weights, offs=offs, epilogue=function), exact, rtol=0, atol=0)
 
 
 def test_a_view_with_the_size_written_out():
@@ -154,16 +169,32 @@ def test_in_the_hopper_kernel(name, rows):
         assert torch.equal(found, exact.to(found.dtype))
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, gain: groups(F.rms_norm(x, gain.shape, gain, 1e-6), 128).amax(-2),
+        lambda x, gain: (groups(x, 128).mean(-2) * gain).softmax(-1),
+    ],
+    ids=["before", "after"],
+)
+def test_work_across_a_row_too_wide_for_a_tile(function):
+    x, gain = randn(256, 300, dtype=DOUBLE, grad=True), randn(300, dtype=DOUBLE, grad=True)
+    assert_matches(lambda x, gain: tt.copy(x, epilogue=tt.epilogue(function), args=(gain,)), function, x, gain)
+
+
 def test_compiled_exported_and_mapped():
-    epilogue, x, gain = tt.epilogue(scaled), randn(2, 32, 24), randn(24)
+    epilogue, x, gain = tt.epilogue(scaled), randn(2, 48, 24), randn(24)
 
     class Scale(torch.nn.Module):
         def forward(self, x):
             return tt.copy(x, epilogue=epilogue, args=(gain,))
 
-    compiled = torch.compile(Scale(), backend="aot_eager", fullgraph=True)
+    compiled = torch.compile(Scale(), backend="aot_eager", fullgraph=True, dynamic=True)
     for function in (compiled, torch.export.export(Scale(), (x,)).module(), torch.vmap(Scale())):
         torch.testing.assert_close(function(x), scaled(x, gain))
+    longer = randn(3, 176, 24)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        torch.testing.assert_close(compiled(longer), scaled(longer, gain))
 
 
 REFUSED = {
@@ -192,5 +223,3 @@ def test_refused_calls():
         tt.copy(randn(8, 8), epilogue=transposed, out=randn(8, 8))
     with pytest.raises(tt.EpilogueError, match="needs matrices"):
         tt.matmul(randn(8), randn(2, 8, 8), epilogue=transposed)
-    with pytest.raises(ValueError, match="reduce along the columns first"):
-        tt.copy(randn(32, 4096), epilogue=tt.epilogue(lambda x: groups(x).sum(-2).softmax(-1)))
