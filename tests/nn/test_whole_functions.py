@@ -112,6 +112,24 @@ def test_a_function_that_comes_to_have_an_effect_stops_being_a_step(monkeypatch)
     assert not fused_steps(ours)
 
 
+class Averaging(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(WIDTH, 2 * WIDTH)
+
+    def forward(self, x):
+        return F.glu(self.layer(x)).cumsum(1) / x.shape[1] ** 0.5
+
+
+def test_a_child_as_a_step():
+    block = Bare(round_about(lambda s, y: s.child(y)))
+    block.child = Averaging()
+    ours, theirs = twins(block)
+    assert_alike(ours, theirs, randn(2, 3, WIDTH, grad=True))
+    assert ours._traces.latest.unfused == ("Averaging.forward",)
+    assert "computes with a size" in reason(ours.child)
+
+
 class Counted(Reversed):
     @staticmethod
     def forward(ctx, x):

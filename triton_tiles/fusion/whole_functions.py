@@ -67,10 +67,9 @@ class PythonCalls:
     def _probed(self, call: _PythonCall) -> Probed | None:
         """Its result is in the tape's sizes, with the class `Tensor` for a tensor that has no rows."""
         tracer, fakes = self._tracer, [*map(self._tracer.fake, call.tensors)]
-        is_the_blocks = call.function.__name__ == "forward" and any(real(x) is tracer.call.block for x in call.args)
-        if is_the_blocks or not fakes or not all(map(_can_pass, (*call.args, *call.kwargs.values()))):
+        if not (fakes and all(map(_can_pass, (*call.args, *call.kwargs.values())))):
             return None
-        if self._has_had_an_effect():
+        if _is_inside_a_blocks_forward(call) or self._has_had_an_effect():
             return None
         large = tracer.tape.symbols
         fixed = {large.monomial(size).factor for x in fakes for size in x.shape} | tracer.widths
@@ -120,6 +119,12 @@ class PythonCalls:
         if type(returns) not in (tuple, list):
             return stand_in(Result(place), returns)
         return type(returns)(stand_in(Result(place, item), x) for item, x in enumerate(returns))
+
+
+def _is_inside_a_blocks_forward(call: _PythonCall) -> bool:
+    """A step calls a block as anyone does, so that it fuses what it can by itself."""
+    outermost = getattr(class_of(call.args[0]), "forward", None) if call.args else None
+    return call.function.__name__ == "forward" and hasattr(outermost, "_stands_for") and call.function is not outermost
 
 
 def _can_pass(x: Any) -> bool:
