@@ -75,8 +75,8 @@ MIDDLES = {
     "padding, by a length that it is given": (lambda s, y: in_chunks(y, y.shape[1]), "in_chunks"),
     "two functions": (lambda s, y: in_chunks(scan(y)[0], y.shape[1]), "in_chunks"),
     "a result without tokens, in the function round it": (lambda s, y: y * scan(y)[1][:, None], "<lambda>"),
-    "a gradient of its own": (lambda s, y: Reversed.apply(y), "Function.apply"),
-    "a context set up apart": (lambda s, y: Rounded.apply(y), "Function.apply"),
+    "a gradient of its own": (lambda s, y: Reversed.apply(y), "apply"),
+    "a context set up apart": (lambda s, y: Rounded.apply(y), "apply"),
     "a write to its argument": (lambda s, y: overwriting(y.mul(1)) + y, "<lambda>"),
     "a tensor's value": (lambda s, y: y if y.sum() > 0 else -y, None),
 }

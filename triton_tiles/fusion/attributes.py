@@ -1,16 +1,19 @@
 """Python's lookup of an attribute, step by step. So no property runs on a real object, and guards read dictionaries."""
 
 import functools
+import inspect
 from collections.abc import Mapping, Sequence
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import nn
+from torch.autograd import Function
 
 from .guards import item_getter
 from .stand_ins import refuse
 
 _IS_IMMUTABLE = 1 << 8  # among a class's flags
+_APPLY = inspect.getattr_static(Function, "apply")
 _REGISTERED = ("_parameters", "_buffers", "_modules")
 
 
@@ -25,6 +28,8 @@ class Attributes:
     def get(self, owner: Any, name: str) -> Any:
         if (kind := type(owner)) is super:
             return self._of_super(owner, name)
+        if name == "apply" and issubclass(kind, type) and self.member(owner, name) is _APPLY:
+            return self._watcher.watch(owner.apply)
         try:
             if type(kind.__getattribute__) is FunctionType:
                 return self.method(owner, "__getattribute__")(name)

@@ -24,7 +24,19 @@ from .interception import answered_by
 from .modes import Modes
 from .reasons import explained
 from .segments import TwoSegments
-from .tape import WHOLE_CALLS, Marker, Result, ReturnedShape, Step, call_function, call_layer, faking, log, update_cache
+from .tape import (
+    WHOLE_CALLS,
+    Marker,
+    Result,
+    ReturnedShape,
+    Step,
+    apply,
+    call_function,
+    call_layer,
+    faking,
+    log,
+    update_cache,
+)
 from .torch_calls import FACTS, SIZES, name_of_function, with_fields, without_fields
 from .tracing import Tracer
 from .watching import CONSTANTS
@@ -85,7 +97,10 @@ class _Follower(TorchFunctionMode):
         with contextlib.ExitStack() as patches:
             for layer in {self._values[args[1]] for args in self._calls_of(call_layer)}:
                 replace(layer, "forward", partial(answer_layer, layer))
-            for function in {self._values[args[0]] for args in self._calls_of(call_function)}:
+            steps = [mapped(self._values.get, args[:2]) for args in self._calls_of(call_function)]
+            for kind in {args[1] for args in steps if args[0] is apply}:
+                replace(kind, "apply", partial(self._answer, call_function, apply, kind))
+            for function in {args[0] for args in steps} - {apply}:
                 patches.enter_context(answered_by(partial(self._answer, call_function, function), function))
             for logger, name in {mapped(self._real, args[:2]) for args in self._calls_of(log)}:
                 replace(logger, name, partial(answer_logger, logger, name))

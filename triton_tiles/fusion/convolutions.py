@@ -16,7 +16,8 @@ from .stand_ins import StandIn, maker, real, refuse
 from .tape import Call
 
 CONVOLUTIONS = {torch.conv1d: depthwise_conv1d, torch.conv2d: depthwise_conv2d}
-_DEFAULTS = {"input": None, "weight": None, "bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
+_DEFAULTS: dict[str, Any] = {"input": None, "weight": None, "bias": None}
+_DEFAULTS |= {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
 
 
 class Convolution(NamedTuple):

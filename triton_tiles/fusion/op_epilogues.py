@@ -1,6 +1,7 @@
 """Gives one of our ops the elementwise calls after it as its epilogue, where that op is no part of a branch."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,14 +19,15 @@ _MOST_CALLS = 16
 
 def take_epilogue(op: Node) -> bool:
     """Whether there is one. The op then runs where its last call did."""
-    calls = _calls_after(op)
+    calls, found = _calls_after(op), None
     while calls and not (found := _epilogue_of(op, calls)):
         calls.pop()
-    if not calls:
+    if not found:
         return False
     calls[-1].append(op)
     calls[-1].replace_all_uses_with(op)
-    op.kwargs = {"epilogue": found[0], "args": tuple(found[1]), "out_dtype": value_of(calls[-1]).dtype}
+    options: dict[str, Any] = {"epilogue": found[0], "args": tuple(found[1]), "out_dtype": value_of(calls[-1]).dtype}
+    op.kwargs = options
     op.meta["val"] = value_of(calls[-1])
     for call in reversed(calls):
         op.graph.erase_node(call)
@@ -57,7 +59,7 @@ def _epilogue_of(op: Node, calls: Sequence[Node]) -> tuple[Epilogue, list[Node]]
     """With its arguments. None if no epilogue can make these calls."""
     args = [*dict.fromkeys(x for call in calls for x in call.all_input_nodes if x is not op and x not in calls)]
     graph = Graph()
-    copies = {x: graph.placeholder("input") for x in (op, *args)}
+    copies: dict[Node, Any] = {x: graph.placeholder("input") for x in (op, *args)}
     for call in calls:
         given, keywords = map_arg((call.args, call.kwargs), copies.__getitem__)
         copies[call] = given[0] if name_of(call) == "to" else add_call(graph, call.target, given, keywords)

@@ -24,12 +24,10 @@ from .guards import Getter, Guards, is_plain_tensor
 from .linear import is_linear, parts_of
 from .modes import Modes
 from .stand_ins import StandIn, Watched, real, refusals, refuse
-from .tape import faking
+from .tape import apply, faking
 from .torch_calls import CHANGES, FACTORIES, check_statistics, name_of_function
 from .watching import Watcher
 from .whole_calls import stand_in_class
-
-APPLY = vars(Function)["apply"].__func__
 
 
 class Probed(NamedTuple):
@@ -42,7 +40,7 @@ class Probed(NamedTuple):
 def probe(block: nn.Module, function: FunctionType, args: Any, kwargs: Any) -> Probed:
     """Among the arguments, each tensor is a `Like`."""
     recorder, modes = _Recorder(block), Modes.current()
-    token = refusals.set(refused := [])
+    token = refusals.set(refused := list[Untraceable]())
     try:
         with faking(), modes.entered():
             result = recorder.run(function, args, kwargs)
@@ -120,7 +118,7 @@ class _Recorder(TorchFunctionMode):
         return function(*args, **kwargs)
 
     def call_python(self, function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
-        run = _forward_of if function is APPLY else self.watcher.rebuilt(function)
+        run = _forward_of if function is apply else self.watcher.rebuilt(function)
         return run(*args, **kwargs)
 
     def stand_in_for(self, value: Any) -> Any:

@@ -77,6 +77,11 @@ def call_function(function: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
     return function(*args, **kwargs)
 
 
+def apply(kind: type[torch.autograd.Function], /, *args: Any, **kwargs: Any) -> Any:
+    """In Python, which torch's own is only in some releases."""
+    return kind.apply(*args, **kwargs)
+
+
 def log(logger: logging.Logger, method: str, /, *args: Any) -> None:
     getattr(logger, method)(*args)
 

@@ -20,6 +20,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import Function
 
 from ..ops.common.torch_private import GLOBAL_HOOKS, MODULE_HOOKS
 from .attributes import Attributes
@@ -27,6 +28,7 @@ from .containers import WatchedDict, WatchedList, WatchedVariable
 from .graph import mapped
 from .guards import Conditions, Getter, item_getter
 from .stand_ins import StandIn, Watched, class_of, look_into, real, refuse
+from .tape import apply
 
 CONSTANTS = (type(None), type(...), bool, int, float, str, torch.dtype, torch.device, torch.memory_format)
 
@@ -113,6 +115,8 @@ class Watcher:
             return self._recorder.call_python(callee, *args, **kwargs)
         if kind is _CACHED and callee.__name__.startswith("is_") and _are_constants(args, kwargs):  # of a version, say
             return self.conditions.equal(operator.call, functools.partial(callee, *args, **kwargs))
+        if kind in (MethodType, BuiltinFunctionType) and _is_apply(callee):
+            return self._recorder.call_python(apply, self.watch(callee.__self__), *args, **kwargs)
         if kind is MethodType:
             return self.watch(callee.__func__)(self.watch(callee.__self__), *args, **kwargs)
         if kind is functools.partial:
@@ -199,6 +203,14 @@ def _is_constant(kind: type) -> bool:
         return False
     own = [x for base in kind.__mro__ if base.__module__ != "enum" for x in vars(base).items()]
     return not any(isinstance(member, FunctionType | property) and not name.startswith("_") for name, member in own)
+
+
+def _is_apply(method: Any) -> bool:
+    """Of an `autograd.Function` that has none of its own."""
+    kind = method.__self__
+    if not (isinstance(kind, type) and issubclass(kind, Function) and method == kind.apply):
+        return False
+    return inspect.getattr_static(kind, "apply") is inspect.getattr_static(Function, "apply")
 
 
 def _are_constants(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

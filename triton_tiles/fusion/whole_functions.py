@@ -18,10 +18,10 @@ from .expected_results import Like
 from .graph import Symbols, leaves, mapped
 from .guards import Guards
 from .modes import Modes
-from .probing import APPLY, Probed, probe
+from .probing import Probed, probe
 from .sizes import Size
 from .stand_ins import StandIn, Watched, class_of, real, refuse
-from .tape import Call, Result, call_function, update_cache
+from .tape import Call, Result, apply, call_function, update_cache
 from .tensors import TracedTensor
 from .watching import CONSTANTS
 
@@ -30,7 +30,7 @@ _ONLY_TENSORS = "Let its forward only compute new tensors with torch, or move it
 
 
 class _PythonCall(NamedTuple):
-    function: FunctionType
+    function: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
@@ -53,7 +53,7 @@ class PythonCalls:
             self.guards.append(probed.guards)
             return self._record(call, probed.result)
         self._open.append(call)
-        if function is APPLY:
+        if function is apply:
             refuse(f"calls {real(args[0]).__name__}, an autograd.Function", _ONLY_TENSORS)
         result = self._tracer.watcher.rebuilt(function)(*args, **kwargs)
         del self._open[depth:]
