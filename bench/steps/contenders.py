@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import triton_tiles as tt
 from bench.inductor import compile_model
@@ -28,6 +30,7 @@ from bench.steps.plain_gpt import PlainGPT
 from bench.suite import BASELINE, OURS
 
 PROMPT_TOKENS, DECODED_TOKENS = 512, 16
+_NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _ENDS = ("embeddings", "norm", "ln_f", "layer_norm", "final_layer_norm", "merger")
 
 Loss = Callable[[Batch], Tensor]
@@ -85,7 +88,7 @@ class Step:
     def __call__(self, batch: Batch) -> Tensor:
         """Returns the loss and leaves its gradients, or returns the logits that choose the next tokens."""
         if self._case.has_gradients:
-            with self._autocast():
+            with self._autocast(), nullcontext() if self._case.network.cudnn_attention else sdpa_kernel(_NOT_CUDNN):
                 loss = self._loss(batch)
             loss.backward()
             return loss.detach()

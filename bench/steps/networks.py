@@ -38,6 +38,8 @@ class Network:
     adapted: bool = False
     """Whether it trains LoRA adapters on frozen weights."""
     checkpointed: bool = False
+    cudnn_attention: bool = True
+    """Whether SDPA may choose cuDNN's kernels, for any contender."""
     quantize: str | None = None
     """The format of the frozen weights. Only ours can run such a model."""
 

@@ -32,14 +32,21 @@ def gemma4(tiny: bool) -> Workload:
     options: dict[str, Any] = {"layer_types": kinds, "num_kv_shared_layers": 0 if tiny else 1}
     options |= {"global_head_dim": 16 if tiny else 512, "hidden_size_per_layer_input": 16 if tiny else 256}
     options["vocab_size_per_layer_input"] = 64 if tiny else cut_vocabulary(262144, 35)
-    return decoder("gemma4_text", 35, 262144, (1536, 6144, 8, 1, 256), tiny, tied=True, **options)
+    workload = decoder("gemma4_text", 35, 262144, (1536, 6144, 8, 1, 256), tiny, tied=True, **options)
+    # Its attention has no scale of its own. With gains of 1, rounding would decide the gradients, and the check.
+    for name, gain in workload.model.named_parameters():
+        if name.endswith("q_norm.weight"):
+            torch.nn.init.constant_(gain, len(gain) ** -0.5)
+    return workload
 
 
 def qwen3_5(tiny: bool) -> Workload:
-    """Three of its four layers have linear attention."""
+    """Three of its four layers have linear attention. Its sequences are short, as Inductor unrolls the loop on them."""
     options: dict[str, Any] = {"linear_num_key_heads": 2 if tiny else 16, "linear_num_value_heads": 2 if tiny else 16}
     options |= dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 16 if tiny else 128)
-    return decoder("qwen3_5_text", 24, 248320, (2048, 6144, 8, 2, 256), tiny, tied=True, **options)
+    model, batch = decoder("qwen3_5_text", 24, 248320, (2048, 6144, 8, 2, 256), tiny, tied=True, **options)
+    tokens = batch.inputs if tiny else batch.inputs.view(-1, 512)
+    return Workload(model, Batch(tokens, tokens))
 
 
 def qwen3_vl(tiny: bool) -> Workload:
@@ -122,7 +129,8 @@ def _with_targets(inputs: torch.Tensor, vocabulary: int, length: int) -> Batch:
 
 
 _in_bf16 = partial(Network, autocast=False, is_language_model=True)
-FLUX = Network("FLUX.1", DIFFUSION, flux, autocast=False)
+# With cuDNN's attention, eager's own backward pass makes an illegal access in torch 2.11.
+FLUX = Network("FLUX.1", DIFFUSION, flux, autocast=False, cudnn_attention=False)
 WHISPER = Network("Whisper-large-v3", ENCODER_DECODERS, whisper, is_language_model=True)
 T5 = Network("T5-XL", ENCODER_DECODERS, t5, is_language_model=True)
 QWEN3_VL = _in_bf16("Qwen3-VL-2B", VISION_LANGUAGE, qwen3_vl)
