@@ -94,15 +94,17 @@ class CastLinear(nn.Linear):
 class OwnBlock(nn.Module):
     def __init__(self):
         super().__init__()
+        self.norm = nn.RMSNorm(128, elementwise_affine=False, device=DEVICE)
         self.first, self.second = (CastLinear(128, 128, bias=False, device=DEVICE) for _ in range(2))
 
     def forward(self, x):
-        return self.second(self.first(x).cumsum(0))
+        return self.second(self.first(self.norm(x)).cumsum(0))
 
 
 def test_subclasses_of_linear_in_a_block():
+    """The norm has no derivative to compute its result again, so the forward pass writes both orientations."""
     ours, theirs = twins(OwnBlock())
-    x = randn(5, 128, grad=True)
+    x = randn(5, 128)
     assert in_fp8(ours) == ["first", "second"]
     assert_agree(result_and_gradients(ours, x), result_and_gradients(theirs, x), TOLERANCE)
 

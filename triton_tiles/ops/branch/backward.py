@@ -55,7 +55,7 @@ class Backward(ParameterGradients):
     def finish(self, of_input: Sum) -> None:
         """The first step's weights, and then the input, which may take the memory of what those read."""
         first = self.branch.steps[0]
-        is_read = self.flow.forms_read(self.flow.layers(first)).plain
+        is_read = self.flow.forms_read(first).plain
         self.weight_gradients(first, self.operand(INPUT) if is_read else None)
         if of_input.terms or self._of_input:
             total = of_input._replace(addends=(*of_input.addends, *self._of_input))
@@ -118,7 +118,7 @@ class Backward(ParameterGradients):
         self.joined[step], self.joined_in_fp8[step] = joined.plain, joined
         width = columns[0].width
         into = {index: joined.columns(slice(index * width, (index + 1) * width)) for index in range(len(columns))}
-        read = self.flow.forms_read(self.flow.layers(self.branch.step_after(step)))
+        read = self.flow.forms_read(self.branch.step_after(step))
         if self.flow.derivatives[step[0]].restates and read.columnwise:
             into[len(program.outputs) - 1] = self.empty_matrix((self.row_count, width), read)
         used = [index for index in program.used_inputs if index != position]
@@ -222,7 +222,7 @@ class Backward(ParameterGradients):
         if (kept := self.kept_in_fp8((step, FP8_WEIGHTS))) is None:
             return transposed_weights(step, self.tensors)
         *batch, inputs, outputs = kept.data.shape
-        return Fp8Matrix((*batch, outputs, inputs), BLOCK, columnwise=kept)
+        return Fp8Matrix((*batch, outputs, inputs), columnwise=kept)
 
 
 def _unpermuted(gradient: Tensor, view: ResultView) -> Tensor:

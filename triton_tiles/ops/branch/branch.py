@@ -166,6 +166,17 @@ class Branch:
         """Each expert's rows are filled up to a multiple of this."""
         return BLOCK if self.has_fp8 else 1
 
+    def block_channels(self, step: Step) -> tuple[int, int]:
+        """How many channels share a scale in the gradient of a step's fp8 weights: of its input, and of its gradient.
+
+        The main loop is faster if one side has square blocks. That is a side which no product casts, since a product's
+        store stage has no registers for them.
+        """
+        index = self.steps.index(step)
+        if index == 0 or not layers_of(self.steps[index - 1]):
+            return BLOCK, 1
+        return 1, (1 if self.step_after(step) else BLOCK)
+
     @functools.cached_property
     def without_fp8(self) -> "Branch":
         def plain(product: Product) -> Product:

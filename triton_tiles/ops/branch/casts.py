@@ -45,13 +45,13 @@ def empty_weights(step: Step, tensors: Sequence[Tensor]) -> Fp8Matrix:
     """The step's fp8 weights, one above the other. The input's gradient is then one product."""
     first = _as_rows(fp8_layers(step)[0], tensors)
     shape = (*first.shape[:-2], fp8_width(step), first.shape[-1])
-    return Fp8Matrix.empty(first, shape, Forms(columnwise=True), block_rows=BLOCK)
+    return Fp8Matrix.empty(first, shape, Forms(columnwise=BLOCK))
 
 
 def cast_weight(layer: Layer, tensors: Sequence[Tensor], columnwise: Scaled | None) -> Operand:
     """As (N, K). The same launch fills any `columnwise` form."""
     weight = _as_rows(layer, tensors)
-    matrix = Fp8Matrix.empty(weight, weight.shape, Forms(rowwise=True), block_rows=BLOCK)
+    matrix = Fp8Matrix.empty(weight, weight.shape, Forms(rowwise=BLOCK))
     cast_into(weight, matrix._replace(columnwise=columnwise))
     return matrix.as_left
 

@@ -82,27 +82,29 @@ class Flow:
 
     def reads_input(self, layers: Sequence[Layer]) -> bool:
         """Whether the gradients of these layers' weights are wanted, which are products with their input."""
-        return any(self.forms_read(layers))
+        return any(self.needs[x.weight] or (x.adapter and self.needs[x.adapter.down]) for x in layers)
 
-    def forms_read(self, layers: Sequence[Layer]) -> Forms:
-        """Those in which these products read it."""
+    def forms_read(self, step: Step) -> Forms:
+        """Those in which the backward pass reads a step's input."""
+        layers = self.layers(step)
         trained = [layer for layer in layers if self.needs[layer.weight]]
         trains_adapter = any(layer.adapter and self.needs[layer.adapter.down] for layer in layers)
         plain = trains_adapter or any(not layer.recipe for layer in trained)
-        return Forms(plain, columnwise=any(layer.recipe for layer in trained))
+        block_rows, _ = self.branch.block_channels(step)
+        return Forms(plain, columnwise=block_rows if any(layer.recipe for layer in trained) else 0)
 
     def input_forms(self, step: Step) -> Forms:
         """Those that the forward pass makes of the input of a step that has fp8 layers."""
         plain = any(layer.adapter or not layer.recipe for layer in layers_of(step))
-        return Forms(plain, rowwise=True, columnwise=(step, FP8_INPUT) in self.saved)
+        return Forms(plain, 1, self.forms_read(step).columnwise if (step, FP8_INPUT) in self.saved else 0)
 
     def gradient_forms(self, step: Step) -> Forms:
         """Those that the backward pass makes of its joined gradient."""
         layers = layers_of(step)
         has_bias = any(layer.bias is not None for layer in layers) and not self.sums_biases(step)
         plain = has_bias or any(layer.adapter or not layer.recipe for layer in layers)
-        rowwise = self.input_needs[self.branch.steps.index(step)]
-        return Forms(plain, rowwise, self.forms_read(self.layers(step)).columnwise)
+        rowwise, (_, block_rows) = self.input_needs[self.branch.steps.index(step)], self.branch.block_channels(step)
+        return Forms(plain, int(rowwise), block_rows if self.forms_read(step).columnwise else 0)
 
     def saves_in_fp8(self, product: Product) -> bool:
         """Whether an MLP's activation saves its slope or its inputs so. Any other epilogue might magnify the error."""
@@ -158,7 +160,7 @@ class Flow:
                     self.saved.update([(step, FP8_WEIGHTS)] if fp8_layers(step) else [])
             adapters = [layer.adapter for layer in layers_of(step) if layer.adapter]  # all, since they may be joined
             self.saved.update(adapter for adapter in adapters if layers and self.needs[adapter.up])
-            arrives, read = [bool(layers)], self.forms_read(layers)
+            arrives, read = [bool(layers)], self.forms_read(step)
         if self.branch.routing:  # a cast has a row for each choice, so the input itself is less to keep
             read = Forms(plain=any(read))
         if read.columnwise:

@@ -195,7 +195,7 @@ class Forward(Pass):
         rows, width = spec_of(sums).shape if sums[0].terms else sums[0].addends[0].shape
         into = {number: self.empty_matrix((rows, width), self.flow.input_forms(later))}
         for index, place in saved.items() if self.flow.saves_in_fp8(product) else ():
-            into[place] = self.empty_matrix((rows, width), Forms(rowwise=True))
+            into[place] = self.empty_matrix((rows, width), Forms(rowwise=1))
             self._saved_in_fp8[product, index] = into[place].rowwise
         return into
 

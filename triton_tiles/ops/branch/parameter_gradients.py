@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from ...epilogues.ir.program import Output, Program
-from ...plans.product.spec import Groups
+from ...plans.product.spec import Groups, Operand
 from ..common.arguments import accumulator_type
 from ..fp8.matrix import Forms, Fp8Matrix, plain_of
 from ..product.op import contract
@@ -22,12 +22,13 @@ from .branch import (
     fp8_layers,
     layers_of,
     spans_of,
+    width_of,
 )
 from .casts import in_forms
 from .flow import FP8_INPUT, Flow
 from .forward import Pass
 from .pointwise_each import Part, run_each
-from .sums import Sum, computed, evaluate
+from .sums import Sum, evaluate
 
 
 class ParameterGradients(Pass):
@@ -52,7 +53,7 @@ class ParameterGradients(Pass):
     def weight_gradients(self, step: Step, x: Any) -> None:
         """Of the step's weights, biases and adapters. `x` is its input, if any of those needs it."""
         layers = self.flow.layers(step)
-        if (read := self.flow.forms_read(layers)).columnwise:
+        if (read := self.flow.forms_read(step)).columnwise:
             x = self._with_columnwise(step, x, read)
             self._multiply_by_input(step, fp8_layers(step), x.as_right)
         elif fp8_layers(step) and read.plain:
@@ -84,7 +85,8 @@ class ParameterGradients(Pass):
             return self.joined_in_fp8[step].columns(columns).as_right
 
         if is_joint:
-            of_all = computed(self.product(gradient_of(trained).mT, x), types.pop())
+            of_all = self.new_empty((width_of(step), x.shape[-1]), types.pop())
+            self.contract(gradient_of(trained), x, of_all)
             self.found |= {layer.weight: of_all[spans[layer]] for layer in trained}
             return
         for layer in trained:
@@ -122,4 +124,6 @@ class ParameterGradients(Pass):
     def contract(self, gradient: Any, x: Any, out: Tensor) -> None:
         """`gradient.T @ x`, summed over all rows, or over each group's."""
         groups = None if self.offsets is None else Groups(self.offsets, multiple_of=self.branch.rows_multiple)
+        if (storage := Operand.of(gradient).storage) and storage.block_rows > 1:  # square blocks go on the right
+            gradient, x, out = x, gradient, out.mT
         contract(gradient.mT, x, out, None, None, groups)

@@ -17,64 +17,67 @@ from torch import Tensor
 
 from ...epilogues.ir.fp8 import with_fp8_results
 from ...epilogues.ir.program import Program
-from ...plans.product.casting import BLOCK, fp8_storage, orientations
+from ...plans.product.casting import BLOCK, fp8_storage, orientation
 from ...plans.product.spec import Operand
 from ...plans.strided import ceil_div
 
 
 class Forms(NamedTuple):
-    """Which forms of a matrix are wanted. The `plain` one is in the operands' own type."""
+    """Which forms of a matrix are wanted. The `plain` one is in the operands' own type.
+
+    For each fp8 form, it says how many of that form's rows share a scale: 1 or `BLOCK`, or 0 if it is not wanted.
+    """
 
     plain: bool = False
-    rowwise: bool = False
-    columnwise: bool = False
+    rowwise: int = 0
+    columnwise: int = 0
 
     @property
     def any_fp8(self) -> bool:
-        return self.rowwise or self.columnwise
+        return bool(self.rowwise or self.columnwise)
 
 
 class Scaled(NamedTuple):
-    """e4m3 `data` whose rows run along K, and a scale for each block. Both may be padded along K, to whole blocks."""
+    """e4m3 `data` whose rows run along K, and a scale for each block. The data is padded along K, to whole blocks."""
 
     data: Tensor
     scales: Tensor
 
+    @classmethod
+    def empty(cls, like: Tensor, shape: Sequence[int], block_rows: int) -> "Scaled":
+        """A step of the main loop reads one scale of each row, so those are contiguous."""
+        *batch, rows, depth = shape
+        blocks = ceil_div(depth, BLOCK)
+        data = like.new_empty((*batch, rows, blocks * BLOCK), dtype=torch.float8_e4m3fn)
+        return cls(data, like.new_empty((*batch, blocks, ceil_div(rows, block_rows)), dtype=torch.float32).mT)
+
+    @property
+    def block_rows(self) -> int:
+        return 1 if self.scales.shape[-2] == self.data.shape[-2] else BLOCK
+
 
 class Fp8Matrix(NamedTuple):
-    """A matrix, or a batch of them. A form that it lacks is None, and the `columnwise` one holds its transpose.
-
-    A block spans `block_rows` rows of a form: one for an activation or a gradient, and `BLOCK` for a weight.
-    """
+    """A matrix, or a batch of them. A form that it lacks is None, and the `columnwise` one holds its transpose."""
 
     shape: tuple[int, ...]
-    block_rows: int = 1
     plain: Any = None
     rowwise: Scaled | None = None
     columnwise: Scaled | None = None
 
     @classmethod
-    def empty(
-        cls, like: Tensor, shape: Sequence[int], forms: Forms, dtype: torch.dtype | None = None, block_rows: int = 1
-    ) -> "Fp8Matrix":
+    def empty(cls, like: Tensor, shape: Sequence[int], forms: Forms, dtype: torch.dtype | None = None) -> "Fp8Matrix":
         """On the device of `like`. `dtype` is that of the plain form."""
         *batch, rows, columns = shape
-
-        def scaled(rows: int, depth: int) -> Scaled:
-            blocks = ceil_div(depth, BLOCK)
-            data = like.new_empty((*batch, rows, blocks * BLOCK), dtype=torch.float8_e4m3fn)
-            # A step of the main loop reads one scale of each row, so those are contiguous.
-            return Scaled(data, like.new_empty((*batch, blocks, ceil_div(rows, block_rows)), dtype=torch.float32).mT)
-
         plain = like.new_empty(shape, dtype=dtype) if forms.plain else None
-        rowwise = scaled(rows, columns) if forms.rowwise else None
-        return cls(tuple(shape), block_rows, plain, rowwise, scaled(columns, rows) if forms.columnwise else None)
+        rowwise = Scaled.empty(like, shape, forms.rowwise) if forms.rowwise else None
+        columnwise = Scaled.empty(like, (*batch, columns, rows), forms.columnwise) if forms.columnwise else None
+        return cls(tuple(shape), plain, rowwise, columnwise)
 
     @property
     def mT(self) -> "Fp8Matrix":
         *batch, rows, columns = self.shape
         plain = None if self.plain is None else self.plain.mT
-        return Fp8Matrix((*batch, columns, rows), self.block_rows, plain, self.columnwise, self.rowwise)
+        return Fp8Matrix((*batch, columns, rows), plain, self.columnwise, self.rowwise)
 
     def rows(self, part: slice) -> "Fp8Matrix":
         """A range that starts and stops at the edges of blocks."""
@@ -82,11 +85,11 @@ class Fp8Matrix(NamedTuple):
         plain = None if self.plain is None else self.plain[..., part, :]
         rowwise, columnwise = self.rowwise, self.columnwise
         if rowwise:
-            blocks = slice(start // self.block_rows, stop // self.block_rows)
+            blocks = slice(start // rowwise.block_rows, stop // rowwise.block_rows)
             rowwise = Scaled(rowwise.data[..., part, :], rowwise.scales[..., blocks, :])
         if columnwise:
             columnwise = Scaled(columnwise.data[..., part], columnwise.scales[..., start // BLOCK : stop // BLOCK])
-        return Fp8Matrix((*self.shape[:-2], stop - start, self.shape[-1]), self.block_rows, plain, rowwise, columnwise)
+        return Fp8Matrix((*self.shape[:-2], stop - start, self.shape[-1]), plain, rowwise, columnwise)
 
     def columns(self, part: slice) -> "Fp8Matrix":
         return self.mT.rows(part).mT
@@ -95,7 +98,7 @@ class Fp8Matrix(NamedTuple):
     def as_left(self) -> Operand:
         assert self.rowwise is not None
         (data, scales), depth = self.rowwise, self.shape[-1]
-        return Operand(data[..., :depth], fp8_storage(self.block_rows, depth), (scales,))
+        return Operand(data[..., :depth], fp8_storage(self.rowwise.block_rows, depth), (scales,))
 
     @property
     def as_right(self) -> Operand:
@@ -103,18 +106,19 @@ class Fp8Matrix(NamedTuple):
 
     def storing(self, program: Program, output: int) -> tuple[Program, list[Tensor]]:
         """The program with results for all its forms in place of the one numbered `output`, and their tensors."""
-        (as_it_is, transposed), wanted, tensors = orientations(self.block_rows), [], []
+        wanted, tensors = [], []
 
         def in_groups(x: Tensor) -> Tensor:
             return x.view(program.in_groups(x.shape)) if program.group else x
 
         if self.rowwise:
             data, scales = self.as_left.tensors
-            wanted.append(as_it_is)
+            wanted.append(orientation(self.rowwise.block_rows, is_transposed=False))
             tensors += [in_groups(data), scales]
         if self.columnwise:
-            wanted.append(transposed)
-            tensors += [in_groups(x.mT) for x in self.mT.as_left.tensors]
+            data, scales = (x.mT for x in self.mT.as_left.tensors)
+            wanted.append(orientation(self.columnwise.block_rows, is_transposed=True))
+            tensors += [in_groups(data), in_groups(scales) if self.columnwise.block_rows == 1 else scales]
         if self.plain is not None:
             outputs = program.outputs
             plain = outputs[output]._replace(dtype=self.plain.dtype)

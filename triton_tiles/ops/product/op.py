@@ -160,7 +160,7 @@ def contract(
     The two sides are tensors or `Operand`s. Batch axes that `like` lacks join the contraction.
     """
     left, right = Operand.of(left), Operand.of(right)
-    if is_column_major(like) and (left.storage or not right.storage):
+    if is_column_major(like) and not right.storage:
         addend = None if addend is None else addend.mT
         return contract(right.mT, left.mT, like.mT, addend, dtype, groups, choose_op).mT
     if groups is None and left.is_plain and right.is_plain:

@@ -25,9 +25,11 @@ def fp8_storage(block_rows: int, depth: int) -> Storage:
     return Storage(FORMATS["fp8"], block_rows, BLOCK, depth, 0)
 
 
-def orientations(block_rows: int) -> tuple[str, str]:
-    """Those of `with_fp8_results` that write such an operand, and its transpose."""
-    return ("rows", "columns") if block_rows == 1 else ("blocks", "transposed_blocks")
+def orientation(block_rows: int, is_transposed: bool) -> str:
+    """The one of `with_fp8_results` that writes such an operand, from itself or from its transpose."""
+    if block_rows == 1:
+        return "columns" if is_transposed else "rows"
+    return "transposed_blocks" if is_transposed else "blocks"
 
 
 def plan_product_into(job: Job) -> Plan:
@@ -106,11 +108,10 @@ def _as_right(builder: PlanBuilder, b: Operand, block_rows: int) -> Operand:
 def _cast(builder: PlanBuilder, x: Strided, block_rows: int) -> Operand:
     """Launch a cast in blocks along the last axis."""
     operand = _workspace(builder, x.shape, block_rows)
-    orientation, transposed = orientations(block_rows)
-    results = operand.tensors
-    if x.strides[-1] != 1 and x.strides[-2] == 1:  # so that it is read along its contiguous axis
-        x, results, orientation = x.transposed(), [result.transposed() for result in results], transposed
-    program = with_fp8_results(identity(torch.float32, x.dtype), 0, (orientation,), BLOCK)
+    results, is_transposed = operand.tensors, x.strides[-1] != 1 and x.strides[-2] == 1
+    if is_transposed:  # so that it is read along its contiguous axis
+        x, results = x.transposed(), [result.transposed() for result in results]
+    program = with_fp8_results(identity(torch.float32, x.dtype), 0, (orientation(block_rows, is_transposed),), BLOCK)
     launch_groups(builder, store_into(results, program, x.shape, [x]), "an operand, cast to fp8")
     return operand
 
