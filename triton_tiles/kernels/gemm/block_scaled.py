@@ -1,7 +1,8 @@
 """The MMA part for block fp8 on both sides: each step's product is scaled as it is added to the fp32 total.
 
 A tile is multiplied one slice of columns after the other, so that all share the registers of one product. One
-warpgroup adds while the other multiplies.
+warpgroup adds while the other multiplies, and has barely time to. So between the end of one wgmma and the start of the
+next there is only the addition: scales are read, stages awaited and released, and the loop turns while a wgmma runs.
 """
 
 from triton.experimental import gluon
@@ -17,76 +18,99 @@ from .wgmma import Mma, accumulator_layout, already_finished
 
 
 @gluon.jit
-def _zeros(pipeline: ClusterPipeline) -> gl.tensor:
-    """For one slice."""
-    layout: gl.constexpr = accumulator_layout(pipeline.bs[0].width, gl.num_warps(), gl.float8e4nv)
-    return gl.zeros((pipeline.a.width, pipeline.bs[0].width), gl.float32, layout)
+def _operands(a: PanelBuffer, b: PanelBuffer, stage: gl.tensor, index: gl.constexpr, width: gl.constexpr) -> gl.tuple:
+    """A, and one slice of B."""
+    columns = b.operand(stage, k_last=True).slice(index * width, width)
+    return a.operand(stage, k_last=True), columns.permute((1, 0))
 
 
 @gluon.jit
-def _slice(b: PanelBuffer, stage: gl.tensor, index: gl.constexpr, width: gl.constexpr) -> gl.shared_memory_descriptor:
-    return b.operand(stage, k_last=True).slice(index * width, width).permute((1, 0))
-
-
-@gluon.jit
-def _computed_here(x: gl.tensor) -> gl.tensor:
-    """Keep LLVM from putting off a sum until after the next wgmma, which would then need registers of its own."""
-    return gl.inline_asm_elementwise("// $0", "=f,0", [x], gl.float32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def _scaled_step(pipeline: ClusterPipeline, state: PipelineState, totals: gl.tuple, product: gl.tensor) -> gl.tuple:
-    """Each wgmma overwrites the last `product`. If ptxas knew that, it would start one early in new registers."""
+def _multiply(pipeline: ClusterPipeline, state: PipelineState, index: gl.constexpr, product: gl.tensor) -> gl.tensor:
+    """Start a wgmma that overwrites the last `product`. If ptxas knew so, it would start it early, in new registers."""
     never = pipeline.stage_bytes < 0
-    a, b, stage = pipeline.a, pipeline.bs[0], state.stage
+    a, b = _operands(pipeline.a.data, pipeline.bs[0].data, state.stage, index, product.shape[1])
+    return warpgroup_mma(a, b, product, use_acc=never, is_async=True)
+
+
+@gluon.jit
+def _promote(total: gl.tensor, product: gl.tensor, row_scales: gl.tensor, column_scales: gl.tensor) -> gl.tensor:
+    if column_scales.shape[0] == 1:
+        total += product * (row_scales[:, None] * column_scales[None, :])
+    else:  # a factor for each element would take registers
+        total += product * row_scales[:, None] * column_scales[None, :]
+    # No instruction, but it keeps LLVM from putting off the sum until after the next wgmma.
+    return gl.inline_asm_elementwise("// $0", "=f,0", [total], gl.float32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def _scaled_step(
+    pipeline: ClusterPipeline, state: PipelineState, totals: gl.tuple, running: gl.tensor, is_last: gl.constexpr
+) -> gl.tuple:
+    """Finish a step whose first slice is `running`, and start the next one's."""
     layout: gl.constexpr = totals[0].type.layout
-    pipeline.consumer_wait(state)
-    of_rows = a.scales_of(stage, 0).load(gl.SliceLayout(1, layout))[:, None]
+    row_scales = pipeline.a.scales_of(state.stage, 0).load(gl.SliceLayout(1, layout))
     sums: gl.tuple = ()
-    for index in gl.static_range(b.slices):
-        operands = a.data.operand(stage, k_last=True), _slice(b.data, stage, index, b.width)
-        running = warpgroup_mma(*operands, product, use_acc=never, is_async=True)
-        of_columns = b.scales_of(stage, index).load(gl.SliceLayout(0, layout))[None, :]
+    for index in gl.static_range(len(totals)):
+        column_scales = pipeline.bs[0].scales_of(state.stage, index).load(gl.SliceLayout(0, layout))
+        if index + 1 == len(totals) and not is_last:
+            pipeline.consumer_wait(state.next())
         product = wait_for_own_wgmma(running)
-        if of_columns.shape[1] == 1:
-            sums += (_computed_here(totals[index] + product * (of_rows * of_columns)),)
-        else:
-            sums += (_computed_here(totals[index] + product * of_rows * of_columns),)
+        sums += (_promote(totals[index], product, row_scales, column_scales),)
+        if index + 1 < len(totals):
+            running = _multiply(pipeline, state, index + 1, product)
+        elif not is_last:
+            running = _multiply(pipeline, state.next(), 0, product)
     pipeline.consumer_release(state)
-    return sums, product
+    return sums, running
+
+
+@gluon.jit
+def _scaled_steps(pipeline: ClusterPipeline, state: PipelineState, zeros: gl.tuple, count: gl.tensor) -> gl.tuple:
+    """There is at least one."""
+    pipeline.consumer_wait(state)
+    totals, running = zeros, _multiply(pipeline, state, 0, zeros[0])
+    for _ in range(1, count):
+        totals, running = _scaled_step(pipeline, state, totals, running, False)
+        state = state.next()
+    return _scaled_step(pipeline, state, totals, running, True)[0]
 
 
 @gluon.jit
 def _linked_step(pipeline: ClusterPipeline, state: PipelineState, totals: gl.tuple) -> gl.tuple:
     """A step of a 16-bit term, which wgmma adds to the totals with all of fp32's bits."""
-    a, b = pipeline.a.as_linked(), pipeline.bs[0].as_linked()
     pipeline.consumer_wait(state)
     running: gl.tuple = ()
     for index in gl.static_range(len(totals)):
-        operands = a.operand(state.stage, k_last=True), _slice(b, state.stage, index, totals[0].shape[1])
-        running += (warpgroup_mma(*operands, totals[index], is_async=True),)
+        a, b = _operands(pipeline.a.as_linked(), pipeline.bs[0].as_linked(), state.stage, index, totals[0].shape[1])
+        running += (warpgroup_mma(a, b, totals[index], is_async=True),)
     totals = wait_for_own_wgmma(running)
     pipeline.consumer_release(state)
     return totals
 
 
 @gluon.jit
+def _as_16_bit_sums(totals: gl.tuple) -> gl.tuple:
+    """Only the layout's name changes."""
+    layout: gl.constexpr = accumulator_layout(totals[0].shape[1], gl.num_warps())
+    return [gl.convert_layout(total, layout, assert_trivial=True) for total in totals]
+
+
+@gluon.jit
 def _start(pipeline: ClusterPipeline, state: PipelineState, work: WorkTile) -> gl.tuple:
-    links, scaled_steps = pipeline.a.data.panel.links, work.k_tiles
-    if length(links) > 0:
-        before_links = (2 * links[0].k_start - work.k_start) // pipeline.a.data.blocks.shape[-1]
-        scaled_steps = gl.minimum(gl.maximum(before_links, 0), work.k_tiles)
-    product = _zeros(pipeline)
-    totals = (product,) * pipeline.bs[0].slices
-    for _ in range(scaled_steps):
-        totals, product = _scaled_step(pipeline, state, totals, product)
-        state = state.next()
-    layout: gl.constexpr = accumulator_layout(pipeline.bs[0].width, gl.num_warps())
-    sums = [gl.convert_layout(total, layout, assert_trivial=True) for total in totals]
-    if length(links) > 0:
-        for _ in range(scaled_steps, work.k_tiles):
+    a, b = pipeline.a, pipeline.bs[0]
+    layout: gl.constexpr = accumulator_layout(b.width, gl.num_warps(), gl.float8e4nv)
+    totals = (gl.zeros((a.width, b.width), gl.float32, layout),) * b.slices
+    if length(a.data.panel.links) == 0:
+        return _as_16_bit_sums(_scaled_steps(pipeline, state, totals, work.k_tiles)), state
+    else:
+        scaled = (a.first_linked_k() - work.k_start) // a.data.blocks.shape[-1]
+        scaled = gl.minimum(gl.maximum(scaled, 0), work.k_tiles)
+        if scaled > 0:
+            totals = _scaled_steps(pipeline, state, totals, scaled)
+        sums, state = _as_16_bit_sums(totals), state.advance(scaled)
+        for _ in range(scaled, work.k_tiles):
             sums, state = _linked_step(pipeline, state, sums), state.next()
-    return sums, state
+        return sums, state
 
 
 BLOCK_SCALED = Mma(_start, already_finished)

@@ -37,6 +37,11 @@ class ScaledBuffer:
         return self.scales.index(stage * self.slices + index)
 
     @gluon.jit
+    def first_linked_k(self) -> gl.tensor:
+        """Where the fp8 operands end. A link counts K in its own elements, of two bytes."""
+        return 2 * self.data.panel.links[0].k_start
+
+    @gluon.jit
     def as_linked(self) -> PanelBuffer:
         """The same memory in the 16-bit type of the panel's links."""
         like, blocks, operands = self.data.panel.links[0].descriptors[0], self.data.blocks, self.data.operands
@@ -96,7 +101,7 @@ class ScaledTileIterator:
     def load(self, stage: gl.tensor, full: gl.shared_memory_descriptor) -> None:
         if length(self.buffer.data.panel.links) == 0:  # noqa: SIM114 - this one is decided when compiling
             self.load_scaled(stage, full)
-        elif self.data.k < 2 * self.buffer.data.panel.links[0].k_start:
+        elif self.data.k < self.buffer.first_linked_k():
             self.load_scaled(stage, full)
         else:
             at = (self.data.batch, self.data.start, self.data.k // 2)
