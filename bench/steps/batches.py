@@ -69,4 +69,5 @@ def batch_of(lengths: list[int], vocabulary: int, masked: bool, device: str, gen
     has_label = is_token & (positions % MASKED_EVERY == 0) if masked else is_token
     is_shown = is_token & ~has_label if masked else is_token
     tensors = tokens.where(is_shown, 0), tokens.where(has_label, IGNORED), is_token.long()
-    return Batch(*(tensor.to(device) for tensor in tensors))
+    inputs, labels, mask = (tensor.to(device) for tensor in tensors)
+    return Batch(inputs, labels, mask)

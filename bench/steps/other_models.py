@@ -83,7 +83,7 @@ def flux(tiny: bool) -> Workload:
     if tiny:
         options |= {"num_attention_heads": 2, "attention_head_dim": 16, "axes_dims_rope": (4, 6, 6)}
         options |= {"joint_attention_dim": 32, "pooled_projection_dim": 32}
-    model: Any = FluxTransformer2DModel(**options).bfloat16()
+    model: Any = FluxTransformer2DModel(**options)
     side, words = (2, 3) if tiny else (64, 512)
     randn = partial(torch.randn, dtype=torch.bfloat16)
     others = {
@@ -94,7 +94,7 @@ def flux(tiny: bool) -> Workload:
         "txt_ids": torch.zeros(words, 3),
     }
     latents = randn(2, side * side, model.config.in_channels)
-    return Workload(model, Batch(latents, torch.randn(latents.shape), others=others))
+    return Workload(model.bfloat16(), Batch(latents, torch.randn(latents.shape), others=others))
 
 
 def whisper(tiny: bool) -> Workload:

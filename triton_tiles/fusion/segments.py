@@ -36,10 +36,10 @@ class _Lengths(StandIn):
 
 class _Segments(StandIn):
     def __iter__(self) -> Iterator[StandIn]:
-        return iter([Segment(maker(self), real(self), Tensor)])
+        return iter([OperandSegment(maker(self), real(self), Tensor)])
 
 
-class Segment(StandIn):
+class OperandSegment(StandIn):
     """Of one of attention's operands."""
 
 
@@ -55,7 +55,7 @@ def segment_call(tracer: Any, function: Any, args: Any, kwargs: dict[str, Any]) 
     if function in _SPLITS and _Lengths in kinds:
         return _split(tracer, function, *args, **kwargs)
     if function is torch.cat and _Attended in kinds:
-        segments, *axis = (*args, *kwargs.values())
+        segments, axis = args[0], [*args[1:], *kwargs.values()]
         if len(segments) != 1 or axis != [_TOKENS_OF_RESULT]:
             refuse("joins attention's results in another way than along their tokens")
         whole = real(segments[0])
@@ -73,7 +73,7 @@ def _split(tracer: Any, function: Any, x: TracedTensor, lengths: _Lengths, dim: 
 
 def attend_to_segments(tracer: Any, call: Callable[..., Call], operands: tuple[Any, ...]) -> tuple[StandIn, StandIn]:
     """`call` takes the steps that give the segments of the query, the key and the value. No weights may be read."""
-    if any(type(x) is not Segment for x in operands):
+    if any(type(x) is not OperandSegment for x in operands):
         refuse("cuts only some of attention's operands into segments")
     query, key, value = map(real, operands)
     place = tracer.add(call(query.result, key.result, value.result), lambda: (None, None)).place

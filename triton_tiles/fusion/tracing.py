@@ -27,7 +27,7 @@ from .joined import joint_call
 from .linear import is_linear, parts_of
 from .modes import Modes
 from .reasons import explained
-from .segments import Segment, attend_to_segments, segment_call
+from .segments import OperandSegment, attend_to_segments, segment_call
 from .signature import GUESSES, Shapes, symbolic_shapes, with_values
 from .sizes import Shape, Size, TracedSizes
 from .stand_ins import StandIn, Watched, class_of, noted, real, refusals, refuse
@@ -305,7 +305,7 @@ class Tracer(TorchFunctionMode):
             given, options = mapped(self.passed, ((module, *args), kwargs))
             return Call(operator.call, (self.object(function), given[0], *operands, *given[1:]), options)
 
-        if type(query) is Segment:
+        if type(query) is OperandSegment:
             return attend_to_segments(self, call, (query, key, value))
         place = self.add(call(*map(self.passed, (query, key, value))), compute).place
         return self.tensor(Result(place, 0)), Opaque(self, Result(place, 1), Tensor)
