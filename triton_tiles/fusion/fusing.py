@@ -12,6 +12,7 @@ from ..integrations.attention import call_attention
 from ..ops.branch.branch import Branch
 from ..ops.common.arguments import autocast_type
 from ..ops.fp8.recipe import Recipe
+from .batched_products import fuse_batched_products
 from .codegen import generate
 from .complex_numbers import spell_in_real_numbers
 from .convolutions import CONVOLUTIONS
@@ -60,7 +61,9 @@ def _fused(tape: Tape) -> Fused:
     filters = [_viewed_by(op.args[1]) for op in ops]
     for op in ops:
         take_epilogue(op)
-    if not (branches := partition(graph, tape.symbols)) and not ops:
+    branches = partition(graph, tape.symbols)
+    ops += fuse_batched_products(graph, tape.symbols)
+    if not (branches or ops):
         raise Untraceable("it has nothing to fuse")
     unfused = [name for node in graph.nodes if node not in ops and (name := _unfused_name(node))]
     _keep_contiguous(graph, tape)

@@ -1,6 +1,7 @@
 """Gives one of our ops the elementwise calls after it as its epilogue, where that op is no part of a branch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,28 +18,29 @@ from .graph import Monomial, add_call, leaves, name_of, value_of
 _MOST_CALLS = 16
 
 
-def take_epilogue(op: Node) -> bool:
-    """Whether there is one. The op then runs where its last call did."""
-    calls, found = _calls_after(op), None
-    while calls and not (found := _epilogue_of(op, calls)):
+def take_epilogue(op: Node) -> Callable[..., Tensor]:
+    """The op then runs where the last of its calls did. Returns those as they were: a function like the epilogue."""
+    calls, epilogue = _calls_after(op), None
+    while calls and not (epilogue := _epilogue_of(op, calls)):
         calls.pop()
-    if not found:
-        return False
-    calls[-1].append(op)
-    calls[-1].replace_all_uses_with(op)
-    options: dict[str, Any] = {"epilogue": found[0], "args": tuple(found[1]), "out_dtype": value_of(calls[-1]).dtype}
-    op.kwargs = options
-    op.meta["val"] = value_of(calls[-1])
+    as_written = _function_of(op, calls, casts=True)
+    if calls:
+        options: dict[str, Any] = {"epilogue": epilogue, "args": tuple(_arguments_of(op, calls))}
+        calls[-1].append(op)
+        calls[-1].replace_all_uses_with(op)
+        op.meta["val"] = value_of(calls[-1])
+        op.kwargs = options | {"out_dtype": value_of(op).dtype}
     for call in reversed(calls):
         op.graph.erase_node(call)
-    return True
+    return as_written
 
 
 def _calls_after(op: Node) -> list[Node]:
     """Each is the only reader of the one before. A cast ends them, as only the store rounds."""
     calls, node = list[Node](), op
     while len(node.users) == 1 and len(calls) < _MOST_CALLS and name_of(node) != "to":
-        if not _can_follow(node := next(iter(node.users)), value_of(op)):
+        node = next(iter(node.users))
+        if not _can_follow(node, value_of(op)) or node.meta.get("modes") != op.meta.get("modes"):
             break
         calls.append(node)
     return calls
@@ -55,20 +57,28 @@ def _can_follow(node: Node, result: Tensor) -> bool:
     return x.shape == result.shape and x.dtype in OPERAND_TYPES and can_compute_in(node, accumulator_type(result.dtype))
 
 
-def _epilogue_of(op: Node, calls: Sequence[Node]) -> tuple[Epilogue, list[Node]] | None:
-    """With its arguments. None if no epilogue can make these calls."""
-    args = [*dict.fromkeys(x for call in calls for x in call.all_input_nodes if x is not op and x not in calls)]
+def _function_of(op: Node, calls: Sequence[Node], casts: bool) -> Callable[..., Tensor]:
+    """Of the op's result and the calls' other inputs. An epilogue leaves its cast to the store."""
     graph = Graph()
-    copies: dict[Node, Any] = {x: graph.placeholder("input") for x in (op, *args)}
+    copies: dict[Node, Any] = {x: graph.placeholder("input") for x in (op, *_arguments_of(op, calls))}
     for call in calls:
-        given, keywords = map_arg((call.args, call.kwargs), copies.__getitem__)
-        copies[call] = given[0] if name_of(call) == "to" else add_call(graph, call.target, given, keywords)
-    graph.output(copies[calls[-1]])
-    function = generate(graph)
-    epilogue, result = Epilogue(lambda *inputs: function((), *inputs)), value_of(op)
-    examples = [torch.empty(value_of(x).shape, dtype=value_of(x).dtype, device="meta") for x in args]
+        args, kwargs = map_arg((call.args, call.kwargs), copies.__getitem__)
+        is_left_out = name_of(call) == "to" and not casts
+        copies[call] = args[0] if is_left_out else add_call(graph, call.target, args, kwargs)
+    graph.output(copies[[op, *calls][-1]])
+    return partial(generate(graph), ())
+
+
+def _arguments_of(op: Node, calls: Sequence[Node]) -> list[Node]:
+    return [*dict.fromkeys(x for call in calls for x in call.all_input_nodes if x is not op and x not in calls)]
+
+
+def _epilogue_of(op: Node, calls: Sequence[Node]) -> Epilogue | None:
+    """None if no epilogue can make these calls."""
+    epilogue, result, meta = Epilogue(_function_of(op, calls, casts=False)), value_of(op), torch.device("meta")
+    args = [torch.empty(x.shape, dtype=x.dtype, device=meta) for x in map(value_of, _arguments_of(op, calls))]
     try:
-        lower_epilogue(epilogue, examples, result.shape, torch.device("meta"), accumulator_type(result.dtype), 1, False)
+        lower_epilogue(epilogue, args, result.shape, meta, accumulator_type(result.dtype), has_columns=False)
     except EpilogueError:
         return None
-    return epilogue, args
+    return epilogue
