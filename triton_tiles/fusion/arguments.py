@@ -42,6 +42,8 @@ class Argument(Opaque):
             return lambda key, default=None: self[key] if key in self else default  # noqa: SIM401
         if _is_plain_attribute(tracer.inputs[real(self)], name):
             return tracer.arguments.read(self, operator.attrgetter(name))
+        if is_cache(kind) and name != "__class__":
+            refuse(f"uses the {name} of a {kind.__name__}", "In training, pass use_cache=False")
         return Opaque.__getattribute__(self, name)
 
     def __getitem__(self, key: Any) -> Any:
