@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from ..runtime.frontend import compiling_for_nvidia, constant
+from ..runtime.frontend import compiling_for_nvidia, constant, has_fp8_conversions
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _SQRT_HALF = tl.constexpr(0.7071067811865476)
@@ -33,6 +33,26 @@ def convert(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
             x = minimum(maximum(x, constant(-largest, x.dtype)), constant(largest, x.dtype))
         x = x.to(dtype)
     return x
+
+
+@triton.constexpr_function
+def _four_to_fp8(dtype: tl.dtype) -> str:
+    cvt = f"cvt.rn.satfinite.{'e5m2' if dtype.is_fp8e5() else 'e4m3'}x2.f32"
+    return f"{{ .reg .b16 low, high; {cvt} low, $2, $1; {cvt} high, $4, $3; mov.b32 $0, {{low, high}}; }}"
+
+
+@triton.jit
+def convert_in_words(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """`convert` to fp8, for a result that is used in several ways.
+
+    Triton converts pairs, and joins them to words only for a store. The ptxas of CUDA 12.8 moves both conversions to
+    that join, past any other use of a pair, which then reads a stale register. Here nothing comes between.
+    """
+    if has_fp8_conversions() and x.numel % 4 == 0:
+        bits = tl.inline_asm_elementwise(_four_to_fp8(dtype), "=r,f,f,f,f", [x.to(tl.float32)], tl.int8, True, 4)
+        return bits.to(dtype, bitcast=True)
+    else:
+        return convert(x, dtype)
 
 
 @triton.jit

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from ..epilogues.ir.splitting import block_programs
 from ..kernels.pointwise import pointwise, pointwise_each
 from ..language import View
 from ..runtime.plan import Int
@@ -16,7 +17,6 @@ from .strided import Strided, ceil_div, power_of_two
 Tiling = tuple[tuple[int, int], int]
 
 _BLOCK_TILE = 8192  # elements
-_MOST_REGISTERS = 128
 
 
 def pointwise_tiling(store: Store, sums_partials: bool = False) -> Tiling:
@@ -47,8 +47,10 @@ def _block_tiling(store: Store) -> Tiling:
         rows = max(_BLOCK_TILE // 2 // columns, 1)
     elif columns == 1:
         columns = max(store.group, power_of_two(store.shape[-1], 1, min(_BLOCK_TILE // rows, 512)))
-    inputs = len(store.program.inputs) - sum(not all(x.strides[-2:]) or bool(x.grouping) for x in store.arguments)
-    per_lane = 64 if inputs == 1 else 32
+    # Every lane that holds a part of a column finds its scale again, so fewer lanes do less work.
+    # They have the registers for that only where the program reads nothing else.
+    has_columns = any(part.program.block[1] == 1 for part in block_programs(store.program))
+    per_lane = 128 if has_columns and len(store.program.inputs) == 1 else 64
     return (rows, columns), power_of_two(rows * columns // (32 * per_lane), 4 if rows * columns > 2048 else 1, 16)
 
 
@@ -62,7 +64,7 @@ def launch_pointwise(
     with store_stage(builder, store, tile) as stage:
         arguments = (views, *splits, tuple(map(Int, batch)), *stage.extent[-2:], stage, tile)
         programs = math.prod(batch) * ceil_div(m, tile[0]) * ceil_div(n, tile[1])
-        options = {"num_warps": warps, **store.options, **_options(builder, [store], partials)}
+        options = store.options | _options(builder, [store], partials, warps)
         name = kernel_name("split_k_reduction" if partials else "pointwise", tile, program=store.program)
         builder.launch(pointwise, programs, arguments, why, name=name, **options)
 
@@ -76,13 +78,18 @@ def _splits(partials: Sequence[Strided]) -> tuple[Any, Any]:
     return (Int(partials[0].shape[0]), partials[0].view((0,)).strides[0]) if partials else (None, None)
 
 
-def _options(builder: PlanBuilder, stores: Sequence[Store], partials: Sequence[Strided]) -> dict[str, Any]:
+def _options(builder: PlanBuilder, stores: Sequence[Store], partials: Sequence[Strided], warps: int) -> dict[str, Any]:
     """Limit the registers where the assembler chooses badly.
 
-    It would load partials one at a time, to stay within 32. For a block it would leave no room for a second program.
+    It would load partials one at a time, to stay within 32. For a block it would leave no room for a further program,
+    which loads while this one computes. But the casts of more than one value need all that there are.
     """
-    is_limited = builder.device.arch.startswith("sm_") and (partials or any(store.has_blocks for store in stores))
-    return builder.overlap | ({"maxnreg": _MOST_REGISTERS} if is_limited else {})
+    options = {"num_warps": warps, **builder.overlap}
+    casts = max(len(block_programs(store.program)) for store in stores)
+    if builder.device.arch.startswith("sm_") and (partials or 0 < casts <= 2):
+        is_large = warps == 4 and any(math.prod(store.block) > _BLOCK_TILE for store in stores)
+        options["maxnreg"] = 168 if is_large else 128  # three programs of four warps, or two of eight
+    return options
 
 
 def launch_each(builder: PlanBuilder, stores: Sequence[Store], why: str, partials: Sequence[Strided] = ()) -> None:
@@ -96,7 +103,7 @@ def launch_each(builder: PlanBuilder, stores: Sequence[Store], why: str, partial
         starts.append(starts[-1] + math.prod(batch) * ceil_div(m, tile[0]) * ceil_div(n, tile[1]))
     sums, tiles = (tuple(map(_first_part, partials)), *_splits(partials)), tuple(tile for tile, _ in tilings)
     arguments = (*sums, tuple(stages), tuple(batches), tuple(map(Int, starts)), tiles)
-    options = {"num_warps": max(warps for _, warps in tilings), **_options(builder, stores, partials)}
+    options = _options(builder, stores, partials, max(warps for _, warps in tilings))
     options["enable_fp_fusion"] = all(store.options["enable_fp_fusion"] for store in stores)
     name = kernel_name(f"pointwise_each_of_{len(stores)}", program=stores[0].program)
     builder.launch(pointwise_each, starts[-1], arguments, why, name=name, **options)

@@ -152,6 +152,13 @@ def compiling_for_nvidia(_semantic: Any = None) -> Any:
 
 
 @_builtin
+def has_fp8_conversions(_semantic: Any = None) -> Any:
+    """Whether the target's PTX converts to fp8, as that of sm_89 and later does."""
+    options = _semantic and _semantic.builder.options
+    return bool(options) and tl.constexpr(options.backend_name == "cuda" and "fp8e4nv" in options.supported_fp8_dtypes)
+
+
+@_builtin
 def launch_may_overlap(_semantic: Any = None) -> Any:
     """Whether the kernel is compiled for programmatic dependent launch."""
     return _semantic is not None and tl.constexpr(getattr(_semantic.builder.options, "launch_pdl", False))

@@ -25,7 +25,12 @@ def spread(scales, block, shape):
 
 def assert_cast(data, scales, value, block, error=0.0):
     """To the bit, or where `value` is known only to a relative `error`, as near as that allows."""
-    data, value, expected = data.reshape(value.shape), value.double(), exact_scales(value, block)
+    data, scales, value = (
+        data.cpu().reshape(value.shape),
+        scales.cpu(),
+        value.cpu().double(),
+    )  # CUDA's log2 is not exact
+    expected = exact_scales(value, block)
     assert (data.dtype, scales.dtype, scales.numel()) == (torch.float8_e4m3fn, torch.float32, expected.numel())
     scales = scales.reshape(expected.shape).double()
     each = spread(scales, block, value.shape)

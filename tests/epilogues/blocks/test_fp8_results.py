@@ -30,7 +30,9 @@ def cast(x, orientations, size=128):
 
 
 def traced(function, shape, *args):
-    epilogue, _ = lower_epilogue(tt.epilogue(function), args, shape, torch.device(DEVICE), torch.float32)
+    epilogue, _ = lower_epilogue(
+        tt.epilogue(function), args, shape, args[0].device if args else torch.device("cpu"), torch.float32
+    )
     return with_default_dtype(first_program(parse_epilogue(epilogue)), torch.bfloat16)
 
 
@@ -74,6 +76,14 @@ def test_a_value_that_is_not_finite_spoils_its_own_block(bad):
         spoiled = torch.zeros_like(x, dtype=torch.bool)
         spoiled[129 // rows * rows :, 3 // columns * columns :][:, :columns] = True
         assert torch.equal((data.float() * spread(scales, block, x.shape)).isnan(), spoiled)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_one_cast_that_is_used_in_several_ways(dtype):
+    function = tt.epilogue(lambda x: (y := x.to(dtype), y.mT, x - y.float()))
+    x = randn(256, 256)
+    for found, expected in zip(tt.copy(x, epilogue=function), function(x), strict=True):
+        assert torch.equal(found.float(), expected.float())
 
 
 def test_rows_past_the_end_do_not_count():

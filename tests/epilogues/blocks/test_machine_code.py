@@ -1,5 +1,7 @@
 """What the casts of a gated MLP compile to."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ import torch.nn.functional as F
 import triton_tiles as tt
 from tests.epilogues.blocks import test_row_groups as row_groups
 from tests.epilogues.blocks.test_fp8_results import BOTH, COPY, traced
+from tests.kernels.gemm.machine_code import instructions
 from tests.kernels.test_compile_targets import compile_all
 from tests.support import kernels_of, planning_for
 from triton_tiles.epilogues.ir.fp8 import with_fp8_input, with_fp8_results
@@ -49,15 +52,39 @@ def derivative():
     product(1, [empty(M, N, dtype=torch.float8_e4m3fn), empty(N // 128, M, dtype=torch.float32).mT] * 2, program)
 
 
-@pytest.mark.parametrize(("call", "vectors"), [(cast, 8), (activation, 8), (derivative, 20)])
-def test_one_kernel_stores_whole_vectors_and_keeps_its_values_in_registers(call, vectors):
-    """A lane has 64 elements of each result in fp8. Triton 3.9 spills four registers in the derivative."""
+@pytest.mark.parametrize(
+    ("call", "vectors", "spilled_bytes"), [(cast, 16, 64), (activation, 8, 0), (derivative, 20, 16)]
+)
+def test_one_kernel_stores_whole_vectors_and_keeps_its_values_in_registers(call, vectors, spilled_bytes):
+    """A cast alone gives up a few registers for a third program. Triton 3.9 spills four in the derivative."""
     with planning_for("sm_90") as plans:
         call()
     assert len(kernels_of(plans)) == 1
     (kernel,) = compile_all(plans, "sm_90").values()
-    assert resources(kernel).spilled_bytes <= 16
+    assert resources(kernel).spilled_bytes <= spilled_bytes
     assert kernel.asm["ptx"].count("st.global.v4.b32") >= vectors
+
+
+def stale_pairs(code):
+    """The reads of a pair of fp8 values that come before the instruction which takes that pair out of its word."""
+    found, masked = [], {}
+    for line in (line.replace(".reuse", "") for line in code):
+        if (taken := re.match(r"PRMT (R\d+), R\d+, 0x76(?:10|32), \1$", line)) and taken[1] in masked:
+            found.append(masked[taken[1]])
+        if written := re.match(r"(?:@\S+ )?(?!ST)\S+ (R\d+),", line):
+            masked.pop(written[1], None)
+        if (read := re.match(r"LOP3\.LUT (R\d+), (R\d+), 0xffff,", line)) and read[1] != read[2]:
+            masked[read[2]] = line
+    return found
+
+
+def test_a_cast_that_is_stored_in_both_orientations_reads_no_stale_register():
+    """See `convert_in_words`. The sample is from a kernel that ptxas had miscompiled."""
+    sample = ["LOP3.LUT R29, R50, 0xffff, RZ, 0xc0, !PT", "PRMT R50, R12.reuse, 0x7610, R50"]
+    assert stale_pairs(sample) == sample[:1]
+    with planning_for("sm_90") as plans:
+        pointwise(Call([empty(N, K)], [], with_fp8_results(COPY, 0, ("blocks", "transposed_blocks"))))
+    assert stale_pairs(instructions(compile_all(plans, "sm_90")["pointwise"].asm["cubin"])) == []
 
 
 @pytest.mark.parametrize("arch", ["sm_90", "gfx942"])

@@ -9,7 +9,7 @@ from triton.language.extra import libdevice
 
 from ...language import blocks, groups, indices, math, words
 from ...runtime.frontend import constant, jit_from_source
-from ..ir.primitives import PRIMITIVES, dtype_name
+from ..ir.primitives import FP8_TYPES, PRIMITIVES, dtype_name
 from ..ir.program import BLOCK_REDUCTIONS, GROUP_REDUCTIONS, Node, Program
 from .lowering import lower
 
@@ -51,12 +51,23 @@ def _is_coarse_silu(node: Node, program: Program, precision: Precision) -> bool:
     )
 
 
+def _converted(value: int, dtype: torch.dtype, names: list[str], program: Program) -> str:
+    is_shared = dtype in FP8_TYPES and _uses_of_cast(value, dtype, program) > 1
+    return f"math.{'convert_in_words' if is_shared else 'convert'}({names[value]}, {_type(dtype)})"
+
+
+def _uses_of_cast(value: int, dtype: torch.dtype, program: Program) -> int:
+    casts = {number for number, node in program.numbered_nodes() if node == Node("cast", dtype, (value,))}
+    stores = sum(output.value in casts or (output.value, output.dtype) == (value, dtype) for output in program.outputs)
+    return stores + sum(bool(casts.intersection(node.operands)) for node in program.nodes)
+
+
 def _expression(node: Node, names: list[str], program: Program, precision: Precision) -> str:
     operands = [names[operand] for operand in node.operands]
     if node.op == "const":
         return _constant(node.number, node.dtype)
     if node.op == "cast":
-        return f"math.convert({operands[0]}, {_type(node.dtype)})"
+        return _converted(node.operands[0], node.dtype, names, program)
     if node.op == "where":
         return f"tl.where({', '.join(operands)})"
     if node.op in ("uniform", "ordinal"):
@@ -102,7 +113,7 @@ def triton_source(program: Program, precision: Precision | None = None) -> str:
     lines = [f"x{index} = math.convert(x{index}, {_type(program.inputs[index])})" for index in program.used_inputs]
     lines += [f"{names[x]} = {_expression(node, names, program, precision)}" for x, node in program.numbered_nodes()]
     results = [
-        f"math.convert({names[output.value]}, {_type(output.dtype)})"
+        _converted(output.value, output.dtype, names, program)
         if output.dtype and not output.reduction and output.dtype != program.dtype_of(output.value)
         else names[output.value]
         for output in program.outputs
