@@ -81,6 +81,22 @@ class QuantizedGemm(Gemm):
         return plan_gemm(job._replace(operands=tuple(operands), settings=settings), self.config)
 
 
+@dataclass(frozen=True)
+class Int4Gemm(Gemm):
+    """The same with B stored as a weight in int4, whose scales are ones."""
+
+    def buffers(self, device: str) -> list[torch.Tensor]:
+        (_, n, k), (a, b, result) = self.mnk, super().buffers(device)
+        codes = (b.t() + 8).to(torch.uint8).contiguous()
+        return [a, codes[:, ::2] | codes[:, 1::2] << 4, a.new_ones(n, ceil_div(k, SCALED_BLOCK)), result]
+
+    def plan(self, job: Job) -> Plan:
+        a, b, scales = job.operands
+        weight = Operand(b, Storage(FORMATS["int4"], 1, SCALED_BLOCK, self.mnk[2], 0), [scales])
+        operands, settings = GemmSpec((Term(Operand(a), (weight.mT,)),)).encode()
+        return plan_gemm(job._replace(operands=tuple(operands), settings=settings), self.config)
+
+
 # Every shape is ragged on all three axes. A's tile and B's differ in shape, which tells their layouts apart.
 PORTABLE = {
     "portable, bf16, 16-byte loads": Gemm((200, 264, 104), torch.bfloat16, "rc", PortableConfig((64, 128, 32))),
@@ -96,6 +112,9 @@ HOPPER = {
     "Hopper, 64×128": Gemm((184, 248, 136), torch.float16, "rr", HopperConfig(64, 128)),
     "Hopper, 128×64, swapped": Gemm((184, 376, 136), torch.bfloat16, "rc", HopperConfig(128, 64, swapped=True)),
     "Hopper, dequantising": QuantizedGemm((184, 376, 272), torch.bfloat16, "rc", HopperConfig(128, 64, swapped=True)),
+    "Hopper, int4 by mma.sync": Int4Gemm(
+        (15, 376, 288), torch.bfloat16, "rc", HopperConfig(128, 16, swapped=True, occupancy=2)
+    ),
     "Hopper, block-scaled": QuantizedGemm((376, 504, 272), torch.float8_e4m3fn, "rc", HopperConfig(128, 128)),
     "Hopper, block-scaled, two slices, a scale for each column": QuantizedGemm(
         (376, 504, 272), torch.float8_e4m3fn, "rc", HopperConfig(128, 256), block_rows=1

@@ -123,6 +123,13 @@ def test_a_cast_shows_its_blocks_and_why_they_take_a_second_kernel():
     assert "cannot be cut into its blocks of 32x1" in second.why
 
 
+def test_the_sums_of_int4_on_few_tokens_have_a_lane_model():
+    weight = tt.Quantized(meta(1000, 128).int(), meta(1000, 8), "int4", (1, 128))
+    report = tt.explain(tt.linear, meta(3, 1024), weight).launches[0]
+    models = [repr(x.model) for x in report.layouts if x.role == "accumulator"]
+    assert models == [repr(tt.lanes.MmaAccumulator((128, 8), (4, 1)))]
+
+
 def test_a_swapped_tile_is_shown_along_the_products_own_axes():
     weight = tt.Quantized(meta(1000, 128).int(), meta(1000, 8), "int4", (1, 128))
     report = tt.explain(tt.linear, meta(20, 1024), weight).launches[0]

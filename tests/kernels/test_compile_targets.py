@@ -133,7 +133,7 @@ def test_a_trimmed_tile_whose_k_is_strided_expects_the_bytes_of_whole_boxes():
 
 
 @pytest.mark.parametrize(
-    ("format", "block", "instruction"), [("int4", (1, 128), r"HGMMA\S+ R\d+, R\d+,"), ("fp8", (128, 128), "QGMMA")]
+    ("format", "block", "instruction"), [("int4", (1, 32), r"HGMMA\S+ R\d+, R\d+,"), ("fp8", (128, 128), "QGMMA")]
 )
 def test_quantised_operands_reach_the_tensor_cores_with_no_copy(format, block, instruction):
     """int4 comes from registers, and block fp8 on both sides as it is."""
@@ -186,9 +186,19 @@ def test_a_race_with_a_wgmma_is_found_on_any_path():
     assert races_with_wgmma([start, "@P0 BRA `(.L_x_1)", wait + "0", ".L_x_1", read]) == [read]
 
 
+def test_one_token_times_int4_takes_few_instructions_for_each_weight():
+    weight = tt.Quantized(empty(4096, 2048, dtype=torch.uint8), empty(4096, 32), "int4", (1, 128))
+    with planning_for("sm_90") as plans:
+        tt.linear(empty(1, 4096), weight)
+    kernel = compile_all(plans, "sm_90")["hopper_gemm"]
+    counts = [len(re.findall(name, kernel.asm["sass"])) for name in ("HGMMA", "HMMA", "H(?:FMA|MUL|ADD)2\\.BF16")]
+    assert counts == [0, 32, 4 * 32]  # one for each register of an MMA's first operand
+    assert resources(kernel).spilled_bytes == 0
+
+
 def test_one_token_times_int4_reads_its_sums_only_after_the_last_wgmma():
     """With four accumulators for each lane and no split of K, ptxas is prone to convert them before the wait."""
-    weight = tt.Quantized(empty(28672, 128, dtype=torch.uint8), empty(28672, 2), "int4", (1, 128))
+    weight = tt.Quantized(empty(28672, 128, dtype=torch.uint8), empty(28672, 8), "int4", (1, 32))
     with planning_for("sm_90") as plans:
         tt.linear(empty(1, 256), weight)
     assert plans[0].launches[0].name == "sm90_gemm_64x8x256_swapped_int4"

@@ -16,11 +16,13 @@ import triton_tiles as tt
 from tests.epilogues.blocks import test_fp8_results as casts
 from tests.kernels.gemm import test_block_scaled_sm90 as block_scaled
 from tests.kernels.gemm import test_chained as chained
+from tests.kernels.gemm import test_early_loads as early
 from tests.kernels.gemm import test_quantized_sm90 as quantized
 from tests.kernels.gemm import test_sm90_parts as parts
 from tests.nn.fp8 import test_blocks as fp8_blocks
 from tests.ops.decoding import reference as decoding
 from tests.ops.depthwise import helpers as depthwise
+from tests.ops.gemm import test_concatenated as concatenated
 from tests.ops.grouped import reference as grouped
 from tests.ops.grouped.test_experts import layer_of
 from tests.ops.loss import reference as losses
@@ -237,6 +239,10 @@ CASES = [
     *[case("trimmed, K strided", "hopper_gemm", product, parts.TRIMMED[2], 232, 136, 200, BRAIN, "tn")] * ptx.AVAILABLE,
     *[case("trimmed, multicast", "hopper_gemm", fused_product, parts.TRIMMED[1], 264, 328)] * ptx.AVAILABLE,
     case("mixed input", "hopper_gemm", quantized.mixed_input, "int4", (1, 32), BRAIN, BRAIN, True),
+    case("int4 by mma.sync", "hopper_gemm", quantized.mixed_input, "int4", (1, 64), BRAIN, BRAIN, True),
+    case("weights loaded early", "hopper_gemm", early.check, None, 5, "bf16"),
+    case("concatenated", "hopper_gemm pointwise_each", concatenated.check, None, form="int4"),
+    case("concatenated, portable", "portable_gemm", concatenated.check, PortableConfig((16, 128, 64)), group=24),
     case("mixed input, grouped", "hopper_gemm", quantized.experts),
     case("block-scaled", "hopper_gemm", quantized.block_scaled),
     case("block-scaled, by column", "hopper_gemm", block_scaled.one_term, block_scaled.WIDE, 1),

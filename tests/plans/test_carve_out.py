@@ -57,4 +57,4 @@ def test_every_program_has_a_multiprocessor(kind, multiprocessors):
         assert launch.programs >= launch.cluster
         assert launch.programs % launch.cluster == 0
         if launch.kernel.__name__ == "hopper_gemm":
-            assert launch.programs <= multiprocessors * (2 if "64x8x" in launch.name else 1)
+            assert launch.programs <= multiprocessors * (2 if "2 to an SM" in launch.why else 1)

@@ -8,15 +8,21 @@ from ..runtime.frontend import launch_may_overlap
 
 @triton.jit
 def await_earlier_kernels() -> None:
-    """Call before the first access to global memory. It also lets the next kernel start up."""
+    """Call before the first access to global memory. First it lets the next kernel start up.
+
+    So a product can start up behind several small kernels. Each waits for the one before, and so for all.
+    """
     if launch_may_overlap():
-        both: tl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0"
+        both: tl.constexpr = "griddepcontrol.launch_dependents; griddepcontrol.wait; // $0"
         tl.inline_asm_elementwise(both, "=r", [], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
 def await_earlier_kernels_if(condition: tl.tensor) -> None:
-    """The same where a scalar `condition` holds. All that it is computed from is computed before the wait."""
+    """Wait where a scalar `condition` holds. All that it is computed from is computed before the wait.
+
+    The next kernel may start up only afterwards, which bounds how many are resident and waiting.
+    """
     if launch_may_overlap():
         both: tl.constexpr = """{
             .reg .pred holds; setp.ne.s32 holds, $1, 0;

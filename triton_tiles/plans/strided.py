@@ -28,6 +28,7 @@ class Strided(NamedTuple):
     alignment: int = VECTOR_BYTES
     offset: int = 0  # in bytes
     grouping: GroupStride | None = None
+    is_constant: bool = False  # no kernel that may still be running writes it, so it can be read before the wait
 
     def broadcast_to(self, shape: Sequence[int]) -> "Strided":
         """The tensor broadcast to `shape`. Axes of size 1 get stride 0, as the new ones do."""

@@ -10,7 +10,7 @@ from triton_tiles.ops.common import replay
 
 @pytest.fixture(autouse=True)
 def captures(monkeypatch):
-    """The functions that are captured. The cache grows every third token, and only short prompts are prepared."""
+    """The functions that are captured. The cache grows every third token, and no other prompts are prepared."""
     found, captured = [], step.captured
 
     def capturing(function, device):
@@ -21,4 +21,5 @@ def captures(monkeypatch):
     monkeypatch.setattr(obstacles, "DEVICE_TYPES", {"cuda", "cpu"})
     monkeypatch.setattr(storage, "LEAST_GROWTH", 3)
     monkeypatch.setattr(replay, "OCTAVES", [16])
+    monkeypatch.setattr(step, "_REHEARSED_LENGTHS", ())
     return found

@@ -15,6 +15,7 @@ from tests.integrations.generation import helpers
 from tests.integrations.generation.helpers import assert_same_output, generate, outcome, prompts, reason_for
 from tests.nn.families import tiny, tokens, twins, with_lora
 from triton_tiles.integrations.generation import model as generation
+from triton_tiles.integrations.generation import obstacles
 from triton_tiles.integrations.generation.fingerprint import fingerprint
 
 assert_generate_alike = partial(helpers.assert_generate_alike, max_new_tokens=2)
@@ -29,6 +30,19 @@ def test_one_graph_serves_all_prompts_and_sees_an_optimizers_steps(captures):
         torch.optim.AdamW(model.parameters(), lr=0.1, fused=True).step()
     assert_generate_alike(ours, theirs, do_sample=True, **prompts(length=9, padded=False))
     assert len(captures) == 1
+
+
+def test_a_weight_that_a_step_writes_is_not_held_constant(monkeypatch):
+    def forward(self, x):
+        self.weight[:1].mul_(1)
+        return x * self.weight
+
+    ours, _ = twins()
+    monkeypatch.setattr(obstacles, "has_libraries_forward", lambda kind: True)
+    ours.model.norm.__class__ = type("Writing", (nn.Module,), {"forward": forward})
+    generate(ours, max_new_tokens=2)
+    constants = ours._generation.idle[0].step._constants
+    assert [name for name, x in ours.named_parameters() if x.data_ptr() not in constants] == ["model.norm.weight"]
 
 
 def test_a_replaced_weight_is_seen(captures):

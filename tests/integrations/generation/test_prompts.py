@@ -6,6 +6,7 @@ import torch
 from tests.integrations.generation.helpers import generate, outcome, prompts
 from tests.nn.families import twins
 from tests.support import HAS_GPU, recording
+from triton_tiles.integrations.generation import step
 from triton_tiles.integrations.generation.argmax import Argmax
 from triton_tiles.ops.common import launch_cache, op, replay, token_axes
 from triton_tiles.runtime import execution
@@ -14,6 +15,7 @@ from triton_tiles.runtime.device import TARGETS
 
 WIDE = {"hidden_size": 1024, "intermediate_size": 1024, "num_attention_heads": 8, "head_dim": 128}
 LENGTHS = (1, 2, 3, 8, 16, 17, 33, 128, 129, 700, 2100)
+REHEARSED_LENGTHS = step._REHEARSED_LENGTHS  # which other tests do without
 
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="plans for CPU tensors; the generation suite counts real compiles")
 
@@ -28,6 +30,7 @@ def prepared(monkeypatch):
 
     monkeypatch.setattr(replay, "compile_kernels_of", noting)
     monkeypatch.setattr(replay, "OCTAVES", token_axes.OCTAVES)
+    monkeypatch.setattr(step, "_REHEARSED_LENGTHS", REHEARSED_LENGTHS)
     monkeypatch.setattr(replay, "PREPARED_DEVICES", {"cpu"})
     monkeypatch.setattr(op, "describe_device", lambda *_: TARGETS["sm_90"])
     monkeypatch.setattr(execution, "interpret", lambda *_: None)

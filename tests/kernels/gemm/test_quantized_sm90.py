@@ -55,6 +55,8 @@ def mixed_input(format, block, scale_type, dtype, has_zero_points=False, m=13, c
     [
         ("int4", (1, 128), BRAIN, BRAIN),
         ("int4", (1, 32), HALF, HALF, True),
+        ("int4", (1, 64), HALF, HALF, True),
+        ("int4", (5, 384), SINGLE, BRAIN, True),
         ("int4", (1, 672), BRAIN, BRAIN, True),
         ("int4", (3, 48), SINGLE, BRAIN, True),
         ("mxfp4", (1, 32), BYTE, BRAIN),
@@ -125,6 +127,18 @@ def a_pair(word, x, pair):
 
 def test_a_pair_on_a_batch():
     a_pair("mxfp4", quarters(2, 9, 288, dtype=BRAIN), [quantized("mxfp4", (1, 32), (136, 288), BYTE) for _ in "gu"])
+
+
+def test_a_pair_in_int4_on_few_tokens():
+    a_pair("int4", quarters(3, 288, dtype=BRAIN), [quantized("int4", (1, 128), (136, 288), BRAIN) for _ in "gu"])
+
+
+def test_experts_in_int4_on_few_tokens():
+    w, offs = quantized("int4", (1, 128), (8, 136, 288), BRAIN), reference.offsets(1, 1, 1, 11, 12, 12, 12, 13)
+    x = quarters(14, 288, dtype=BRAIN)
+    with running("x8x256"):
+        found = tt.grouped_mm(x, w.mT, offs=offs)
+    assert torch.equal(found, reference.grouped_mm(exact(x), exact(w).mT, offs, None).bfloat16())
 
 
 def experts(format="mxfp4", block=(1, 32), scale_type=BYTE):

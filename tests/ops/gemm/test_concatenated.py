@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
+import triton_tiles as tt
 from tests.kernels.gemm.test_quantized_sm90 import exact, quantized
 from tests.kernels.test_compile_targets import compile_all
 from tests.support import DEVICE, configured, kernels_of, laid_out, planning_for, quarters, recording
@@ -112,3 +113,8 @@ def test_it_compiles_into_two_kernels(arch, form, ranks):
         concatenated(5, [form] * 3, ranks)
     assert len(kernels_of(plans[-1:])) == 2
     assert [resources(kernel).spilled_bytes for kernel in compile_all(plans[-1:], arch).values()] == [0, 0]
+
+
+def test_explain_shows_where_each_product_starts():
+    (launch, _) = tt.explain(concatenated, 5, ["rows"] * 3).on("sm_90").launches
+    assert launch.transfers[0].endswith("start at columns 0, 320, 448")

@@ -15,11 +15,15 @@ _INDEXING = {_aten.index.Tensor, _aten.index_put.default, _aten.index_put_.defau
 
 
 class HostCheck(TorchDispatchMode):
-    """Refuses calls that bring values to the host or take them from it, and those that draw random numbers."""
+    """Refuses calls that bring values to the host or take them from it, and those that draw random numbers.
+
+    It notes the addresses of the storages that are `written`.
+    """
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device = device
+        self.written: set[int] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, tensors = func.overloadpacket.__name__, [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
@@ -27,6 +31,7 @@ class HostCheck(TorchDispatchMode):
             raise Obstacle(f"the step draws random numbers, in {name}")
         if _reads_values(func, args) and any(x.device == self._device for x in tensors):
             raise Obstacle(f"the step waits for a value from the device, in {name}")
+        self.written.update(x.untyped_storage().data_ptr() for x in _written_by(func, args, kwargs or {}))
         result = func(*args, **(kwargs or {}))
         results = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
         is_copy = func in (_aten._to_copy.default, _aten.copy_.default)
@@ -34,6 +39,13 @@ class HostCheck(TorchDispatchMode):
         if len(devices) > 1 or (func is _aten.lift_fresh.default and result.is_cuda):
             raise Obstacle(f"the step copies between the host and the device, in {name}")
         return result
+
+
+def _written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    parameters = func._schema.arguments
+    given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
+    written = [given.get(parameter.name) for parameter in parameters if parameter.is_write]
+    return [x for x in tree_leaves(written) if isinstance(x, Tensor)]
 
 
 def _reads_values(func: Any, args: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops.common.replay import preparing_all_lengths
+from ...ops.common.replay import holding_constant, preparing_all_lengths
 from ...runtime.execution import postponed
 from ...runtime.precompile import compiling_together
 from .argmax import Argmax
@@ -16,7 +16,7 @@ from .capture import captured
 from .host_check import HostCheck
 from .obstacles import Obstacle
 
-_REHEARSED_LENGTH = 5  # unlike any other size in a model
+_REHEARSED_LENGTHS = (1, 5)  # one token is planned apart. The other stands for all, and is like no size in a model.
 
 
 class Step:
@@ -29,7 +29,7 @@ class Step:
     def __init__(self, model: Any, batch: int, cache_keyword: str, options: dict[str, Any]) -> None:
         """Check the model's `forward` and capture it. `options` are further arguments for that."""
         self._cache_keyword, self._options, self.device = cache_keyword, options, model.device
-        self._argmax = Argmax(model)
+        self._argmax, self._constants = Argmax(model), set[int]()
         self._last_use = torch.cuda.Event() if self.device.type == "cuda" else None
         with _settings_of_a_step(model):
             self.tokens = torch.zeros(batch, 1, dtype=torch.int64, device=self.device)
@@ -48,13 +48,14 @@ class Step:
         token = postponed.set([])
         self.cache.only_checks = True
         try:
-            with HostCheck(self.device):
+            with HostCheck(self.device) as check:
                 self._forward(model)
         finally:
             self.cache.only_checks = False
             postponed.reset(token)
         if not self.cache.dtypes or sorted(self.cache.dtypes) != list(range(len(self.cache.dtypes))):
             raise Obstacle("not all of its layers attend to the cache, as under gradient checkpointing")
+        self._constants = {x.untyped_storage().data_ptr() for x in model.parameters()} - check.written
 
     def _recorded(self, model: Any) -> Callable[[], None]:
         def run() -> None:
@@ -71,7 +72,7 @@ class Step:
             "attention_mask": self._mask,
         }
         inputs |= {self._cache_keyword: self.cache, "use_cache": True, "return_dict": True}
-        with self._argmax.in_head_of(model):
+        with self._argmax.in_head_of(model), holding_constant(self._constants):
             logits = model.forward(**inputs, **self._options).logits
         self.logits, self.best = logits[:, -1], self._argmax.of(logits)
         self.positions += 1
@@ -93,10 +94,10 @@ class Step:
 
 def _rehearse_prompt(model: Any, batch: int, options: dict[str, Any]) -> None:
     """So that its kernels, for every length, compile beside the step's."""
-    tokens = torch.zeros(batch, _REHEARSED_LENGTH, dtype=torch.int64, device=model.device)
-    positions = torch.arange(_REHEARSED_LENGTH, device=model.device).repeat(batch, 1)
-    with preparing_all_lengths():
-        model.forward(input_ids=tokens, position_ids=positions, use_cache=True, **options)
+    for length in _REHEARSED_LENGTHS:
+        positions = torch.arange(length, device=model.device).repeat(batch, 1)
+        with preparing_all_lengths():
+            model.forward(input_ids=torch.zeros_like(positions), position_ids=positions, use_cache=True, **options)
 
 
 @contextlib.contextmanager

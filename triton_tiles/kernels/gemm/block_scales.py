@@ -28,6 +28,12 @@ class BlockScales(NamedTuple):
     format: int
 
 
+@gluon.constexpr_function
+def run_length(block: int, depth: int) -> int:
+    """How many elements along K surely share a scale."""
+    return min(block & -block, depth)
+
+
 @gluon.jit
 def first_k(work: WorkTile) -> gl.tensor:
     """Where a tile's scales start. One that sums nothing must read none, since zero times NaN is NaN."""

@@ -61,6 +61,10 @@ class ClusterPipeline:
     def producer_acquire(self, state: PipelineState) -> gl.shared_memory_descriptor:
         self.await_empty(state)
         ptx.expect(self.full(state), self.stage_bytes)
+        return self.acquired(state)
+
+    @gluon.jit
+    def acquired(self, state: PipelineState) -> gl.shared_memory_descriptor:
         return self.barriers.index(state.stage)
 
     @gluon.jit

@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 from ...language.formats import FP8
 from ...runtime.frontend import length
 from ...runtime.gluon import reinterpret, wait_for_own_wgmma
-from .block_scales import BlockScales, first_k, load_blocks, prefetch_scales
+from .block_scales import BlockScales, first_k, load_blocks, prefetch_scales, run_length
 from .loaders import TmaTileIterator
 from .numeric_conversion import dequantized_pairs
 from .pipeline import PanelBuffer, Pipeline, PipelineState
@@ -43,16 +43,10 @@ def _layout(shape: tuple, warps: int) -> gl.DistributedLinearLayout:
     return gl.DistributedLinearLayout(registers, bases(2, 1, 4) + bases(0, 1, 8), bases(0, 16, 16 * warps), [], sizes)
 
 
-@gluon.constexpr_function
-def _run(block: int, depth: int) -> int:
-    """How many elements along K surely share a scale."""
-    return min(block & -block, depth)
-
-
 @gluon.jit
 def _load_scales(of: BlockScales, work: WorkTile, k: gl.tensor, rows: gl.constexpr, depth: gl.constexpr) -> gl.tuple:
     """The scales and the zero points of one step."""
-    run: gl.constexpr = _run(of.block[1], depth)
+    run: gl.constexpr = run_length(of.block[1], depth)
     layout: gl.constexpr = _layout((rows, depth // run), gl.num_warps())
     each_row = work.row + gl.arange(0, rows, gl.SliceLayout(1, layout))[:, None]
     runs = k // depth * (depth // run) + gl.arange(0, depth // run, gl.SliceLayout(0, layout))[None, :]

@@ -12,9 +12,9 @@ from ...language.formats import FP8, INT4, MXFP4, decode, decode_scales
 
 
 @gluon.constexpr_function
-def _pair_of(dtype: gl.dtype) -> tuple:
+def _several(dtype: gl.dtype, count: int) -> tuple:
     """Triton 3.6 cannot take a tuple of types that a kernel has made."""
-    return dtype, dtype
+    return (dtype,) * count
 
 
 @gluon.jit
@@ -51,7 +51,39 @@ def _int4_pairs(words: gl.tensor, lane: gl.tensor, scales: gl.tensor, zero_point
         offsets, scales = _packed(-1024 - zero, -64 - zero, dtype), _packed(scales, scales, dtype)
     factors *= gl.num_programs(2)  # which is 1. ptxas would load a constant again for each use.
     operands = (words, lane * 0x0101 + 0x4040, exponents, factors, offsets, scales)
-    return gl.inline_asm_elementwise(_int4_text(dtype), "=h,=h,r,r,r,r,r,r", operands, _pair_of(dtype), True, 1)
+    return gl.inline_asm_elementwise(_int4_text(dtype), "=h,=h,r,r,r,r,r,r", operands, _several(dtype, 2), True, 1)
+
+
+@gluon.constexpr_function
+def int4_gain(dtype: gl.dtype) -> float:
+    """By how much `int4_codes` are too small: see `_int4_pairs`."""
+    return 4.0 if dtype.is_bf16() else 1.0
+
+
+@gluon.constexpr_function
+def _int4_word_text(dtype: gl.dtype) -> str:
+    kind = "bf16x2" if dtype.is_bf16() else "f16x2"
+    pairs = [
+        f"lop3.b32 pair, {word}, {mask}, ${first}, 0xEA; fma.rn.{kind} pair, pair, ${first + 1}, ${first + 2};"
+        for word in ("$8", "upper")
+        for mask, first in (("0x000F000F", 9), ("0x00F000F0", 12))
+    ]
+    moved = [f"{pair} mov.b32 {{${2 * index}, ${2 * index + 1}}}, pair;" for index, pair in enumerate(pairs)]
+    return f"{{ .reg .b32 upper, pair; shr.u32 upper, $8, 8; {' '.join(moved)} }}"
+
+
+@gluon.jit
+def int4_codes(words: gl.tensor, zero_points: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """All eight codes of each word, less the zero point and unscaled, along three new axes: 0, 4, 1, 5, 2, 6, 3, 7."""
+    zero, one = zero_points.to(gl.float32) + 8, gl.num_programs(2)  # ptxas would load a constant again for each use
+    if dtype.is_bf16():  # an exponent, a factor and an offset, for a byte's low nibble and then for its high one
+        numbers = (128.0, 1 / 4, -32 - zero / 4, 0.0, 2.0**127, -zero / 4)
+    else:
+        numbers = (1024.0, 1.0, -1024 - zero, 1024.0, 1 / 16, -64 - zero)
+    operands = (words,) + [_packed(x, x, dtype) * one for x in numbers]
+    constraints: gl.constexpr = "=h,=h,=h,=h,=h,=h,=h,=h,r,r,r,r,r,r,r"
+    x = gl.inline_asm_elementwise(_int4_word_text(dtype), constraints, operands, _several(dtype, 8), True, 1)
+    return gl.join(gl.join(gl.join(x[0], x[4]), gl.join(x[2], x[6])), gl.join(gl.join(x[1], x[5]), gl.join(x[3], x[7])))
 
 
 @gluon.jit
@@ -67,7 +99,7 @@ def _mxfp4_pairs(words: gl.tensor, lane: gl.tensor, exponents: gl.tensor) -> gl.
     scales = gl.maximum(exponents.to(gl.int32) * 0x00800080, 0x00400040)  # as `decode_scales`, in both halves
     scales = gl.inline_asm_elementwise(inf_to_nan, "=r,r,r", (scales, 0), gl.int32, True, 1)
     operands = (words, lane + 0x4440, _packed(2.0**126, 2.0**126, gl.bfloat16), scales)
-    return gl.inline_asm_elementwise(text, "=h,=h,r,r,r,r", operands, _pair_of(gl.bfloat16), True, 1)
+    return gl.inline_asm_elementwise(text, "=h,=h,r,r,r,r", operands, _several(gl.bfloat16, 2), True, 1)
 
 
 @gluon.jit
@@ -84,7 +116,7 @@ def dequantized_pairs(
         if format == FP8:
             text: gl.constexpr = "{ .reg .b32 pair; cvt.rn.f16x2.e4m3x2 pair, $2; mov.b32 {$0, $1}, pair; }"
             codes = (words >> 16 * lane).to(gl.int16)
-            pair = gl.inline_asm_elementwise(text, "=h,=h,h", (codes,), _pair_of(gl.float16), True, 1)
+            pair = gl.inline_asm_elementwise(text, "=h,=h,h", (codes,), _several(gl.float16, 2), True, 1)
         else:
             pair = (decode(words >> 8 * lane & 15, format), decode(words >> 8 * lane + 4 & 15, format))
         return [math.convert((x.to(gl.float32) - zero_points) * decode_scales(scales), dtype) for x in pair]

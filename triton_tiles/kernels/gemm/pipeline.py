@@ -16,6 +16,8 @@ class KernelSchedule(NamedTuple):
 
     One consumer is a warpgroup, or two cooperative ones that share a tile. Two consumers are a ping-pong: they take
     alternate tiles, and one's store stage overlaps the other's main loop.
+
+    The operands that are `constant` are loaded before earlier kernels have ended: 0 is A, and the panels of B follow.
     """
 
     tile: tuple[int, int, int]
@@ -23,6 +25,7 @@ class KernelSchedule(NamedTuple):
     consumers: int
     producer_warps: int
     cluster: int
+    constant: tuple[int, ...] = ()
 
 
 class Multicast(NamedTuple):
@@ -160,6 +163,11 @@ class Pipeline:
             for quarters in gl.static_range(1, 5):  # the count must be a constant
                 mbarrier.expect(full, a_bytes * quarters // 4 + b_bytes, pred=self.a_quarters == quarters)
         return full
+
+    @gluon.jit
+    def acquired(self, state: PipelineState) -> gl.shared_memory_descriptor:
+        """The same barrier, for more loads into a stage that has been acquired."""
+        return self.full.index(state.stage)
 
     @gluon.jit
     def producer_tail(self, state: PipelineState) -> None:

@@ -8,7 +8,7 @@ from ...language import StoreStage
 from ...language.ordering import await_earlier_kernels_if
 from .concatenation import pipeline_for, within_segment
 from .parts import Parts
-from .pipeline import KernelSchedule, OrderBarrier, Panel, Pipeline, make_order_barrier
+from .pipeline import KernelSchedule, OrderBarrier, Panel, Pipeline, PipelineState, make_order_barrier
 from .prefetch import Prefetcher
 from .schedulers import PersistentPartition, PersistentScheduler, WorkTile
 from .store_stage import Staging, Storer, make_storer
@@ -23,16 +23,56 @@ def _await_before(work: WorkTile, is_first: gl.tensor) -> None:
     await_earlier_kernels_if(is_first & ((work.row | work.column | work.k_start) >= 0))
 
 
+@gluon.constexpr_function
+def _is_among(operand: int, operands: tuple) -> bool:
+    return operand in operands
+
+
+@gluon.jit
+def _fill_round_the_wait(
+    pipeline: Pipeline,
+    state: PipelineState,
+    loaders: gl.tuple,
+    work: WorkTile,
+    is_first: gl.tensor,
+    constant: gl.constexpr,
+) -> gl.tuple:
+    """The first stages get their `constant` operands while earlier kernels still run, and the others afterwards."""
+    steps = gl.where(is_first, gl.minimum(work.k_tiles, pipeline.stages), 0)
+    early, early_state = loaders, state
+    for _ in range(steps):
+        full = pipeline.producer_acquire(early_state)
+        for operand in gl.static_range(len(loaders)):
+            if _is_among(operand, constant):
+                early[operand].load(early_state.stage, full)
+        early, early_state = [loader.next() for loader in early], early_state.next()
+    _await_before(work, is_first)
+    for _ in range(steps):
+        for operand in gl.static_range(len(loaders)):
+            if not _is_among(operand, constant):
+                loaders[operand].load(state.stage, pipeline.acquired(state))
+        loaders, state = [loader.next() for loader in loaders], state.next()
+    return loaders, state
+
+
 @gluon.jit
 def _produce(
-    scheduler: PersistentScheduler, pipeline: Pipeline, segments: gl.tuple, parts: Parts, prefetcher: Prefetcher
+    scheduler: PersistentScheduler,
+    pipeline: Pipeline,
+    segments: gl.tuple,
+    parts: Parts,
+    prefetcher: Prefetcher,
+    constant: gl.constexpr,
 ) -> None:
     state = pipeline.producer_start()
     for index in range(scheduler.start, scheduler.end(), scheduler.stride):
         work = scheduler.work_tile(index)
         own, within = pipeline_for(work, segments, pipeline), within_segment(work, segments)
-        _await_before(work, index == scheduler.start)
+        if len(constant) == 0:
+            _await_before(work, index == scheduler.start)
         loaders = [parts.make_a_tiles(own.a, within)] + [parts.make_b_tiles(b, within) for b in own.bs]
+        if len(constant) > 0:
+            loaders, state = _fill_round_the_wait(pipeline, state, loaders, work, index == scheduler.start, constant)
         prefetcher.start(work)
         for _ in range(loaders[0].tiles()):
             full = pipeline.producer_acquire(state)
@@ -107,7 +147,7 @@ def hopper_gemm(
         gl.warp_specialize(
             [
                 (_consume, (scheduler, pipeline, segments, parts, order, first, 0)),
-                (_produce, (scheduler, pipeline, segments, parts, prefetcher)),
+                (_produce, (scheduler, pipeline, segments, parts, prefetcher, schedule.constant)),
             ],
             [schedule.producer_warps],
             [_PRODUCER_REGISTERS],
@@ -117,7 +157,7 @@ def hopper_gemm(
             [
                 (_consume, (scheduler, pipeline, segments, parts, order, first, 0)),
                 (_consume, (scheduler, pipeline, segments, parts, order, second, 1)),
-                (_produce, (scheduler, pipeline, segments, parts, prefetcher)),
+                (_produce, (scheduler, pipeline, segments, parts, prefetcher, schedule.constant)),
             ],
             [gl.num_warps(), schedule.producer_warps],
             [_CONSUMER_REGISTERS, _PRODUCER_REGISTERS],

@@ -15,7 +15,9 @@ from ...runtime.sizes import gcd
 
 def describe(slot: int, x: Any) -> Strided:
     """What a plan may know of a tensor, real or described."""
-    return Strided(slot, x.dtype, tuple(x.shape), x.stride(), math.gcd(x.data_ptr(), VECTOR_BYTES))
+    alignment = math.gcd(x.data_ptr(), VECTOR_BYTES)
+    is_constant = type(x) is Described and x.place.slot in x.launches.constant_slots
+    return Strided(slot, x.dtype, tuple(x.shape), x.stride(), alignment, is_constant=is_constant)
 
 
 class NeedsData(Exception):
@@ -34,8 +36,11 @@ class LaunchListBuilder:
         self._steps: list[PlacedExecutable] = []
         self._contents: list[Buffer | Alias] = []
         self._given: dict[int, Buffer] = {}
+        self.constant_slots: set[int] = set()
 
     def input(self, x: Strided, device: torch.device) -> "Described":
+        if x.is_constant:
+            self.constant_slots.add(x.slot)
         self._given[x.slot] = layout = Buffer(x.shape, x.strides, x.dtype)
         return Described(self, Place(x.slot), layout, device, x.alignment)
 

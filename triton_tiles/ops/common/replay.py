@@ -23,7 +23,7 @@ from ...tuning import tuner
 from . import launch_cache
 from .described import LaunchListBuilder, NeedsData, describe
 from .token_axes import MOST_TOKENS_PLANNED_EXACTLY, OCTAVES, most_tokens, ranges_near, symbolic_layout, top_of_octave
-from .torch_private import can_skip_dispatcher, guard_on, is_plain_eager, sm_carve_out, tf32_is_allowed
+from .torch_private import PLAIN_TYPES, can_skip_dispatcher, guard_on, is_plain_eager, sm_carve_out, tf32_is_allowed
 
 RANGES_PREPARED = 8  # on either side: from a quarter of the tokens to four times as many
 PREPARED_DEVICES = {"cuda"}  # any other has nothing to compile
@@ -33,6 +33,7 @@ Function = Callable[[list[Any]], list[Any]]  # from tensors to tensors and const
 _Input = tuple[Strided, torch.device]
 
 _by_octaves = contextvars.ContextVar("by_octaves", default=False)
+_constants = contextvars.ContextVar[Collection[int]]("constants", default=())
 
 
 @contextlib.contextmanager
@@ -43,6 +44,26 @@ def preparing_all_lengths() -> Iterator[None]:
         yield
     finally:
         _by_octaves.reset(token)
+
+
+@contextlib.contextmanager
+def holding_constant(storages: Collection[int]) -> Iterator[None]:
+    """Promise that no work that is queued inside, or may overlap with it, writes the storages at these addresses.
+
+    A product may then load such weights while the kernels before it still run.
+    """
+    token = _constants.set(storages)
+    try:
+        yield
+    finally:
+        _constants.reset(token)
+
+
+def _constant_places(tensors: Sequence[Any]) -> tuple[int, ...]:
+    if not (storages := _constants.get()):
+        return ()
+    plain = [(place, x) for place, x in enumerate(tensors) if type(x) in PLAIN_TYPES]
+    return tuple(place for place, x in plain if x.untyped_storage().data_ptr() in storages)
 
 
 def replay(
@@ -59,7 +80,7 @@ def replay(
     """
     if tuner.open_blocks or not is_plain_eager():
         return function(tensors)
-    settings = leading, sm_carve_out(), tf32_is_allowed(), _by_octaves.get()
+    settings = leading, _constant_places(tensors), sm_carve_out(), tf32_is_allowed(), _by_octaves.get()
     calls = launch_cache.find((replay, purpose)) or ()
     for call in calls:
         if call.settings == settings and call.is_like(tensors):
@@ -143,12 +164,14 @@ _recording = threading.RLock()
 def _launches_for(
     purpose: Hashable, function: Function, tensors: list[Any], settings: Any, with_tokens: Collection[int]
 ) -> tuple[LaunchList | None, Sizes]:
-    leading, *global_settings = settings
+    leading, constants, *global_settings = settings
     batch, length = (1, 1, *leading)[-2:]
     by_octaves, tokens = _by_octaves.get(), batch * length
     is_symbolic = len(leading) <= 2 and length > 1 and (by_octaves or tokens > MOST_TOKENS_PLANNED_EXACTLY)
     inputs = tuple(
-        None if x is None else _input(place, x, (batch, length) if is_symbolic and place in with_tokens else None)
+        None
+        if x is None
+        else _input(place, x, (batch, length) if is_symbolic and place in with_tokens else None, place in constants)
         for place, x in enumerate(tensors)
     )
     key = purpose, inputs, *global_settings
@@ -166,11 +189,12 @@ def _launches_for(
         return launches, Sizes(symbols, batch, length) if is_symbolic else NO_SIZES
 
 
-def _input(slot: int, x: Tensor, leading: tuple[int, int] | None = None) -> _Input:
+def _input(slot: int, x: Tensor, leading: tuple[int, int] | None = None, is_constant: bool = False) -> _Input:
+    described = describe(slot, x)._replace(is_constant=is_constant)
     if not leading:
-        return describe(slot, x), x.device
+        return described, x.device
     shape, strides = symbolic_layout(x.shape, x.stride(), *leading)
-    return describe(slot, x)._replace(shape=shape, strides=strides), x.device  # type: ignore[arg-type]
+    return described._replace(shape=shape, strides=strides), x.device  # type: ignore[arg-type]
 
 
 def _note_use(used: _Pass, batch: int, most: int) -> None:

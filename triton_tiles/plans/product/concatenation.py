@@ -51,7 +51,7 @@ def plan_concatenated(job: Job) -> Plan:
     if not all(_runs_as_a_chain(job, each) for each in products):
         products = [_with_one_term(builder, job, each) for each in products]
     segments = [make_problem(job, each.spec, each.store) for each in products]
-    backend, configs, why = choose(job.device, _end_to_end(segments, 1)._replace(segments=()))
+    backend, configs, why = choose(job.device, _end_to_end(segments, 1))
     config = next(filter(_keeps_to_one_segment, configs))
     problem = _end_to_end(segments, _tile_columns(config, segments[0]))
     backend.launch(builder, problem, config, f"{len(segments)} products, end to end: {why}")

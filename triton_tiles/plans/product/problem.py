@@ -19,6 +19,7 @@ from ..strided import CACHE_LINE_BYTES, VECTOR_BYTES, Strided, ceil_div, dense_s
 from .spec import GemmSpec, Groups, M, N, Operand, Storage, Term
 
 NO_SLOT = -2  # of a stand-in, which no kernel reads
+_MOST_STREAMING_ROWS = 64
 
 
 class Problem(NamedTuple):
@@ -89,6 +90,15 @@ class Problem(NamedTuple):
     @property
     def is_block_scaled(self) -> bool:
         return bool(self.stored.a.storage)
+
+    @property
+    def streams_constant_weights(self) -> bool:
+        """Whether it is a plain product of few rows, as in a step of decoding, whose weights no kernel is writing."""
+        if self.segments:
+            return all(each.streams_constant_weights for _, each in self.segments)
+        weights = [b.data for b in self.stored.bs] if self.mixed else self.bs
+        is_plain = not (self.later or self.groups or self.gathered_side or self.stored.a.storage)
+        return all(b.is_constant for b in weights) and is_plain and self.mnk[0] <= _MOST_STREAMING_ROWS
 
     @property
     def gathered_side(self) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ....runtime import ptx
 from ....runtime.device import Device
 from ...builder import PlanBuilder
-from ...strided import VECTOR_BYTES, ceil_div
+from ...strided import VECTOR_BYTES, ceil_div, power_of_two
 from ..cost_model import (
     FITTED,
     FITTED_WITH_PTX,
@@ -36,6 +36,7 @@ _FEW_ROWS, _SOME_ROWS = 32, 96
 _LONG_K = 16384  # past which an even split of _TWO_PANELS is worth its compile
 _LEADING = 4  # half of those that the tuner times
 _FEW_TOKENS = HopperConfig(64, 16, swapped=True)
+_MOST_STREAMING_TOKENS = 32
 _MULTICAST_ALIGNMENT = 32  # bytes. Better aligned rows are fetched about as fast without multicast.
 
 
@@ -90,7 +91,19 @@ def _likeliest_first(device: Device, problem: Problem) -> list[HopperConfig]:
     if problem.groups:
         return _grouped_configs(problem)
     # The estimates are for the operands as the kernel will find them. These copies go into no plan.
-    return ranked_hopper_configs(device, realigned(PlanBuilder(device, 0), problem))
+    configs = ranked_hopper_configs(device, realigned(PlanBuilder(device, 0), problem))
+    return list(dict.fromkeys([*_for_streaming(device, problem), *configs]))
+
+
+def _for_streaming(device: Device, problem: Problem) -> list[HopperConfig]:
+    """Weights that come from memory need every multiprocessor to fetch them, and stream-K does so in one launch."""
+    store, tokens = problem.store, problem.mnk[0]
+    if not problem.streams_constant_weights or tokens > _MOST_STREAMING_TOKENS or problem.a.dtype.itemsize != 2:
+        return []
+    if len(problem.bs) > 1 or store.has_groups or store.has_blocks or store.program.is_bit_sensitive:
+        return []
+    config = HopperConfig(64, power_of_two(tokens, 8, _MOST_STREAMING_TOKENS), swapped=True, stream_k=True)
+    return [config] if config.tiles(problem) < device.multiprocessors else []
 
 
 def _grouped_configs(problem: Problem) -> list[HopperConfig]:

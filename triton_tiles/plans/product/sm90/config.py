@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from ....kernels.gemm.ptx_wgmma import MOST_TRIMMED, TRIM_STEP
+from ....kernels.gemm.warp_mma import SHORTEST_RUN
 from ....runtime.device import Device
 from ...strided import ceil_div
 from ..problem import Problem
@@ -12,6 +13,7 @@ MOST_BATCH_AXES = 3  # a descriptor has at most five axes. Splitting K takes one
 WIDTH_STEP: int = TRIM_STEP.value
 TRIMMED_BLOCK: int = MOST_TRIMMED.value + WIDTH_STEP  # columns, of which a kernel in inline PTX can leave some out
 SWIZZLE_COLUMNS = 64  # of a 16-bit type. Where they are contiguous, TMA moves no fewer.
+MOST_WARP_MMA_TOKENS = 16
 
 
 class HopperConfig(NamedTuple):
@@ -75,7 +77,7 @@ class HopperConfig(NamedTuple):
 
     @property
     def consumer_warps(self) -> int:
-        return 8 if self.consumers == 1 and self.rows > 64 else 4
+        return 8 if self.consumers == 1 and self.rows > 64 and self.occupancy == 1 else 4
 
     @property
     def schedule(self) -> str:
@@ -138,8 +140,17 @@ class HopperConfig(NamedTuple):
         is_padded = self.inline_ptx and not across.suits_tma
         return ceil_div(self.columns, SWIZZLE_COLUMNS) * SWIZZLE_COLUMNS if is_padded else self.compiled_columns
 
+    def has_warp_mma(self, problem: Problem) -> bool:
+        """Whether it multiplies int4 weights by `mma.sync`, for which every warp loads all the tokens."""
+        storage = problem.mixed
+        if not storage or storage.name != "int4" or storage.block_columns % SHORTEST_RUN:
+            return False
+        return self.columns <= MOST_WARP_MMA_TOKENS
+
     def step_bytes(self, problem: Problem) -> int:
         """How far one step goes along K, in bytes of `a`."""
+        if self.has_warp_mma(problem):
+            return 512
         if problem.mixed:  # a lane holds a step of its rows' weights in registers
             weight_bytes = 128 >> ((self.rows > 16 * self.consumer_warps) + (self.columns > 64))
             return max(weight_bytes * 16 // problem.mixed.bits, 128)

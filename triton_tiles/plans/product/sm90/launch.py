@@ -18,6 +18,7 @@ from ....kernels.gemm.parts import Parts
 from ....kernels.gemm.pipeline import KernelSchedule
 from ....kernels.gemm.scaled_loaders import scaled_a_tiles, scaled_b_tiles
 from ....kernels.gemm.sm90 import hopper_gemm
+from ....kernels.gemm.warp_mma import WARP_MMA
 from ....runtime import ptx
 from ....runtime.plan import Int
 from ...builder import PlanBuilder
@@ -79,6 +80,8 @@ def _loaders(problem: Problem) -> tuple[Any, Any]:
 
 
 def _mma(problem: Problem, config: HopperConfig) -> wgmma.Mma:
+    if config.has_warp_mma(problem):
+        return WARP_MMA
     if problem.quantized:
         return MIXED_INPUT if problem.mixed else BLOCK_SCALED
     return ptx_wgmma.ANY_WIDTH if config.inline_ptx else wgmma.PROMOTED if problem.promotes else wgmma.PLAIN
@@ -101,13 +104,18 @@ def _launch_kernel(
 
     # All of a cluster's warps must meet at the start, and a producer of one warp would leave three with no code.
     producer_warps = 4 if config.multicast or problem.gathered_side else 1
-    schedule = KernelSchedule(tile, memory.stages, config.consumers, producer_warps, config.cluster)
+    is_early = problem.streams_constant_weights and config.cluster == 1
+    constant = ((0,) if config.swapped else tuple(range(1, 1 + len(bs)))) if is_early else ()
+    schedule = KernelSchedule(tile, memory.stages, config.consumers, producer_warps, config.cluster, constant)
     cluster = 2 if splits == 1 and config.shares_columns(builder.device, problem, programs) else config.cluster
     options = {"num_warps": config.consumer_warps, **builder.overlap, **store.options}
     if (warpgroups := config.occupancy * (config.consumer_warps * config.consumers // 4 + 1)) > 2:
         options["maxnreg"] = _REGISTERS // warpgroups // 8 * 8  # an even share, until the producer gives most of its up
+    elif is_early:
+        options["maxnreg"] = _REGISTERS // 4  # which leaves half to the small kernels that it starts up behind
 
     traits = "splitk" * (splits > 1), "promoted" * (problem.promotes and not problem.groups), *problem.traits
+    traits += ("early",) * is_early
     name = kernel_name("sm90_gemm", tile, *config.traits, *traits, program=store.program)
     with store_stage(builder, store, stage_tile(store, config.used_tile(problem))) as stage:
         sizes = (tuple(map(Int, store.shape[:-2])), *map(Int, config.extent(problem)))

@@ -63,7 +63,9 @@ def quantized_configs(device: Device, problem: Problem) -> list[HopperConfig]:
     tiles = _tiles(problem, problem.mnk[0])
     if tiles[0] == _WIDE and _waves(device, problem, _SQUARE) < _WIDE_COST * _waves(device, problem, _WIDE):
         tiles.append(tiles.pop(0))
-    if tiles[0].rows == 128 and tiles[0].columns <= _FEW_TOKENS:  # one program dequantises while the other waits
+    if tiles[0].has_warp_mma(problem):  # each of four warps has 32 rows, which share its loads of the tokens
+        tiles.insert(0, tiles[0]._replace(rows=128, occupancy=2))
+    elif tiles[0].rows == 128 and tiles[0].columns <= _FEW_TOKENS:  # one program dequantises while the other waits
         tiles.insert(0, tiles[0]._replace(rows=64, occupancy=2))
     elif device.multiprocessors // tiles[0].tiles(problem) >= _PARTS_TO_HALVE.get(tiles[0], math.inf):
         tiles[:2] = reversed(tiles[:2])
@@ -79,10 +81,12 @@ def _sharing_k(device: Device, problem: Problem, whole: HopperConfig) -> list[Ho
     if problem.store.program.is_bit_sensitive or len(problem.batch) == MOST_BATCH_AXES:
         return [whole]
     shared, splits = whole._replace(stream_k=True), min(wave // tiles, k // _LEAST_PART, _MOST_SPLITS)
-    is_sparse = tiles < _FULL_ENOUGH * ceil_div(tiles, wave) * wave and k >= 2 * _LEAST_PART
+    enough = _FULL if whole.has_warp_mma(problem) else _FULL_ENOUGH
+    is_sparse = tiles < enough * ceil_div(tiles, wave) * wave and k >= 2 * _LEAST_PART
     configs = [shared, whole] if is_sparse else [whole, shared]
     if splits > 1:
         # A second kernel adds mid-sized partial sums sooner than stream-K does, which counts unless SMs are left idle.
         is_best = not whole.swapped or (_FEW_TOKENS < whole.columns <= 128 and tiles * splits > _FULL * wave)
+        is_best |= bool(problem.segments) and whole.columns <= _FEW_TOKENS  # it has a second kernel in any case
         configs.insert(0 if is_best else 1, whole._replace(splits=splits))
     return configs

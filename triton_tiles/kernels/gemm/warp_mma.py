@@ -1,0 +1,102 @@
+"""The MMA part for int4 weights and very few tokens, where instructions are the limit. Each warp runs `mma.sync`.
+
+A sum over K may take any order. So a lane keeps a whole word of eight codes, which `mixed_input` would share among a
+quad, and takes them in the pairs that one mask gives. The tokens' elements are put in that order too:
+
+    word    7 6 5 4 3 2 1 0        pairs    (0, 4)  (1, 5)  (2, 6)  (3, 7)
+
+The codes are multiplied as they are. Each run of K that shares a scale has a sum of its own, which is scaled in fp32.
+That leaves 2¼ instructions for a pair, where dequantising takes 4.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
+
+from ...runtime.gluon import reinterpret
+from .block_scales import BlockScales, first_k, load_blocks, run_length
+from .numeric_conversion import int4_codes, int4_gain
+from .pipeline import PanelBuffer, Pipeline, PipelineState
+from .schedulers import WorkTile
+from .wgmma import Mma, accumulator_layout, already_finished
+
+_WORD = gl.constexpr(8)  # elements
+SHORTEST_RUN = 64  # elements. With shorter ones, scaling their sums costs more than it saves.
+
+
+@gluon.constexpr_function
+def _mma_layout(warps: int, rank: int) -> gl.NVMMADistributedLayout:
+    """The rows lie as wgmma's would. A leading axis, for the runs, lies in registers."""
+    runs = [1] * (rank - 2)
+    return gl.NVMMADistributedLayout([2, 0], [*runs, warps, 1], [*runs, 16, 8])
+
+
+@gluon.jit
+def _load_scales(of: BlockScales, work: WorkTile, k: gl.tensor, rows: gl.constexpr, depth: gl.constexpr) -> gl.tuple:
+    """The scales and the zero points of one step, as (runs, rows)."""
+    run: gl.constexpr = run_length(of.block[1], depth)
+    layout: gl.constexpr = gl.SliceLayout(2, _mma_layout(gl.num_warps(), 3))
+    each_row = work.row + gl.arange(0, rows, gl.SliceLayout(0, layout))[None, :]
+    runs = k // depth * (depth // run) + gl.arange(0, depth // run, gl.SliceLayout(1, layout))[:, None]
+    columns = runs if run == of.block[1] else runs // (of.block[1] // run)
+    scales = load_blocks(of, of.scales, work.operand_batch, each_row, columns)
+    return scales, load_blocks(of, of.zero_points, work.operand_batch, each_row, columns)
+
+
+@gluon.jit
+def _load_tokens(tokens: PanelBuffer, stage: gl.tensor, runs: gl.constexpr) -> gl.tensor:
+    """As (runs, K, tokens), with each word's elements in the order of its pairs."""
+    x = tokens.operand(stage, k_last=False).load(gl.DotOperandLayout(1, _mma_layout(gl.num_warps(), 2), _WORD))
+    depth: gl.constexpr = x.shape[0]
+    x = x.reshape(depth // _WORD, 2, 4, x.shape[1]).permute(0, 2, 1, 3).reshape(runs, depth // runs, x.shape[1])
+    return gl.convert_layout(x, gl.DotOperandLayout(1, _mma_layout(gl.num_warps(), 3), _WORD), assert_trivial=True)
+
+
+@gluon.jit
+def _load_codes(
+    weights: PanelBuffer, block: gl.tensor, runs: gl.constexpr, zero_points: gl.tensor, dtype: gl.constexpr
+) -> gl.tensor:
+    """As (runs, rows, K)."""
+    shape: gl.constexpr = (weights.blocks.shape[0], weights.blocks.shape[-2], weights.blocks.shape[-1] // 4)
+    layout: gl.constexpr = gl.NVMMASharedLayout(weights.blocks.layout.swizzle_byte_width, 32)
+    stored = reinterpret(weights.blocks, gl.int32, shape, layout).index(block)
+    words = stored.load(gl.DotOperandLayout(0, _mma_layout(gl.num_warps(), 2), 1))
+    words = words.reshape(shape[1], runs, shape[2] // runs).permute(1, 0, 2)
+    if len(zero_points.shape) > 0:
+        zero_points = gl.convert_layout(zero_points, gl.SliceLayout(2, words.type.layout), assert_trivial=True)
+        zero_points = zero_points[:, :, None]
+    codes = int4_codes(words, zero_points, dtype).reshape(runs, shape[1], shape[2] // runs * _WORD)
+    return gl.convert_layout(codes, gl.DotOperandLayout(0, _mma_layout(gl.num_warps(), 3), _WORD), assert_trivial=True)
+
+
+@gluon.jit
+def _start(pipeline: Pipeline, state: PipelineState, work: WorkTile) -> gl.tuple:
+    a, tokens = pipeline.a, pipeline.bs[0]
+    rows: gl.constexpr = a.blocks.shape[-2]
+    depth: gl.constexpr = tokens.blocks.shape[-1]
+    width: gl.constexpr = tokens.panel.width
+    runs: gl.constexpr = depth // run_length(a.panel.scales[0].block[1], depth)
+    layout: gl.constexpr = _mma_layout(gl.num_warps(), 3)
+    sums = [gl.zeros((rows, width), gl.float32, gl.SliceLayout(0, layout)) for _ in a.panel.scales]
+    k = first_k(work)
+    upcoming = [_load_scales(each, work, k, rows, depth) for each in a.panel.scales]
+    for step in range(work.k_tiles):
+        current = upcoming
+        upcoming = [_load_scales(each, work, k + (step + 1) * depth, rows, depth) for each in a.panel.scales]
+        pipeline.consumer_wait(state)
+        x = _load_tokens(tokens, state.stage, runs)
+        added: gl.tuple = ()
+        for weight in gl.static_range(len(sums)):
+            scales, zero_points = current[weight]
+            codes = _load_codes(a, state.stage * a.blocks_per_stage + weight, runs, zero_points, x.dtype)
+            products = mma_v2(codes, x, gl.zeros((runs, rows, width), gl.float32, layout))
+            added += (sums[weight] + gl.sum(products * scales.to(gl.float32)[:, :, None], 0),)
+        pipeline.consumer_sync()
+        pipeline.consumer_release(state)
+        sums, state = added, state.next()
+    gain: gl.constexpr = int4_gain(tokens.blocks.dtype)
+    result: gl.constexpr = accumulator_layout(width, gl.num_warps())
+    return [gl.convert_layout(each * gain, result, assert_trivial=True) for each in sums], state
+
+
+WARP_MMA = Mma(_start, already_finished)
