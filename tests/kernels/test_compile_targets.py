@@ -148,13 +148,15 @@ def test_quantised_operands_reach_the_tensor_cores_with_no_copy(format, block, i
     assert resources(kernel).spilled_bytes == 0
 
 
+def block_fp8(block_rows):
+    scales = empty(4096 // block_rows, 4, dtype=SINGLE)
+    return tt.Quantized(empty(4096, 512, dtype=torch.uint8), scales, "fp8", (block_rows, 128))
+
+
 @pytest.mark.parametrize("block_rows", [128, 1])
 def test_block_fp8_adds_one_slice_before_it_multiplies_the_next(block_rows):
     """In the same registers, and with no barrier, so that the other warpgroup multiplies meanwhile."""
-    x, w = (
-        tt.Quantized(empty(4096, 512, dtype=torch.uint8), empty(4096 // rows, 4, dtype=SINGLE), "fp8", (rows, 128))
-        for rows in (1, block_rows)
-    )
+    x, w = block_fp8(1), block_fp8(block_rows)
     with planning_for("sm_90") as plans:
         tt.linear(x, w)
     code = "\n".join(instructions(compile_all(plans, "sm_90")["hopper_gemm"].asm["cubin"]))
@@ -165,6 +167,20 @@ def test_block_fp8_adds_one_slice_before_it_multiplies_the_next(block_rows):
     if block_rows > 1:  # a scale for each column takes 32 more registers, and spills a few
         assert [x.partition("QGMMA")[0].count("FFMA") for x in slices] == [64, 64]
         assert not re.search("LDL|STL", code)
+
+
+@pytest.mark.parametrize(("weights", "group", "kernels"), [(2, 128, 1), (1, 256, 2)])
+def test_a_slice_of_block_fp8_holds_groups_of_up_to_128_columns(weights, group, kernels):
+    @tt.epilogue
+    def centred(acc, *others):
+        groups = sum(others, acc).unflatten(-1, (-1, group))
+        return (groups - groups.amax(-1, keepdim=True)).flatten(-2)
+
+    x, w = block_fp8(1), block_fp8(128)
+    with planning_for("sm_90") as plans:
+        tt.linear(x, (w, w) if weights == 2 else w, epilogue=centred)
+    assert "blockscaled" in plans[0].launches[0].name
+    assert len(compile_all(plans, "sm_90")) == kernels
 
 
 @pytest.mark.parametrize("gathered", ["rows of A", "K of B"])

@@ -3,6 +3,8 @@
 Each consumer warp releases a stage on its own, so warpgroups never wait for each other in the main loop.
 """
 
+from typing import Any
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
@@ -22,7 +24,7 @@ class ClusterPipeline:
     The `barriers` start at `address`: first each stage's that says it is full, and then those that say it is empty.
     """
 
-    a: PanelBuffer
+    a: Any  # a `PanelBuffer`, or for block fp8 a `ScaledBuffer`, as each of `bs` is
     bs: gl.tuple
     barriers: gl.shared_memory_descriptor
     address: gl.tensor

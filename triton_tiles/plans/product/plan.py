@@ -18,7 +18,7 @@ from ..strided import Strided
 from .backends import choose, is_supported
 from .problem import Problem, make_problem, padded, promotes, second_kernel
 from .quantized import dequantized_copy
-from .sm90.quantized import obstacle_to_quantized
+from .sm90.quantized import SCALED_BLOCK, obstacle_to_quantized
 from .spec import GemmSpec, K, M, N, Operand, Term
 
 # With this many rows for each weight, a dequantised copy for the Hopper kernel is better than the portable kernel.
@@ -61,10 +61,7 @@ def product_store(spec: GemmSpec, results: Sequence[Strided], program: Program, 
 
 
 def widest_group(weights: int, promotes: bool) -> int:
-    """The most columns in a group that a tile holds. Promotion needs registers for a second accumulator.
-
-    Block fp8 does not count as promoting here, since its second accumulator is of half a tile.
-    """
+    """The most columns in a group that a tile holds. Promotion needs registers for a second accumulator."""
     return (128 if promotes else 256) // weights
 
 
@@ -78,7 +75,7 @@ def _allocate_results(builder: PlanBuilder, job: Job) -> tuple[GemmSpec, Store]:
 def _reduced_to_one_problem(builder: PlanBuilder, job: Job, spec: GemmSpec, store: Store) -> Iterator[Problem]:
     """Launch what must come before and after the kernel that is launched inside."""
     first, *later = spec.terms
-    # Rounding part of a sum is no loss beside rounded operands, but block fp8 is exact in its dequantised copy.
+    # Terms that are summed apart are rounded to the operands' type, unless that has 8 bits.
     partial_type = store.program.inputs[0] if first.a.storage or spec.dtype.itemsize == 1 else spec.dtype
     if first.a.storage and not is_supported(job.device, make_problem(job, spec._replace(terms=(first,)), store)):
         spec = _with_dense_first_term(builder, spec)
@@ -98,7 +95,9 @@ def _reduced_to_one_problem(builder: PlanBuilder, job: Job, spec: GemmSpec, stor
 def _why_not_in_a_tile(spec: GemmSpec, store: Store) -> str | None:
     """Why the product's own store stage cannot run the epilogue, if it cannot."""
     axis = spec.ragged_axis
-    widest = 1 if axis == N else widest_group(store.accumulators, promotes(spec) and not spec.terms[0].a.storage)
+    widest = 1 if axis == N else widest_group(store.accumulators, promotes(spec))
+    if axis != N and spec.terms[0].a.storage:  # a slice, of which each weight of a pair has its own
+        widest = SCALED_BLOCK
     if store.group != store.filled or store.group > widest:
         return f"its groups have {store.filled} columns, and a tile takes powers of two up to {widest}"
     if not fits_one_kernel(store):
