@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..common.registration import define
-from .op import loss_and_gradients, run_checked
+from .op import loss_and_gradients
 from .spec import LOSS_SCHEMA, LossSpec
 
 
@@ -32,20 +32,16 @@ def linear_cross_entropy(
     settings = (reduction, ignore_index, label_smoothing, softcap, z_loss)
     spec = LossSpec(input, linear_weight, linear_bias, target, weight, *settings)
     spec.check(casts=True)
-    return _op(*spec) if torch.compiler.is_compiling() else run_checked(*_cast_with_needs(spec))
-
-
-def _cast_with_needs(spec: LossSpec) -> tuple[LossSpec, list[bool]]:
-    """The arguments after autocast, and which gradients the forward pass computes."""
-    spec, trains = spec.after_autocast(), torch.is_grad_enabled()
-    if trains and spec.weight is not None and spec.weight.requires_grad:
-        raise ValueError("weight requires grad, but the classes' weights have no gradient; detach them")
-    ahead = trains and spec.reduction != "none"
-    return spec, [ahead and x is not None and x.requires_grad for x in spec[:3]]
+    return _op(*spec)
 
 
 def _composite(*arguments: Any) -> Tensor:
-    spec, needs = _cast_with_needs(LossSpec(*arguments))
+    """Makes autocast's casts, and chooses the gradients that the forward pass computes."""
+    spec, trains = LossSpec(*arguments).after_autocast(), torch.is_grad_enabled()
+    if trains and spec.weight is not None and spec.weight.requires_grad:
+        raise ValueError("weight requires grad, but the classes' weights have no gradient; detach them")
+    ahead = trains and spec.reduction != "none"
+    needs = [ahead and x is not None and x.requires_grad for x in spec[:3]]
     return loss_and_gradients(*spec, None, needs)[0]
 
 

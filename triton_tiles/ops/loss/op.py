@@ -20,17 +20,6 @@ from .spec import LOSS_SCHEMA, LossSpec
 _TENSORS = 5  # the leading fields of a `LossSpec`
 
 
-def _loss_and_gradients(
-    spec: LossSpec, loss_gradient: Tensor | None, needs: Sequence[bool], computes: bool = True
-) -> tuple[Tensor, list[Tensor | None]]:
-    gradients = spec.new_gradients(needs, spec.gradient_type)
-    loss = spec.input.new_empty(spec.shape, dtype=spec.loss_type)
-    if computes:
-        spec.check_targets_on_cpu()
-        compute_loss(spec, loss_gradient, loss, gradients)
-    return loss, gradients
-
-
 def _kernel(*arguments: Any, computes: bool = True) -> tuple[Tensor, ...]:
     """A stored model may call it, so nothing is taken on trust. A gradient that is not needed has no elements."""
     spec, (loss_gradient, needs) = LossSpec(*arguments[:-2]), arguments[-2:]
@@ -38,7 +27,11 @@ def _kernel(*arguments: Any, computes: bool = True) -> tuple[Tensor, ...]:
     spec.check_needs(needs)
     if loss_gradient is not None and (loss_gradient.shape, loss_gradient.device) != (spec.shape, spec.input.device):
         raise ValueError(f"loss_gradient must have shape {tuple(spec.shape)} and be on {spec.input.device}")
-    loss, gradients = _loss_and_gradients(spec, loss_gradient, needs, computes)
+    gradients = spec.new_gradients(needs, spec.gradient_type)
+    loss = spec.input.new_empty(spec.shape, dtype=spec.loss_type)
+    if computes:
+        spec.check_targets_on_cpu()
+        compute_loss(spec, loss_gradient, loss, gradients)
     return loss, *(loss.new_empty(0, dtype=spec.gradient_type) if x is None else x for x in gradients)
 
 
@@ -50,39 +43,14 @@ loss_and_gradients = define(
 )
 
 
-def run_checked(spec: LossSpec, needs: Sequence[bool]) -> Tensor:
-    """The loss, with autograd. It goes through the dispatcher unless its tensors are plain eager ones."""
-    if torch_private.can_skip_dispatcher([x for x in spec[:_TENSORS] if isinstance(x, Tensor)]):
-        return _LossFunction.apply(*spec, needs)
-    return loss_and_gradients(*spec, None, needs)[0]
-
-
-class _LossFunction(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        spec = LossSpec(*arguments[:-1])
-        loss, gradients = _loss_and_gradients(spec, None, arguments[-1])
-        _save(ctx, spec, gradients)
-        return loss
-
-    @staticmethod
-    def backward(ctx: Any, loss_gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        return _backward(ctx, loss_gradient)
-
-
 def _setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     (loss, *gradients), (loss_gradient, needs) = output, inputs[-2:]
     ctx.mark_non_differentiable(*gradients)
-    is_linear = loss.ndim == 0 and loss_gradient is None
-    at_one = [gradient if need and is_linear else None for gradient, need in zip(gradients, needs, strict=True)]
-    _save(ctx, LossSpec(*inputs[:-2]), at_one)
-
-
-def _save(ctx: Any, spec: LossSpec, at_one: Sequence[Tensor | None]) -> None:
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*spec[:_TENSORS])
-    ctx.settings = spec[_TENSORS:]
-    ctx.at_one = {index: gradient for index, gradient in enumerate(at_one) if gradient is not None}
+    ctx.save_for_backward(*inputs[:_TENSORS])
+    ctx.settings = inputs[_TENSORS:-2]
+    is_linear = loss.ndim == 0 and loss_gradient is None
+    ctx.at_one = {index: gradient for index, gradient in enumerate(gradients) if needs[index] and is_linear}
 
 
 def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
