@@ -222,6 +222,16 @@ def test_numbers_never_compile_another_kernel():
     assert len({Variant.of(launch) for plan in plans for launch in plan.launches}) == 1
 
 
+def test_a_well_known_constant_is_not_taken_for_a_number_in_args():
+    """torch reads a slope and an `alpha` as Python numbers, by which the tracer has to know them again."""
+    x = randn(4, 8)
+    for function, number in [
+        (lambda acc, slope: F.leaky_relu(acc, slope) * 0.3183098, 0.25),
+        (lambda acc, alpha: acc.long().add(1, alpha=alpha) * 1_000_003, 3),
+    ]:
+        torch.testing.assert_close(tt.copy(x, epilogue=tt.epilogue(function), args=(number,)), function(x, number))
+
+
 @pytest.mark.parametrize("grad", [False, True])
 def test_a_repeated_call_reads_its_new_values(grad):
     """The second call of a kind takes a shortcut past the checks and the planning."""

@@ -19,8 +19,9 @@ from .operations import CONSTANTS, COPIES, ELEMENTWISE, OPERATIONS, VIEWS
 from .refusal import Refusal
 
 _NAMESPACES = ("aten", "prims")
-# The first mark, and the step to the next. They are numbers that nobody writes, and the floats pass as probabilities.
-_FLOAT_MARKS, _INTEGER_MARKS = (0.3183098, 1e-7), (1_000_003, 1)
+# The first mark, and the step to the next. A constant of the user's that equals a mark would be taken for it, so the
+# digits are arbitrary. The floats pass as probabilities, and the integers are small enough to be tried as sizes.
+_FLOAT_MARKS, _INTEGER_MARKS = (0.3719284650173921, 2**-40), (1_284_638, 1)
 
 
 def _not_elementwise(name: str) -> Refusal:
