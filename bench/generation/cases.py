@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -68,6 +69,31 @@ class GenerationCase:
         return weights + token * self.batch * (self.prompt + self.new_tokens / 2)
 
 
+def _move_into(x: Tensor, pool: Tensor, start: int = 0) -> None:
+    """It gets a storage of its own there, so a compiler sees no overlap. Its values are lost."""
+    storage = pool.untyped_storage()[start : start + x.nbytes]
+    assert storage.nbytes() == x.nbytes, "the pool is too small"
+    x.data = x.new_empty(0).set_(storage, 0, x.shape)
+
+
+@contextlib.contextmanager
+def overlapping_static_cache() -> Iterator[None]:
+    """For a call whose results do not matter: all layers' keys and values lie in the first layer's keys."""
+    from transformers.cache_utils import StaticLayer
+
+    initialize, pools = StaticLayer.lazy_initialization, list[Tensor]()
+
+    def initialize_overlapping(layer: Any, *arguments: Any) -> None:
+        initialize(layer, *arguments)
+        if not pools:
+            pools.append(layer.keys.detach())
+        for x in (layer.keys, layer.values):
+            _move_into(x, pools[0])
+
+    with mock.patch.object(StaticLayer, "lazy_initialization", initialize_overlapping):
+        yield
+
+
 class OverlappingWeights:
     """Builds a model whose random weights overlap in one pool, so that two dozen processes can warm up on one card."""
 
@@ -82,11 +108,8 @@ class OverlappingWeights:
         starts = itertools.count(step=_SPACING_BYTES)
 
         def place(module: nn.Module, name: str, weight: nn.Parameter) -> None:
-            if weight.ndim > 1:  # each on a storage of its own, as a compiler would find real weights
-                start = next(starts)
-                storage = self._pool.untyped_storage()[start : start + weight.nbytes]
-                assert storage.nbytes() == weight.nbytes, "the pool is too small"
-                weight.data = weight.new_empty(0).set_(storage, 0, weight.shape)
+            if weight.ndim > 1:
+                _move_into(weight, self._pool, next(starts))
 
         with register_module_parameter_registration_hook(place):
             yield

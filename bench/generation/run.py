@@ -62,11 +62,15 @@ def measure(
             setup = Setup(kind, tuple(own), device, options.tiny, Path(caches), compilers)
             return _Process(stack.enter_context(closing(Worker(setup, options.timeout, serve))), rows)
 
-        peers = [started(Peers, [case], shared) for case, shared in for_peers.items()]
+        peers = [started(Peers, [case], shared) for case, shared in sorted(for_peers.items(), key=_tokens)]
         ours = [started(Ours, list(own), own) for own in for_ours.values()]
         _warm_up(ours + peers)
         progress(f"{len(ours) + len(peers)} processes are warm")
         _time(ours, peers, options, progress)
+
+
+def _tokens(item: tuple[GenerationCase, Any]) -> int:
+    return item[0].batch * item[0].prompt
 
 
 def _warm_up(processes: Sequence[_Process]) -> None:

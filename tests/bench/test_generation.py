@@ -41,7 +41,7 @@ def measured(monkeypatch, tmp_path):
     monkeypatch.setattr(run, "_warm_up", lambda processes: [each.warm_up() for each in processes])
     monkeypatch.setattr(inductor, "limit_compilers", lambda count: None)
     monkeypatch.setattr(process, "_compiled_kernels", lambda: 0)
-    for name, value in {"MOST_ROUNDS": 1, "NEW_LENGTHS": (2,), "PEERS_TOKENS": 5}.items():
+    for name, value in {"LONG_PROMPT_MS": 0, "NEW_LENGTHS": (2,), "PEERS_TOKENS": 5}.items():
         monkeypatch.setattr(process, name, value)
 
     def measured(case):
