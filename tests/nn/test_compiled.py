@@ -58,3 +58,33 @@ def test_a_bias_gradient_is_left_for_the_compiler_to_fuse():
     torch.compile(layer, fullgraph=True, backend=backend)(randn(2, 5, 16)).backward(gradient)
     assert torch.ops.triton_tiles.pointwise.default not in targets
     torch.testing.assert_close(layer.bias.grad, gradient.double().sum((0, 1)).float())
+
+
+def with_other_strides(graph, _):
+    """A backend that does what Inductor may: it gives a product every matrix column-major."""
+
+    def product(operands, *rest):
+        return torch.ops.triton_tiles.gemm([x.mT.contiguous().mT for x in operands], *rest)
+
+    (node,) = graph.graph.find_nodes(op="call_function", target=torch.ops.triton_tiles.gemm.default)
+    node.target = product
+    graph.recompile()
+    return make_boxed_func(graph)
+
+
+@pytest.mark.parametrize("backend", ["other strides", pytest.param("inductor", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("kind", ["int4", "packed"])
+def test_an_operand_that_is_made_in_the_graph_may_have_any_strides(kind, backend):
+    def of_int4(x, words, scales):
+        return tt.linear(x, tt.Quantized((words.t() ^ 5).contiguous(), scales, "int4", (1, 32)))
+
+    def of_packed(x, weight):
+        data = weight.view(16, 4, 24).mT.contiguous()
+        return tt.matmul(x, tt.Packed(data, tt.layouts.RowMajorInterleaved(4), (64, 24)))
+
+    words = torch.randint(-(2**31), 2**31, (8, 24), dtype=torch.int32, device=DEVICE)
+    function, given = (of_int4, (words, randn(24, 2))) if kind == "int4" else (of_packed, (randn(64, 24),))
+    x = randn(5, 64)
+    torch.compiler.reset()
+    backend = backend if backend == "inductor" else aot_autograd(fw_compiler=with_other_strides)
+    torch.testing.assert_close(torch.compile(function, fullgraph=True, backend=backend)(x, *given), function(x, *given))

@@ -111,6 +111,14 @@ def test_only_the_packed_operand_needs_a_gradient():
 ROWS = RowMajorInterleaved(4)
 
 
+@pytest.mark.parametrize("rows", [4, 12])
+def test_groups_that_are_not_contiguous(rows):
+    def ours(a, b):
+        return tt.matmul(tt.Packed(a.view(-1, 4, 7).mT, ROWS, (rows, 7)), b)
+
+    assert_matches(ours, torch.matmul, quarters(rows, 7, grad=True), quarters(7, 5, grad=True))
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
@@ -122,7 +130,6 @@ ROWS = RowMajorInterleaved(4)
         (lambda x: tt.matmul(tt.pack(x, ROWS), x[0]), ValueError, "two axes"),
         (lambda x: tt.matmul(x, (tt.pack(x, ROWS), x)), ValueError, "one layout"),
         (lambda x: tt.matmul(tt.pack(x[None, None], ChannelInterleaved(1)), x), ValueError, "not a matrix layout"),
-        (lambda x: tt.matmul(tt.Packed(x.view(2, 4, 8).mT, ROWS, (8, 8)), x), ValueError, "must be contiguous"),
     ],
 )
 def test_wrong_input(call, error, message):

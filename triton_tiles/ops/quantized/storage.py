@@ -38,8 +38,8 @@ def check_stored(storage: Storage, tensors: Sequence[Tensor]) -> tuple[int, ...]
         raise ValueError(f"{len(tensors)} tensors are not a quantised tensor of {storage}")
     data, scales, *zero_points = tensors
     checks.check_tensor(f"{format} data", data, _DATA_TYPES[format])
-    if data.ndim < 2 or (data.dtype.itemsize > 1 and data.shape[-1] > 1 and data.stride(-1) != 1):
-        raise ValueError(f"data has shape {tuple(data.shape)}; it needs two axes or more, and contiguous rows of words")
+    if data.ndim < 2:
+        raise ValueError(f"data has shape {tuple(data.shape)}; it needs two axes or more")
     shape, block = (*data.shape[:-1], storage.columns), (storage.block_rows, storage.block_columns)
     if storage.columns < 0 or data.shape[-1] != ceil_div(storage.columns, elements_in(format, data)):
         raise ValueError(

@@ -68,6 +68,8 @@ class Quantized:
         )
         checks.check_dtype("dtype", self.dtype, OPERAND_TYPES)
         held = check_stored(self._storage, self._tensors)
+        if data.dtype.itemsize > 1 and data.shape[-1] > 1 and data.stride(-1) != 1:
+            raise ValueError(f"data has strides {data.stride()}; it needs contiguous rows of words")
         if shape is not None and tuple(map(int, shape)) != held:
             raise ValueError(f"shape is {tuple(shape)}, but data holds {held}")
 

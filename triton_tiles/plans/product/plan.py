@@ -16,7 +16,7 @@ from ..routing import launch_sum_rows
 from ..store import Store, allocate_results, plan_empty, store_into
 from ..strided import Strided
 from .backends import choose, is_supported
-from .problem import Problem, make_problem, padded, promotes, second_kernel
+from .problem import Problem, make_problem, padded, promotes, second_kernel, with_readable_data
 from .quantized import dequantized_copy
 from .sm90.quantized import SCALED_BLOCK, obstacle_to_quantized
 from .spec import GemmSpec, K, M, N, Operand, Term
@@ -74,6 +74,7 @@ def _allocate_results(builder: PlanBuilder, job: Job) -> tuple[GemmSpec, Store]:
 @contextmanager
 def _reduced_to_one_problem(builder: PlanBuilder, job: Job, spec: GemmSpec, store: Store) -> Iterator[Problem]:
     """Launch what must come before and after the kernel that is launched inside."""
+    spec = _with_readable_operands(builder, spec)
     first, *later = spec.terms
     # Terms that are summed apart are rounded to the operands' type, unless that has 8 bits.
     partial_type = store.program.inputs[0] if first.a.storage or spec.dtype.itemsize == 1 else spec.dtype
@@ -90,6 +91,13 @@ def _reduced_to_one_problem(builder: PlanBuilder, job: Job, spec: GemmSpec, stor
         elif problem.mixed and problem.gathered_side:
             problem = make_problem(job, _with_rows_copied(builder, spec), store)
         yield problem
+
+
+def _with_readable_operands(builder: PlanBuilder, spec: GemmSpec) -> GemmSpec:
+    terms = []
+    for a, bs in spec.terms:
+        terms.append(Term(with_readable_data(builder, a), tuple(b and with_readable_data(builder, b) for b in bs)))
+    return spec._replace(terms=tuple(terms))
 
 
 def _why_not_in_a_tile(spec: GemmSpec, store: Store) -> str | None:

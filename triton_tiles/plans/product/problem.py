@@ -12,6 +12,7 @@ from ...epilogues.ir.program import Output, Program
 from ..builder import PlanBuilder
 from ..column_groups.columns import as_columns
 from ..column_groups.kernel import launch_groups, through_workspace
+from ..copy import launch_copy
 from ..job import Job
 from ..pointwise import launch_each, launch_pointwise
 from ..store import Store
@@ -153,15 +154,27 @@ def is_interleaved(operand: Operand) -> bool:
     return bool(operand.packing) and operand.data.shape[0] > 1
 
 
+def with_readable_data(builder: PlanBuilder, operand: Operand) -> Operand:
+    """Launch a copy of packed groups, or of rows of quantised words, that are not contiguous.
+
+    A compiler chooses the strides of what it computes, whatever they are in eager code.
+    """
+    data, inner = operand.data, 2 if operand.packing else 1
+    if not (operand.packing or (operand.storage and data.dtype.itemsize > 1)) or 0 in data.shape:
+        return operand
+    axes = zip(data.shape[-inner:], data.strides[-inner:], dense_strides(data.shape[-inner:]), strict=True)
+    if all(size == 1 or stride == dense for size, stride, dense in axes):
+        return operand
+    copy = builder.workspace(data.shape, data.dtype)
+    launch_copy(builder, data, copy, "a contiguous copy of an operand's data")
+    return operand._replace(data=copy)
+
+
 def _as_matrix(operand: Operand, dtype: torch.dtype) -> Strided:
     """Along an interleaved axis, its stride is from one group to the next."""
     data = operand.data
     if operand.packing:
-        (_, other, interleave), (between, along, within) = data.shape, data.strides
-        if (other > 1 and along != interleave) or (interleave > 1 and within != 1):
-            raise ValueError(
-                f"each group of a packed matrix must be contiguous, but its data has strides {data.strides}"
-            )
+        interleave, between = data.shape[2], data.strides[0]
         across = between if is_interleaved(operand) else 1
         strides = (interleave, across) if operand.packing.axis else (across, interleave)
         return data._replace(shape=operand.shape, strides=strides)

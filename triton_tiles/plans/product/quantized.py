@@ -15,7 +15,7 @@ from ..job import Job
 from ..names import kernel_name
 from ..store import store_into, store_stage
 from ..strided import CACHE_LINE_BYTES, Strided, ceil_div, extent, view_strides
-from .problem import padded_strides
+from .problem import padded_strides, with_readable_data
 from .spec import Operand, Storage
 
 
@@ -79,7 +79,8 @@ def plan_dequantize(job: Job) -> Plan:
     """The job's settings are a `Storage`, and its program only names the result's type."""
     builder, operand = PlanBuilder(job.device, job.slots), Operand(job.operands[0], Storage(*job.settings))
     result = builder.result(operand.shape, job.program.inputs[0])
-    _launch_dequantize(builder, operand._replace(scales=job.operands[1:]), result, "{}, times its scales")
+    operand = with_readable_data(builder, operand._replace(scales=job.operands[1:]))
+    _launch_dequantize(builder, operand, result, "{}, times its scales")
     return builder.finish()
 
 
