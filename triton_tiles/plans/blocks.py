@@ -15,7 +15,7 @@ from .store import Store
 from .strided import COUNTING, Strided, dense_strides
 
 _ACROSS_COLUMNS = ("exchange", *GROUP_REDUCTIONS)
-_LARGEST_TILE = 128 * 256  # elements, which one program holds in registers
+_LARGEST_TILE = 128 * 128  # elements, which one program holds in registers
 
 
 def fits_one_kernel(store: Store) -> bool:

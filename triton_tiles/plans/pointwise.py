@@ -11,8 +11,9 @@ from ..runtime.plan import Int
 from ..runtime.sizes import at_longest
 from .builder import PlanBuilder
 from .names import kernel_name
-from .store import Store, by_tile, store_stage
+from .store import Store, store_stage
 from .strided import Strided, ceil_div, power_of_two
+from .tile_views import by_tile
 
 Tiling = tuple[tuple[int, int], int]
 

@@ -12,7 +12,7 @@ from ..epilogues.codegen.source import Precision, jit_function
 from ..epilogues.ir.program import NO_BLOCK, Node, Output, Program
 from ..epilogues.ir.splitting import block_programs, results_from_blocks
 from ..kernels.finish_reduction import finish_reduction
-from ..language import Result, StoreStage, View
+from ..language import Result, StoreStage
 from ..language.store_stage import BlockEpilogue
 from ..language.view import GroupStride
 from ..runtime.plan import Int
@@ -21,6 +21,7 @@ from .builder import PlanBuilder
 from .column_groups.columns import as_columns, distinct_elements
 from .names import kernel_name
 from .strided import CACHE_LINE_BYTES, COUNTING, Strided, ceil_div, dense_strides, extent, power_of_two
+from .tile_views import argument_view, by_tile, unreduced_view
 
 
 class Store(NamedTuple):
@@ -199,11 +200,6 @@ def plan_empty(builder: PlanBuilder, store: Store) -> None:
             finish_partials(builder, output.reduction, [(partials, result)], 0)
 
 
-def by_tile(tensor: Strided, strides: Sequence[int] = (0, 0)) -> Strided:
-    """With two more axes before the last two, for the tile's own row and column."""
-    return tensor.inserted(-2, 1, strides[0]).inserted(-2, 1, strides[1])
-
-
 @contextmanager
 def store_stage(builder: PlanBuilder, store: Store, tile: tuple[int, int]) -> Iterator[StoreStage]:
     """The store stage of the kernel launched inside, which hands it `tile`s of the last two axes.
@@ -220,7 +216,7 @@ def store_stage(builder: PlanBuilder, store: Store, tile: tuple[int, int]) -> It
     unfinished: dict[tuple[Any, ...], list[tuple[Strided, Strided]]] = {}  # those that are alike share a launch
     for output, result in zip(store.program.outputs, store.results, strict=True):
         if not output.reduction:
-            results.append(Result(_unreduced_view(result, output.block)))
+            results.append(Result(unreduced_view(result, output.block)))
             continue
         # Each tile leaves a partial result. A row of the workspace is laid out like the result.
         size, grouping = distinct_elements(result), result.grouping
@@ -244,27 +240,11 @@ def store_stage(builder: PlanBuilder, store: Store, tile: tuple[int, int]) -> It
 
     tile_extent = tuple(Int(count) if unfinished or store.has_blocks else None for count in tiles)
     rows, columns = (extent(store.shape[axis], [(tensor, axis) for tensor in store.tensors]) for axis in (-2, -1))
-    arguments = tuple(_argument_view(argument, store.block[1]) for argument in store.arguments)
+    arguments = tuple(argument_view(argument, store.block[1]) for argument in store.arguments)
     epilogue, own_results, blocks = _split_epilogue(store, results)
     yield StoreStage((*[None] * len(batch), *tile_extent, rows, columns), epilogue, arguments, own_results, blocks)
     for (reduction, elements, _), pairs in unfinished.items():
         finish_partials(builder, reduction, pairs, elements)
-
-
-def _argument_view(x: Strided, block_columns: int) -> View:
-    """One that has a value for each block of a row is read by the tile's own column, and so once."""
-    if x.grouping and x.grouping.period == 1 < x.grouping.size == block_columns:
-        by_block = x._replace(strides=(*x.strides[:-1], x.grouping.between), grouping=None)
-        return _unreduced_view(by_block, (1, block_columns))
-    return by_tile(x).view()
-
-
-def _unreduced_view(result: Strided, block: Sequence[int]) -> View:
-    """Along an axis of blocks, the tile's own coordinate steps through the result."""
-    by_block = [stride if size > 1 else 0 for stride, size in zip(result.strides[-2:], block, strict=True)]
-    by_element = [0 if size > 1 else stride for stride, size in zip(result.strides[-2:], block, strict=True)]
-    spanning = [axis - 2 * (size > 1) for axis, size in zip((-2, -1), block, strict=True)]
-    return by_tile(result._replace(strides=(*result.strides[:-2], *by_element)), by_block).view(spanning)
 
 
 def _split_epilogue(

@@ -87,11 +87,17 @@ def test_a_cast_that_is_stored_in_both_orientations_reads_no_stale_register():
     assert stale_pairs(instructions(compile_all(plans, "sm_90")["pointwise"].asm["cubin"])) == []
 
 
-@pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
-def test_the_ready_made_cast_compiles(arch):
-    with planning_for(arch) as plans:
+def test_blocks_too_large_for_shared_memory_take_a_second_kernel():
+    counts = tt.epilogue(lambda acc: (acc.unflatten(-1, (-1, 128)).flip(-1) > 0).unflatten(0, (-1, 128)).sum(1))
+    with planning_for("sm_90") as plans:
+        tt.linear(empty(M, K), empty(N, K), epilogue=counts)
+    assert kernels_of(plans) == ["hopper_gemm", "pointwise"]
+
+
+def test_the_ready_made_cast_compiles_in_the_portable_kernel():
+    with planning_for("gfx942") as plans:
         tt.linear(empty(M, K), empty(N, K), epilogue=tt.epilogues.block_fp8_and_transpose)
-    assert len(compile_all(plans, arch)) == 1
+    assert len(compile_all(plans, "gfx942")) == 1
 
 
 @pytest.mark.parametrize("name", row_groups.IN_HOPPER)

@@ -18,6 +18,7 @@ from ...strided import COUNTING, VECTOR_BYTES, Strided
 from .config import HopperConfig
 
 _BARRIER_BYTES = 512
+_MOST_BLOCK_SCRATCH = 64 * 1024  # bytes, which leave the largest tile three stages
 _LOOKAHEAD_REGISTERS = 32  # of a consumer's 232, beside an accumulator of 128
 _FEWEST_STAGES, _MOST_STAGES = 3, 8
 _NARROWEST_CHUNK, _WIDEST_CHUNK = 32, 64  # columns, unless a group has more
@@ -63,23 +64,19 @@ def obstacle_to_blocks(store: Store, config: HopperConfig, tile: Sequence[int]) 
     rows, columns = store.block
     if not store.has_blocks:
         return None
-    if (
-        config.swapped
-        or config.inline_ptx
-        or rows not in (1, tile[0])
-        or tile[1] % columns
-        or 1 < columns < _NARROWEST_CHUNK
-    ):
+    has_whole_chunks = columns == 1 or (columns >= _NARROWEST_CHUNK and tile[1] % columns == 0)
+    if config.swapped or config.inline_ptx or rows not in (1, tile[0]) or not has_whole_chunks:
         return f"this tile cannot be cut into its blocks of {rows}x{columns}"
+    if config.consumers * tile[0] * _block_scratch(store, max(store.group, _NARROWEST_CHUNK)) > _MOST_BLOCK_SCRATCH:
+        return "shared memory has no room to change the layout of its blocks"
     outputs = [store.program.outputs[index] for index in results_from_blocks(store.program)]
     return "it reduces again what it has computed from blocks" if any(x.reduction for x in outputs) else None
 
 
 def holds_several_blocks(store: Store) -> bool:
     """Whether several values wait in registers for the rest of a block's columns, which leaves room for little else."""
-    return (
-        len({value for part in block_programs(store.program) if part.program.block[1] > 1 for value in part.inputs}) > 1
-    )
+    along_rows = [part for part in block_programs(store.program) if part.program.block[1] > 1]
+    return len({value for part in along_rows for value in part.inputs}) > 1
 
 
 def stage_tile(store: Store, tile: tuple[int, int]) -> tuple[int, int]:
