@@ -73,7 +73,7 @@ def _move_into(x: Tensor, pool: Tensor, start: int = 0) -> None:
     """It gets a storage of its own there, so a compiler sees no overlap. Its values are lost."""
     storage = pool.untyped_storage()[start : start + x.nbytes]
     assert storage.nbytes() == x.nbytes, "the pool is too small"
-    x.data = x.new_empty(0).set_(storage, 0, x.shape)
+    x.data = x.new_empty(0).set_(storage, 0, x.shape, x.stride())
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """What only a real capture shows."""
 
+import copy
 import gc
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -7,8 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+import triton_tiles as tt
 from tests.integrations.generation.helpers import assert_generate_alike, assert_same_output, generate, outcome, prompts
 from tests.nn.families import twins
+from tests.support import recording
 from triton_tiles.integrations.generation.capture import captured
 
 pytestmark = pytest.mark.gpu
@@ -55,6 +58,23 @@ def test_the_host_waits_for_the_stream_no_more_often_in_a_longer_call():
         counts.append(sum("called a synchronizing" in str(each.message) for each in caught))
     assert outcome(ours) == "replayed"
     assert 0 < counts[1] <= counts[0]
+
+
+@pytest.mark.hopper
+def test_weights_that_are_loaded_early_are_those_of_the_latest_update():
+    widths = {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 8, "head_dim": 64}
+    ours, _ = twins(dtype=torch.bfloat16, **widths)
+    with recording() as plans:
+        generate(ours)
+    assert sum("early" in x.name for plan in plans for x in plan.launches) >= 4
+    for _ in range(3):
+        for weight in ours.parameters():
+            weight.data.normal_(mean=weight.ndim == 1, std=0.04)
+        output = generate(ours, **prompts(padded=False))
+        with torch.no_grad():
+            expected = tt.nn.revert(copy.deepcopy(ours)).float()(output.sequences[:, :-1]).logits[:, -3:]
+        assert (torch.stack(output.logits, 1) - expected).norm() <= 0.03 * expected.norm()
+    assert (outcome(ours), len(ours._generation.idle)) == ("replayed", 1)
 
 
 def test_threads_on_their_own_streams():

@@ -80,7 +80,7 @@ def int4_codes(words: gl.tensor, zero_points: gl.tensor, dtype: gl.constexpr) ->
         numbers = (128.0, 1 / 4, -32 - zero / 4, 0.0, 2.0**127, -zero / 4)
     else:
         numbers = (1024.0, 1.0, -1024 - zero, 1024.0, 1 / 16, -64 - zero)
-    operands = (words,) + [_packed(x, x, dtype) * one for x in numbers]
+    operands = (words,) + [_packed(x, x, dtype) * one for x in numbers]  # type: ignore[operator]
     constraints: gl.constexpr = "=h,=h,=h,=h,=h,=h,=h,=h,r,r,r,r,r,r,r"
     x = gl.inline_asm_elementwise(_int4_word_text(dtype), constraints, operands, _several(dtype, 8), True, 1)
     return gl.join(gl.join(gl.join(x[0], x[4]), gl.join(x[2], x[6])), gl.join(gl.join(x[1], x[5]), gl.join(x[3], x[7])))

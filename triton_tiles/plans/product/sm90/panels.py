@@ -88,8 +88,8 @@ def make_segments(problem: Problem, config: HopperConfig) -> tuple[Segment, ...]
     longest = max(each, key=lambda panels: len(panels[0].links), default=())
     segments = []
     for (start, _), panels in zip(problem.segments, each, strict=True):
-        corner = (start, 0) if config.swapped else (0, start)
-        segments.append(Segment(*(Int(x, 16) for x in corner), tuple(map(_with_as_many_links, panels, longest))))
+        row, column = (start, 0) if config.swapped else (0, start)
+        segments.append(Segment(Int(row, 16), Int(column, 16), tuple(map(_with_as_many_links, panels, longest))))
     return tuple(segments)
 
 
