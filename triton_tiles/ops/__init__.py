@@ -5,4 +5,4 @@ from .experts import op  # noqa: F401
 from .product import addmm, api, chunked_backward  # noqa: F401
 
 # isort: split
-from ..stored import products  # noqa: F401 - the ops of earlier releases
+from ..stored import ops  # noqa: F401 - the ops of earlier releases

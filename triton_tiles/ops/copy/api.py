@@ -16,7 +16,6 @@ from ..common.call_builder import Viewed, ViewedCall, build_call
 from ..common.distributed import check_not_distributed
 from ..common.entry_point import EntryPoint
 from ..common.pointwise import pointwise
-from ..common.registration import define
 
 # Types that no epilogue computes in. They can still be moved, as the integers of their size.
 _MOVED_AS = {
@@ -82,13 +81,6 @@ def check_copied(name: str, tensor: Tensor) -> None:
     check_not_distributed(name, tensor, "a copy")
 
 
-def copy_bits(source: Tensor, target: Tensor) -> None:
-    """Copy between tensors of one shape and type, without the checks that torch.compile forbids in a backward pass."""
-    if source.dtype in _MOVED_AS:
-        source, target = source.view(_MOVED_AS[source.dtype]), target.view(_MOVED_AS[source.dtype])
-    (_copy_out_op if torch.compiler.is_compiling() else _copy_out)(source, None, [], None, target)
-
-
 def _order(x: Tensor, memory_format: torch.memory_format) -> list[int]:
     """The result's axes from the outermost in memory to the innermost, or nothing if it is contiguous."""
     if memory_format == torch.contiguous_format:
@@ -114,11 +106,6 @@ def _call(x: Tensor, text: str | None, args: list[Tensor], dtype: torch.dtype | 
     return build_call(pointwise, [operand], order, traced, args, default)
 
 
-def _copy_out(x: Tensor, epilogue: str | None, args: list[Tensor], dtype: torch.dtype | None, out: Tensor) -> None:
-    _call(x, epilogue, args, dtype, []).into(out)
-
-
 _PARAMETERS = "Tensor x, str? epilogue, Tensor[] args, ScalarType? out_dtype"
 _COPY = EntryPoint(f"copy({_PARAMETERS}, int[] order) -> Tensor[]", _check, _call)
 _COPY_INTO = EntryPoint(f"copy_into(Tensor(a!) out, {_PARAMETERS}, int[] order) -> Tensor[]", _check, _call)
-_copy_out_op = define(f"copy_out({_PARAMETERS}, Tensor(a!) out) -> ()", _copy_out)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...layouts import ChannelInterleaved, ColumnMajorInterleaved, RowMajorInterleaved
-from .api import check_copied, copy, copy_bits
+from .api import check_copied, copy
 
 Interleaved: TypeAlias = RowMajorInterleaved | ColumnMajorInterleaved | ChannelInterleaved
 
@@ -93,10 +93,10 @@ class _Padded(torch.autograd.Function):
             axis, order = _axes(layout)
             result.select(order.index(axis), -1).zero_()
             for plain, packed in _matching_parts(given, result, layout):
-                copy_bits(plain, packed)
+                copy(plain, out=packed)
         else:
             for plain, packed in _matching_parts(result, given, layout):
-                copy_bits(packed, plain)
+                copy(packed, out=plain)
         return result
 
     @staticmethod

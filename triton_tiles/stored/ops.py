@@ -1,4 +1,4 @@
-"""The product ops that exported programs of earlier releases call. Each is now a spelling of `gemm`."""
+"""The ops that only exported programs of earlier releases call. Each is now a spelling of `gemm` or of a copy."""
 
 from collections.abc import Callable
 from typing import Any
@@ -47,7 +47,12 @@ def _matmul_out(out: Tensor, *given: Any) -> None:
     uncast_call(*given).into(out)
 
 
+def _copy_out(x: Tensor, epilogue: str | None, args: list[Tensor], dtype: torch.dtype | None, out: Tensor) -> None:
+    torch.ops.triton_tiles.copy_into(out, x, epilogue, args, dtype, [])
+
+
 _define("packed_gemm", _packed)
 _define("grouped_gemm", _grouped)
 _define("quantized_gemm", _quantized)
 define(f"matmul_out(Tensor(a!) out, Tensor a, Tensor[] b, {SCHEMA_TAIL}) -> ()", _matmul_out)
+define("copy_out(Tensor x, str? epilogue, Tensor[] args, ScalarType? out_dtype, Tensor(a!) out) -> ()", _copy_out)
