@@ -51,7 +51,8 @@ def check_cast(name: str) -> Figures:
     results = [torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device="cuda") for x in planned.results]
     # A thread's id takes two bytes, so the probe sees pairs of neighbouring elements.
     pairs = [results[0].view(torch.int16), results[1], results[2].mT.view(torch.int16), results[3].mT]
-    threads, stored = (x[len(tensors) :] for x in probes.accessing_threads(launch, tensors + pairs))
+    threads, stored = probes.accessing_threads(launch, tensors + pairs)
+    threads, stored = threads[len(tensors) :], stored[len(tensors) :]
     compiled = Variant.of(launch).compile(device.arch)
     value = (tensors[0].float() if name == POINTWISE else tensors[0].float() @ tensors[1].float()).cpu()
     parts = {
