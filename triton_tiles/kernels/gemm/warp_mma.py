@@ -18,7 +18,7 @@ from .block_scales import BlockScales, first_k, load_blocks, run_length
 from .numeric_conversion import int4_codes, int4_gain
 from .pipeline import PanelBuffer, Pipeline, PipelineState
 from .schedulers import WorkTile
-from .wgmma import Mma, accumulator_layout, already_finished
+from .wgmma import Mma, accumulator_layout
 
 _WORD = gl.constexpr(8)  # elements
 SHORTEST_RUN = 64  # elements. With shorter ones, scaling their sums costs more than it saves.
@@ -71,6 +71,7 @@ def _load_codes(
 
 @gluon.jit
 def _start(pipeline: Pipeline, state: PipelineState, work: WorkTile) -> gl.tuple:
+    """A stage is released a step late, once its values are used. No barrier waits for a load that is only issued."""
     a, tokens = pipeline.a, pipeline.bs[0]
     rows: gl.constexpr = a.blocks.shape[-2]
     depth: gl.constexpr = tokens.blocks.shape[-1]
@@ -82,6 +83,10 @@ def _start(pipeline: Pipeline, state: PipelineState, work: WorkTile) -> gl.tuple
     upcoming = [_load_scales(each, work, k, rows, depth) for each in a.panel.scales]
     for step in range(work.k_tiles):
         current = upcoming
+        if step > 0:
+            pipeline.consumer_sync()
+            pipeline.consumer_release(state)
+            state = state.next()
         upcoming = [_load_scales(each, work, k + (step + 1) * depth, rows, depth) for each in a.panel.scales]
         pipeline.consumer_wait(state)
         x = _load_tokens(tokens, state.stage, runs)
@@ -91,12 +96,17 @@ def _start(pipeline: Pipeline, state: PipelineState, work: WorkTile) -> gl.tuple
             codes = _load_codes(a, state.stage * a.blocks_per_stage + weight, runs, zero_points, x.dtype)
             products = mma_v2(codes, x, gl.zeros((runs, rows, width), gl.float32, layout))
             added += (sums[weight] + gl.sum(products * scales.to(gl.float32)[:, :, None], 0),)
-        pipeline.consumer_sync()
-        pipeline.consumer_release(state)
-        sums, state = added, state.next()
-    gain: gl.constexpr = int4_gain(tokens.blocks.dtype)
-    result: gl.constexpr = accumulator_layout(width, gl.num_warps())
-    return [gl.convert_layout(each * gain, result, assert_trivial=True) for each in sums], state
+        sums = added
+    return sums, state
 
 
-WARP_MMA = Mma(_start, already_finished)
+@gluon.jit
+def _finish(pipeline: Pipeline, state: PipelineState, sums: gl.tuple) -> gl.tuple:
+    pipeline.consumer_sync()
+    pipeline.consumer_release(state)
+    gain: gl.constexpr = int4_gain(pipeline.bs[0].blocks.dtype)
+    layout: gl.constexpr = accumulator_layout(sums[0].shape[1], gl.num_warps())
+    return [gl.convert_layout(each * gain, layout, assert_trivial=True) for each in sums]
+
+
+WARP_MMA = Mma(_start, _finish)
