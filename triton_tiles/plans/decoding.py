@@ -51,7 +51,7 @@ def plan_decoding(job: Job) -> Plan:
     store = store_into([matrix], identity(torch.float32, query.dtype), matrix.shape, ())
     with store_stage(builder, store, (1, heads.value_tile)) as stage:
         sink_view = sinks[0].view(spanning=(0,)) if sinks else None
-        arguments = (*views, sink_view, cache, partials, *scoring, stage, heads, _MOST_SPLITS)
+        arguments = (*views, sink_view, cache, partials, *scoring, stage, heads, power_of_two(splits, 4, _MOST_SPLITS))
         why = "the splits and the new token, which joins the cache"
         programs = rows + batch * kv_heads
         builder.launch(kernels.finish_attention, programs, arguments, why, num_warps=4, **builder.overlap)

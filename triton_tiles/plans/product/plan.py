@@ -25,6 +25,7 @@ from .spec import GemmSpec, K, M, N, Operand, Term
 _ROWS_FOR_A_COPY = 128
 # Past these the copy is as good as the Hopper kernel's own dequantising, too: for one weight, and for a pair.
 _MOST_ROWS_IN_REGISTERS = {1: 4096, 2: 1024}
+_MOST_ROWS_TO_COPY = 8  # gathered ones, for each expert
 
 
 def plan_gemm(job: Job, config: Any = None) -> Plan:
@@ -88,7 +89,7 @@ def _reduced_to_one_problem(builder: PlanBuilder, job: Job, spec: GemmSpec, stor
         problem = make_problem(job, spec, store)
         if _takes_a_copy(job, problem):
             problem = make_problem(job, _with_dense_weights(builder, spec), store)
-        elif problem.mixed and problem.gathered_side:
+        elif problem.gathered_side and (problem.mixed or _streams_experts(job, problem)):
             problem = make_problem(job, _with_rows_copied(builder, spec), store)
         yield problem
 
@@ -178,8 +179,14 @@ def _with_dense_weights(builder: PlanBuilder, spec: GemmSpec) -> GemmSpec:
     return spec._replace(terms=tuple(terms))
 
 
+def _streams_experts(job: Job, problem: Problem) -> bool:
+    """Whether it is a step of decoding, where the gathering producer would be slower than the weights arrive."""
+    is_decoding = problem.gathered_side == "a" and all(b.is_constant for b in problem.bs)
+    return is_decoding and job.device.arch == "sm_90" and problem.mean_mnk[0] <= _MOST_ROWS_TO_COPY
+
+
 def _with_rows_copied(builder: PlanBuilder, spec: GemmSpec) -> GemmSpec:
-    """The Hopper kernel dequantises only where TMA loads the other operand, and TMA cannot gather."""
+    """For TMA, which cannot gather. The Hopper kernel dequantises only where TMA loads the other operand."""
     ((a, bs),) = spec.terms
     copy = padded(builder, a.shape, spec.dtype)
     launch_sum_rows(builder, a.data, a.rows.inserted(1, 1), copy, "the gathered rows, in a copy")

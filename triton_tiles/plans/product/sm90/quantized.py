@@ -81,8 +81,7 @@ def _sharing_k(device: Device, problem: Problem, whole: HopperConfig) -> list[Ho
     if problem.store.program.is_bit_sensitive or len(problem.batch) == MOST_BATCH_AXES:
         return [whole]
     shared, splits = whole._replace(stream_k=True), min(wave // tiles, k // _LEAST_PART, _MOST_SPLITS)
-    enough = _FULL if whole.has_warp_mma(problem) else _FULL_ENOUGH
-    is_sparse = tiles < enough * ceil_div(tiles, wave) * wave and k >= 2 * _LEAST_PART
+    is_sparse = tiles < _FULL_ENOUGH * ceil_div(tiles, wave) * wave and k >= 2 * _LEAST_PART
     configs = [shared, whole] if is_sparse else [whole, shared]
     if splits > 1:
         # A second kernel adds mid-sized partial sums sooner than stream-K does, which counts unless SMs are left idle.
