@@ -13,8 +13,10 @@ from tests.nn.families import assert_agree, fused_steps, loss_and_gradients, tok
 from tests.nn.fp8.models import TOLERANCE, in_fp8, small, twins
 from tests.nn.twins import result_and_gradients
 from tests.ops.fp8 import reference
-from tests.support import DEVICE, randn
+from tests.support import DEVICE, planning_for, randn
 from triton_tiles.nn import precision
+from triton_tiles.runtime.compiler import Variant, resources
+from triton_tiles.runtime.device import TARGETS
 
 pytestmark = pytest.mark.usefixtures("any_width")
 on_gpu = pytest.mark.gpu
@@ -51,6 +53,15 @@ def test_lora_reads_the_frozen_weight_in_fp8_in_both_passes(quantize):
     ours, theirs = twins(model, **{"quantize": quantize} if quantize else {})
     assert len(in_fp8(ours)) == 7
     assert_train_alike(ours, theirs)
+
+
+def test_the_derivative_with_the_most_results_fits_in_shared_memory():
+    """With adapters, it writes each gradient in fp32 too."""
+    model = with_lora(small("llama").cpu(), target_modules=["q_proj", "up_proj", "down_proj"])
+    with planning_for("sm_90") as plans:
+        tt.nn.convert(model, precision="fp8")(tokens().cpu()).logits.sum().backward()
+    *_, derivative = (x for plan in plans for x in plan.launches if "gemm" in x.name and "sigmoid" in x.name)
+    assert resources(Variant.of(derivative).compile("sm_90")).shared_bytes <= TARGETS["sm_90"].shared_bytes
 
 
 def weighted_swiglu(weights, gate, up):

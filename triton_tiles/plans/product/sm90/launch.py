@@ -35,6 +35,7 @@ from .staging import divide_memory, obstacle_to_blocks, stage_tile, staged, unst
 from .support import obstacle_to_config, realigned
 
 _RESERVED_BYTES = 1024  # of shared memory, which the card keeps for each program
+_SWIZZLE_ALIGNMENT = 1024  # bytes
 _REGISTERS = 512  # that a multiprocessor has for each of a warpgroup's threads
 
 
@@ -98,6 +99,8 @@ def _launch_kernel(
     shared_bytes = (builder.device.shared_bytes + _RESERVED_BYTES) // config.occupancy - _RESERVED_BYTES
     if problem.is_block_scaled and not ptx.AVAILABLE:
         shared_bytes -= ptx.PAGE_BYTES.value
+    if problem.is_block_scaled:  # the stages' scales leave a gap before the next swizzled buffer
+        shared_bytes -= _SWIZZLE_ALIGNMENT
     stage_bytes = config.stage_bytes(problem) + config.scale_bytes(problem)
     memory = divide_memory(shared_bytes, store, config, tile, stage_bytes, problem.ragged_axis == M)
     store, staging = staged(store, memory, config, tile, problem.ragged_axis == M, bs[0].trimmed_width)
