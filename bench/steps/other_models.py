@@ -129,7 +129,7 @@ def _with_targets(inputs: torch.Tensor, vocabulary: int, length: int) -> Batch:
 
 
 _in_bf16 = partial(Network, autocast=False, is_language_model=True)
-# With cuDNN's attention, eager's own backward pass makes an illegal access in torch 2.11.
+# In torch 2.11, cuDNN's attention goes wrong on gradients of one shape and different strides, in eager too.
 FLUX = Network("FLUX.1", DIFFUSION, flux, autocast=False, cudnn_attention=False)
 WHISPER = Network("Whisper-large-v3", ENCODER_DECODERS, whisper, is_language_model=True)
 T5 = Network("T5-XL", ENCODER_DECODERS, t5, is_language_model=True)

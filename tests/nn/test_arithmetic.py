@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from tests.nn.families import assert_train_alike, fused_steps
 from tests.nn.families import twins as family_twins
 from tests.nn.test_own_models import WIDTH, Bare, assert_alike, norm, twins
-from tests.support import randn
+from tests.support import kernels_of, randn, recording
 
 
 def heads(x):
@@ -89,3 +89,11 @@ def test_a_rotation_by_complex_numbers_is_an_epilogue(multiply):
         assert_alike(ours, theirs, x, table)
     assert fused_steps(ours) == "1"
     assert "mul" not in ours._traces.latest.unfused
+
+
+@pytest.mark.parametrize("combine", [lambda x, z: norm(x) * F.silu(z), lambda x, z: norm(x + z)], ids=["gate", "sum"])
+def test_the_gradient_of_a_norms_second_tensor_is_stored_directly(combine):
+    ours, theirs = twins(Bare(lambda s, x: combine(across_tokens(x), across_tokens(x.flip(-1)))))
+    with recording() as plans:
+        assert_alike(ours, theirs, randn(2, 3, WIDTH, grad=True))
+    assert len(kernels_of(plans)) == 2

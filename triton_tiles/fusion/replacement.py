@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Sequence
@@ -142,7 +143,9 @@ class _Builder:
             program = region.program.giving(output._replace(dtype=dtype) for output in region.program.outputs)
             # Several products may share a launch, in which all have the same rows.
             epilogue = TracedEpilogue(program, self._arguments(region, may_run_by_sample=len(found) == 1))
-            products.append(Product(columns, _counting_samples(epilogue) if epilogue.runs_by_sample else epilogue))
+            epilogue = _counting_samples(epilogue) if epilogue.runs_by_sample else epilogue
+            width = value_of(region.result).numel() // math.prod(self._leading)
+            products.append(Product(columns, epilogue, 0 if columns else width))
         return tuple(products)
 
     def _place(self, node: Node) -> int:

@@ -92,6 +92,11 @@ class Product(NamedTuple):
 
     columns: tuple[Columns, ...]
     epilogue: TracedEpilogue
+    input_width: int = 0  # only of one without `columns`
+
+    @property
+    def width(self) -> int:
+        return self.columns[0].width if self.columns else self.input_width
 
 
 class TensorView(NamedTuple):

@@ -72,7 +72,7 @@ def row_axes(epilogue: TracedEpilogue) -> tuple[int, ...]:
     return (tokens - 1, tokens) if epilogue.runs_by_sample else (tokens,)
 
 
-def broadcast_axes(epilogue: TracedEpilogue, index: int, argument: Argument, width: int | None) -> tuple[int, ...]:
+def broadcast_axes(epilogue: TracedEpilogue, index: int, argument: Argument, width: int) -> tuple[int, ...]:
     """Those that the gradient of input `index`, an `argument`, is summed over. The result has `width` columns."""
     program, shape, rows = epilogue.program, argument.shape, row_axes(epilogue)
     axes = [*rows] if not argument.has_rows else [rows[-1]] if argument.is_per_sample else []

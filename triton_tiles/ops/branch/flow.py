@@ -173,13 +173,12 @@ class Flow:
     def _add_derivative(self, product: Product, step: int, is_result_read: bool) -> None:
         program, count = product.epilogue.program, max(len(product.columns), 1)
         arguments = dict(enumerate(product.epilogue.arguments, count))
-        width = product.columns[0].width if product.columns else None
         in_order = [product.columns.index(columns) for columns in columns_of((product,))] or [0]
         accumulators = tuple(index for index in in_order if index in self._sources[product])
         trained = [index for index in self._sources[product] if index >= count]
         wanted = [Wanted(index, program.inputs[index]) for index in accumulators]
         for index in trained:
-            axes = derivatives.broadcast_axes(product.epilogue, index, arguments[index], width)
+            axes = derivatives.broadcast_axes(product.epilogue, index, arguments[index], product.width)
             wanted.append(Wanted(index, program.inputs[index], axes))
         biases = {}  # their places, by their accumulators' numbers among the wanted
         if self.sums_biases(self.branch.steps[step]) and product.columns:
