@@ -71,8 +71,10 @@ def _truths(case: StepCase, workload: Workload) -> list[Tensor]:
     model = copy.deepcopy(without_dropout(workload.model)).float().train(case.has_gradients)
     inputs, labels, mask, others = workload.batch
     batch = Batch(_widened(inputs), labels, mask, {name: _widened(x) for name, x in others.items()})
-    # TF32 has three more bits than bf16. cuDNN would take many seconds to plan.
-    with _tf32(), torch.backends.cudnn.flags(enabled=False):
+    # TF32 has three more bits than bf16. cuDNN would take many seconds to plan, but torch's own 3-D convolution takes
+    # one sample at a time, and a vision tower gives it one for each patch.
+    needs_cudnn = any(isinstance(module, nn.Conv3d) for module in model.modules())
+    with _tf32(), torch.backends.cudnn.flags(enabled=needs_cudnn):
         step = Step(case, Workload(model, batch), model, autocast=False)
         if not (case.has_gradients and case.network.group in (DECODERS, MIXTURES)):
             return results(step, batch)
