@@ -6,26 +6,15 @@ from torch import nn
 
 from ..nn.subclasses import Mixin, is_pretrained
 from ..ops.common.arguments import OPERAND_TYPES
-from .block import Block
 from .linear import is_linear
 
 _OWN_CODE = {"torch", "peft", "triton_tiles"}
-_TORCHS_NORMS = (nn.LayerNorm, nn.RMSNorm)
 _KNOWN_SUBCLASSING = {"builtins", "typing", "transformers"}
 
 
 def may_be_block(module: nn.Module) -> bool:
     """One layer of a model, a part of one that has products, or a leaf with only vectors, as a norm is."""
     return _has_work_to_fuse(module) and _obstacle(module) is None
-
-
-def block_candidates(model: nn.Module) -> list[nn.Module]:
-    """With torch's own norms that lie between the others, such as a model's last. Those inside one fuse with it."""
-    found = [x for x in model.modules() if may_be_block(x)]
-    blocks = [*found, *(x for x in model.modules() if isinstance(x, Block))]
-    inside = {part for block in blocks for part in block.modules()}
-    norms = [x for x in model.modules() if type(x) in _TORCHS_NORMS and x not in inside]
-    return found and [*found, *norms]
 
 
 def why_no_block(module: nn.Module) -> str | None:

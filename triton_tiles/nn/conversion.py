@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..fusion.block import Block
-from ..fusion.candidates import block_candidates, is_linear_subclass
+from ..fusion.candidates import is_linear_subclass, may_be_block
 from ..integrations import adapters, experts, experts_choice, loss
 from ..integrations.checkpoints import takeover
 from ..integrations.generation.model import replay_generation
@@ -71,9 +71,9 @@ def convert(
     if choice:
         _quantize(model, choice, {*excluded, *(x.module for x in outcomes if x.reason)})
     outcomes = _with_formats(model, outcomes)
-    for module in block_candidates(model):
+    for module in model.modules():
         # A block would fuse its excluded children too.
-        if not hides_forward(module) and excluded.isdisjoint(module.modules()):
+        if may_be_block(module) and not hides_forward(module) and excluded.isdisjoint(module.modules()):
             change_class(module, subclass_of(Block, type(module)))
     outcomes = _with_subclasses_in_blocks(model, outcomes)
     in_16_bits = put_in_fp8(model, outcomes) if precision else []
