@@ -1,6 +1,7 @@
 """Recognises a depthwise convolution by its call, and a causal one by the slice that follows it."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,9 @@ from ..ops.depthwise.op import MOST_TAPS
 from .graph import Misfit, Symbols, leaves, mapped
 from .sizes import Size
 from .stand_ins import StandIn, maker, real, refuse
-from .tape import Call
+from .tape import Call, call_layer
+from .tensors import TracedTensor
+from .torch_calls import fake_result
 
 CONVOLUTIONS = {torch.conv1d: depthwise_conv1d, torch.conv2d: depthwise_conv2d}
 _DEFAULTS: dict[str, Any] = {"input": None, "weight": None, "bias": None}
@@ -50,6 +53,35 @@ def convolution_of(function: Any, args: Sequence[Any], kwargs: dict[str, Any], s
         if overhang and [*leaves(padding)] == [overhang]:
             return Convolution(depthwise_conv1d, (x, weight, bias, stride, (overhang, 0), dilation), overhang)
     return Convolution(CONVOLUTIONS[function], (x, weight, bias, stride, padding, dilation))
+
+
+def convolve_image(tracer: Any, layer: Any, x: TracedTensor) -> TracedTensor:
+    weight, geometry = layer.weight, (layer.stride, layer.padding, layer.dilation, layer.groups)
+
+    def compute() -> Tensor:
+        result = F.conv2d(tracer.fake(x), tracer.fake(weight), None, *geometry)
+        return result if result.shape[2:] == tracer.fake(x).shape[2:] else refuse("changes the image's size")
+
+    held = tracer.object(real(layer), geometry, real(weight))
+    return tracer.tensor(tracer.add(Call(call_layer, (tracer.passed(x), held), {}), compute))
+
+
+def convolve_tokens(tracer: Any, layer: Any, x: TracedTensor) -> StandIn:
+    given = x, layer.weight, layer.bias, layer.stride, layer.padding, layer.dilation, layer.groups
+    args = mapped(tracer.for_torch, given)
+    convolution = convolution_of(torch.conv1d, args, {}, tracer.tape.symbols)
+    if not convolution or layer._is_patched() or layer.padding_mode != "zeros":
+        refuse("calls a convolution that has a stride or a multiplier, or has been changed")
+    instead = Call(convolution.op, mapped(tracer.recorded, convolution.args), {})
+    call = Call(call_layer, (tracer.passed(x), tracer.passed(layer)), {}, instead=instead)
+    if convolution.overhang:
+        return convolve_causally(tracer, call, convolution)
+    compute = partial(fake_result, torch.conv1d, "conv1d", args, {}, tracer.tape)
+    return tracer.tensor(tracer.add(call, compute))
+
+
+def convolve_causally(tracer: Any, call: Call, convolution: Convolution) -> StandIn:
+    return Overhanging(tracer, (tracer.add_unchecked(call, convolution.fake_result), convolution.overhang), Tensor)
 
 
 class Overhanging(StandIn):

@@ -117,7 +117,7 @@ class _Recorder(TorchFunctionMode):
             refuse(f"calls {function.__name__}")
         return function(*args, **kwargs)
 
-    def call_python(self, function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+    def call_python(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         run = _forward_of if function is apply else self.watcher.rebuilt(function)
         return run(*args, **kwargs)
 

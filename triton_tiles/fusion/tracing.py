@@ -20,7 +20,7 @@ from ..ops.fp8.recipe import Recipe, recipe_of
 from . import torch_calls
 from .arguments import Argument, Arguments, Opaque
 from .containers import WatchedList
-from .convolutions import Convolution, Overhanging, convolution_of
+from .convolutions import convolution_of, convolve_causally, convolve_image, convolve_tokens
 from .graph import LinearCall, Misfit, Symbols, Untraceable, leaves, mapped
 from .guards import Getter, is_plain_tensor, kind_of
 from .joined import joint_call
@@ -154,7 +154,7 @@ class Tracer(TorchFunctionMode):
         has_tensors = TracedTensor in map(type, leaves(mapped(_plain_sequence, (args, kwargs))))
         if not (has_tensors or function.__name__ in (*torch_calls.FACTORIES, "_assert", "is_tensor", "promote_types")):
             refuse(f"calls {function.__name__}")
-        args, kwargs = mapped(self._for_torch, (args, kwargs))
+        args, kwargs = mapped(self.for_torch, (args, kwargs))
         try:
             with self:
                 result = function(*args, **kwargs)
@@ -162,16 +162,16 @@ class Tracer(TorchFunctionMode):
             raise noted(_failure(error)) from None
         return torch_calls.with_fields(function, mapped(lambda x: self._stand_ins.get(id(x), x), result))
 
-    def call_python(self, function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+    def call_python(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.python_calls.call(function, *args, **kwargs)
 
-    def _for_torch(self, x: Any) -> Any:
+    def for_torch(self, x: Any) -> Any:
         if type(x) is TracedTensor:
             return self.fake(x)
         if type(x) is Size:
             return SymbolicInt(x.value)
         if (items := _plain_sequence(x)) is not x:
-            return mapped(self._for_torch, items)
+            return mapped(self.for_torch, items)
         return x if type(x) in CONSTANTS else refuse(f"passes on a {class_of(x).__name__}")
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -190,11 +190,11 @@ class Tracer(TorchFunctionMode):
         if name in torch_calls.FACTORIES and not name.startswith("new_") and kwargs.get("device") is None:
             self.object(device := self.watcher.call(torch.get_default_device), str(device))
         compute = partial(torch_calls.fake_result, function, name, args, kwargs, self.tape)
-        call = Call(function, *mapped(self._recorded, (tuple(args), kwargs)))
+        call = Call(function, *mapped(self.recorded, (tuple(args), kwargs)))
         if convolution := convolution_of(function, args, kwargs, self.tape.symbols):
-            call = call._replace(instead=Call(convolution.op, mapped(self._recorded, convolution.args), {}))
+            call = call._replace(instead=Call(convolution.op, mapped(self.recorded, convolution.args), {}))
             if convolution.overhang:
-                return self._convolve_causally(call, convolution)
+                return convolve_causally(self, call, convolution)
         result = self.add(call, joint.fake_result, joint.lengths) if joint else self.add(call, compute)
         if isinstance(value := self.tape.value(result), Tensor):
             self.tensor(result)
@@ -206,9 +206,9 @@ class Tracer(TorchFunctionMode):
     def stand_in_for(self, value: Any) -> Any:
         kind = type(value)
         if issubclass(kind, DepthwiseConv2d):
-            return partial(self._convolve, self.watcher.watch(value))
+            return partial(convolve_image, self, self.watcher.watch(value))
         if kind is DepthwiseConv1d:
-            return partial(self._convolve_tokens, self.watcher.watch(value))
+            return partial(convolve_tokens, self, self.watcher.watch(value))
         if issubclass(kind, nn.Module) and are_our_experts(value):
             return partial(self._run_experts, self.watcher.watch(value))
         if issubclass(kind, nn.Module):
@@ -242,32 +242,6 @@ class Tracer(TorchFunctionMode):
         linear = LinearCall(results, is_transposed, storage, *(lora[2:] if lora else ()))
         linear = linear._replace(recipe=recipe_of(base))
         return self.tensor(self.add(Call(call_layer, (self.passed(x), self.passed(module)), {}, linear), compute))
-
-    def _convolve(self, layer: Any, x: TracedTensor) -> TracedTensor:
-        weight, geometry = layer.weight, (layer.stride, layer.padding, layer.dilation, layer.groups)
-
-        def compute() -> Tensor:
-            result = F.conv2d(self.fake(x), self.fake(weight), None, *geometry)
-            return result if result.shape[2:] == self.fake(x).shape[2:] else refuse("changes the image's size")
-
-        held = self.object(real(layer), geometry, real(weight))
-        return self.tensor(self.add(Call(call_layer, (self.passed(x), held), {}), compute))
-
-    def _convolve_tokens(self, layer: Any, x: TracedTensor) -> StandIn:
-        given = x, layer.weight, layer.bias, layer.stride, layer.padding, layer.dilation, layer.groups
-        args = mapped(self._for_torch, given)
-        convolution = convolution_of(torch.conv1d, args, {}, self.tape.symbols)
-        if not convolution or layer._is_patched() or layer.padding_mode != "zeros":
-            refuse("calls a convolution that has a stride or a multiplier, or has been changed")
-        instead = Call(convolution.op, mapped(self._recorded, convolution.args), {})
-        call = Call(call_layer, (self.passed(x), self.passed(layer)), {}, instead=instead)
-        if convolution.overhang:
-            return self._convolve_causally(call, convolution)
-        compute = partial(torch_calls.fake_result, torch.conv1d, "conv1d", args, {}, self.tape)
-        return self.tensor(self.add(call, compute))
-
-    def _convolve_causally(self, call: Call, convolution: Convolution) -> StandIn:
-        return Overhanging(self, (self.add_unchecked(call, convolution.fake_result), convolution.overhang), Tensor)
 
     def _run_experts(self, experts: Any, x: TracedTensor, /, *args: Any, **kwargs: Any) -> TracedTensor:
         fake = self.fake(x)
@@ -330,7 +304,7 @@ class Tracer(TorchFunctionMode):
         """`described` is what fake results take from it."""
         return self._block if value is self.call.block else self.add_input(Marker.OBJECT, value, described)
 
-    def _recorded(self, x: Any) -> Any:
+    def recorded(self, x: Any) -> Any:
         """An argument of torch's as the tape holds it."""
         if type(x) is SymbolicInt:
             return self.tape.symbols.monomial(int(x))
@@ -344,14 +318,14 @@ class Tracer(TorchFunctionMode):
             return self.object(real(x))
         if type(x) is Argument:
             self.arguments.note_passed(real(x))
-        return real(x) if type(x) in (Opaque, Argument) else mapped(self._recorded, self._for_torch(x))
+        return real(x) if type(x) in (Opaque, Argument) else mapped(self.recorded, self.for_torch(x))
 
     def _returned(self, x: Any) -> Any:
         if type(x) in (Shape, torch.Size):
             return ReturnedShape(self.passed(x))
         if type(x) is WatchedList:  # the caller would get a copy
             refuse("returns a list that it did not make")
-        return real(x) if type(x) in (Opaque, Argument) else mapped(self._recorded, self._for_torch(x))
+        return real(x) if type(x) in (Opaque, Argument) else mapped(self.recorded, self.for_torch(x))
 
 
 def _is_frozen(x: Any) -> bool:

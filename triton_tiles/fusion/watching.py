@@ -51,7 +51,7 @@ class Recorder(Protocol):
 
     def call_torch(self, function: Any, /, *args: Any, **kwargs: Any) -> Any: ...
 
-    def call_python(self, function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+    def call_python(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Most often, a call of the function as the watcher has `rebuilt` it."""
 
     def stand_in_for(self, value: Any) -> Any:
