@@ -12,7 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import triton_tiles as tt
 from tests.nn.families import assert_agree, autograd_nodes, loss_and_gradients, tokens, twins
-from tests.support import DEVICE
+from tests.nn.test_own_models import WIDTH, Bare, norm
+from tests.support import DEVICE, randn
 from triton_tiles.integrations import attention
 from triton_tiles.nn import precompile
 
@@ -92,3 +93,45 @@ def test_t5s_bias_reaches_sdpa_in_rows_that_its_fused_kernels_can_read(calls, mo
         results.append([y, *torch.autograd.grad(y.sin().sum(), [*model.parameters()])])
     assert [mask.stride(-1) for _, mask in calls] == [1, 1, 2, 2]
     assert_agree(*results)
+
+
+def attending(after):
+    def body(s, x):
+        q, k, v = ((norm(x) @ w).unflatten(-1, (2, -1)).transpose(1, 2) for w in (s.a, s.b, s.a.T))
+        y = F.scaled_dot_product_attention(q, k, v)
+        return after(s, y, x)
+
+    return tt.nn.convert(Bare(body).to(DEVICE))
+
+
+def rows(y):
+    return y.transpose(1, 2).flatten(2)
+
+
+AFTER_ATTENTION = {
+    "a product": (lambda s, y, x: x + rows(y) @ s.b, True),
+    "a gate": (lambda s, y, x: (rows(y) * x.cumsum(1).sigmoid()) @ s.b, True),
+    "a norm of each head": (lambda s, y, x: rows(norm(y) * 2) @ s.b, True),
+    "a wider cat": (lambda s, y, x: torch.cat([rows(y), x], -1) @ s.stacked.flatten(0, 1), False),
+    "the block's end": (lambda s, y, x: y, False),
+}
+
+
+@pytest.mark.parametrize("name", AFTER_ATTENTION)
+def test_cudnn_gets_only_gradients_that_are_dense_token_by_token(name, monkeypatch):
+    (after, is_allowed), switches, gradients = AFTER_ATTENTION[name], [], []
+    monkeypatch.setattr(attention.cuda, "enable_cudnn_sdp", switches.append)
+    y = attending(after)(randn(2, 3, WIDTH, grad=True))
+    assert switches == ([] if is_allowed else [False, True])
+    pending = [y.grad_fn]
+    while "ScaledDotProduct" not in (node := pending.pop()).name():
+        pending += [source for source, _ in node.next_functions if source]
+    node.register_prehook(lambda incoming: gradients.append(incoming[0]))
+    y.square().sum().backward()
+    assert gradients[0].transpose(1, 2).is_contiguous() or not is_allowed
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox", "bert"])
+def test_a_transformers_layer_keeps_cudnn(family, calls):
+    loss_and_gradients(twins(family)[0], input_ids=tokens(2, 8))
+    assert [allowed for allowed, _ in calls] == [True]

@@ -12,6 +12,7 @@ from ..integrations.attention import call_attention
 from ..ops.branch.branch import Branch
 from ..ops.common.arguments import autocast_type
 from ..ops.fp8.recipe import Recipe
+from .attention_gradients import keep_strided_gradients_from_cudnn
 from .batched_products import fuse_batched_products
 from .codegen import generate
 from .complex_numbers import spell_in_real_numbers
@@ -66,6 +67,7 @@ def _fused(tape: Tape) -> Fused:
     if not (branches or ops):
         raise Untraceable("it has nothing to fuse")
     unfused = [name for node in graph.nodes if node not in ops and (name := _unfused_name(node))]
+    keep_strided_gradients_from_cudnn(graph)
     _keep_contiguous(graph, tape)
     for node in graph.nodes:
         if "modes" in node.meta:

@@ -50,7 +50,7 @@ def _call(function: Any, module: Any, may_vary: bool, query: Any, key: Any, /, *
         return function(module, query, key, *args, **kwargs)
     if len(args) > 1 and mask is not None and kwargs.get("position_bias") is None:
         args = (args[0], _masks.additive(mask, query.dtype, module), *args[2:])
-    return _without_cudnn(function, module, query, key, *args, **kwargs)
+    return without_cudnn(function, module, query, key, *args, **kwargs)
 
 
 def _for_fused_kernels(bias: Tensor, query: Tensor) -> Tensor:
@@ -76,7 +76,7 @@ def _lengths_vary(module: Any, key: Tensor) -> bool:
     return choices.setdefault((training, length), (training, None) in choices)
 
 
-def _without_cudnn(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def without_cudnn(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Unless the user has chosen among the kernels, as with `sdpa_kernel`."""
     with _switching:
         if not (cuda.cudnn_sdp_enabled() and cuda.flash_sdp_enabled() and cuda.mem_efficient_sdp_enabled()):
