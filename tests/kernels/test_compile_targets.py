@@ -155,7 +155,7 @@ def block_fp8(block_rows):
 
 @pytest.mark.parametrize("block_rows", [128, 1])
 def test_block_fp8_adds_one_slice_before_it_multiplies_the_next(block_rows):
-    """In the same registers, and with no barrier, so that the other warpgroup multiplies meanwhile."""
+    """In the same registers, and with no barrier but the turns that let the other warpgroup multiply meanwhile."""
     x, w = block_fp8(1), block_fp8(block_rows)
     with planning_for("sm_90") as plans:
         tt.linear(x, w)
@@ -163,7 +163,8 @@ def test_block_fp8_adds_one_slice_before_it_multiplies_the_next(block_rows):
     _, *slices, _ = code.split("WARPGROUP.DEPBAR")[:4]  # the loop's first, and its second up to the last step's wait
     assert [x.count("QGMMA") for x in slices] == [4, 4]
     assert len(set(re.findall(r"QGMMA\.64x128x32\S+ (R\d+)", "".join(slices)))) == 1
-    assert not any("BAR.SYNC" in x for x in slices)
+    assert [re.findall(r"\bBAR\.(\w+)\S* R", x) for x in slices] == [["SYNC", "ARV"]] * 2
+    assert [len(re.findall(r"\bBAR\.", x)) for x in slices] == [2, 2]
     if block_rows > 1:  # a scale for each column takes 32 more registers, and spills a few
         assert [x.partition("QGMMA")[0].count("FFMA") for x in slices] == [64, 64]
         assert not re.search("LDL|STL", code)

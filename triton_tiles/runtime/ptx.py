@@ -1,4 +1,4 @@
-"""Hopper instructions that Gluon cannot express, as inline PTX. All but the mbarrier's need Triton 3.9's `inline_asm`.
+"""Hopper instructions that Gluon cannot express, as inline PTX. Those on tensors and clusters need Triton 3.9.
 
 Gluon's wgmma takes whole tensors, whose sizes are powers of two. Its multicast wants every layout in the kernel spread
 over the cluster, and its barriers make all of a partition's warps meet. The compiler orders nothing around these.
@@ -114,6 +114,30 @@ def _arrival(cluster: int) -> str:
 def arrive_in_cluster(address: gl.tensor, cluster: gl.constexpr) -> None:
     """Each warp arrives at this barrier in each program of the cluster."""
     _run(_arrival(cluster), "=r,r", (address,))
+
+
+@gluon.jit
+def _at_turn(instruction: gl.constexpr) -> None:
+    """A program's first two warpgroups each wait at a named barrier, 8 or 9. A lone warpgroup passes freely."""
+    if gl.num_warps() == 8:
+        group: gl.constexpr = ".reg .b32 group, name; mov.u32 group, %tid.x; shr.u32 group, group, 7; // $0"
+        _run(_scoped(group, instruction), "=r", ())
+
+
+@gluon.jit
+def start_turns() -> None:
+    """Give the first warpgroup its turn, once in a kernel. Each then alternates `await_turn` and `pass_turn`."""
+    _at_turn(".reg .pred second; setp.ne.u32 second, group, 0; @second bar.arrive 8, 256;")
+
+
+@gluon.jit
+def await_turn() -> None:
+    _at_turn("add.u32 name, 8, group; bar.sync name, 256;")
+
+
+@gluon.jit
+def pass_turn() -> None:
+    _at_turn("sub.u32 name, 9, group; bar.arrive name, 256;")
 
 
 @gluon.constexpr_function

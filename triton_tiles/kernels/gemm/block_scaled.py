@@ -1,14 +1,15 @@
 """The MMA part for block fp8 on both sides: each step's product is scaled as it is added to the fp32 total.
 
-A tile is multiplied one slice of columns after the other, so that all share the registers of one product. One
-warpgroup adds while the other multiplies, and has barely time to. So between the end of one wgmma and the start of the
-next there is only the addition: scales are read, stages awaited and released, and the loop turns while a wgmma runs.
+A tile is multiplied one slice of columns after the other, so that all share the registers of one product. Two
+warpgroups take turns: one adds while the other multiplies, and has barely time to. So only the addition lies between
+two wgmmas. Scales are read, stages are awaited and released, and the loop jumps back while one runs.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
+from ...runtime import ptx
 from ...runtime.frontend import length
 from ...runtime.gluon import wait_for_own_wgmma
 from .cluster_pipeline import ClusterPipeline
@@ -29,7 +30,10 @@ def _multiply(pipeline: ClusterPipeline, state: PipelineState, index: gl.constex
     """Start a wgmma that overwrites the last `product`. If ptxas knew so, it would start it early, in new registers."""
     never = pipeline.stage_bytes < 0
     a, b = _operands(pipeline.a.data, pipeline.bs[0].data, state.stage, index, product.shape[1])
-    return warpgroup_mma(a, b, product, use_acc=never, is_async=True)
+    ptx.await_turn()
+    running = warpgroup_mma(a, b, product, use_acc=never, is_async=True)
+    ptx.pass_turn()
+    return running
 
 
 @gluon.jit

@@ -9,6 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from ...language.formats import decode_scales
 from ...language.view import pointers_at
+from ...runtime import ptx
 from ...runtime.frontend import aggregate, length
 from ...runtime.gluon import async_load, reinterpret
 from .block_scales import BlockScales, first_k
@@ -68,6 +69,7 @@ def _make_scaled_buffer(panel: Panel, stages: gl.constexpr, by_row: gl.constexpr
 def make_scaled_pipeline(
     a: Panel, stage_bytes: gl.tensor, b_panels: gl.tuple, schedule: KernelSchedule
 ) -> ClusterPipeline:
+    ptx.start_turns()  # by the warps that go on to be the consumer
     b = _make_scaled_buffer(b_panels[0], schedule.stages, b_panels[0].scales[0].block[0] == 1)
     return cluster_pipeline_of(_make_scaled_buffer(a, schedule.stages, True), (b,), stage_bytes, schedule)
 
