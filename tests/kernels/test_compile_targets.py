@@ -166,7 +166,7 @@ def test_block_fp8_adds_one_slice_before_it_multiplies_the_next(block_rows):
     assert [re.findall(r"\bBAR\.(\w+)\S* R", x) for x in slices] == [["SYNC", "ARV"]] * 2
     assert [len(re.findall(r"\bBAR\.", x)) for x in slices] == [2, 2]
     if block_rows > 1:  # a scale for each column takes 32 more registers, and spills a few
-        assert [x.partition("QGMMA")[0].count("FFMA") for x in slices] == [64, 64]
+        assert [x.partition("BAR.SYNC")[0].count("FFMA") for x in slices] == [64, 64]
         assert not re.search("LDL|STL", code)
 
 

@@ -73,6 +73,12 @@ def test_an_inputs_gradient_with_two_adapters():
     assert torch.equal(found.double(), left @ right.mT + sum(a.double() @ b.double() for a, b in adapters))
 
 
+def test_a_batch_whose_matrices_lie_apart():
+    (x, left), (w, right) = scaled(2, 70, 256), scaled(136, 256, block=(128, 128))
+    (found,) = product(Term(x, (w.mT,)))
+    assert torch.equal(found.double(), left @ right.mT)
+
+
 def test_a_sum_of_two_terms():
     sides = [(scaled(40, k), scaled(136, k, block=(128, 128))) for k in (256, 128)]
     (found,) = product(*(Term(a, (b.mT,)) for (a, _), (b, _) in sides))

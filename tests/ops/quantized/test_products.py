@@ -85,7 +85,7 @@ def test_an_activation_is_dequantised_only_where_the_fp8_tensor_cores_cannot_tak
     x = tt.Quantized(data[:, ::step], torch.empty(2, 8, 2)[:, ::step], "fp8", (1, 128))
     with planning_for(arch) as plans:
         assert tt.linear(x, w).dtype == BRAIN
-    assert ("dequantize" in kernels_of(plans)) != ((arch, block, step) == ("sm_90", (128, 128), 1))
+    assert ("dequantize" in kernels_of(plans)) != ((arch, block) == ("sm_90", (128, 128)))
 
 
 def test_a_batch_of_quantised_activations_under_compile():
