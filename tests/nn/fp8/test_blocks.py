@@ -97,6 +97,17 @@ def test_experts(count):
     check_experts(count)
 
 
+def test_experts_store_their_transposed_casts_in_whole_vectors():
+    experts = tt.nn.convert(tt.nn.Experts(4, 256, 256, dtype=torch.bfloat16), precision="fp8")
+    x, weights = (torch.empty(500, size, dtype=torch.bfloat16, requires_grad=True) for size in (256, 2))
+    with planning_for("sm_90") as plans:
+        experts(x, torch.zeros(500, 2, dtype=torch.int64), weights).backward(torch.empty_like(x))
+    *_, derivative = (x for plan in plans for x in plan.launches if "gemm" in x.name and "sigmoid" in x.name)
+    kernel = Variant.of(derivative).compile("sm_90")
+    assert "st.global.b8" not in kernel.asm["ptx"]
+    assert kernel.asm["ptx"].count("st.global.v4.b32") >= 20
+
+
 class CastLinear(nn.Linear):
     def forward(self, x):
         return F.linear(x, self.weight.to(x.dtype))

@@ -25,12 +25,16 @@ _ENTRIES_AT_ONCE = tl.constexpr(256)
 
 
 class WorkTable(NamedTuple):
-    """The table of a product of shape `mnk`. Group number `groups` is what lies past the last offset."""
+    """The table of a product of shape `mnk`. Group number `groups` is what lies past the last offset.
+
+    Every offset is a multiple of `multiple_of`.
+    """
 
     entries: Any
     groups: Any
     mnk: tuple[Any, Any, Any]
     ragged_axis: int
+    multiple_of: int = 1
 
 
 @triton.jit
@@ -124,6 +128,10 @@ class GroupedScheduler:
         group = tl.load(entry + _GROUP, is_listed, self.table.groups)
         tile_row, tile_column = tl.load(entry + _TILE_ROW, is_listed, 0), tl.load(entry + _TILE_COLUMN, is_listed, 0)
         start, end = tl.load(entry + _START, is_listed, 0), tl.load(entry + _END, is_listed, 0)
+        if self.table.ragged_axis == M and self.table.multiple_of > 1:
+            # It changes no value, but without it a transposed result is stored an element at a time.
+            step: tl.constexpr = self.table.multiple_of
+            start, end = start // step * step, end // step * step
         row, column = tile_row * self.tile[0], tile_column * self.tile[1]
         if self.table.ragged_axis == K:
             k_start, k_end = start, end

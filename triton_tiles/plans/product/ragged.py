@@ -73,7 +73,8 @@ def launch_table(
             f"a grouped product of {m}x{n}x{k} is too large: sizes must be under {_LONGEST_AXIS}, and tiles under 2**28"
         )
     depth = extent(k, [(problem.a, -1), *((b, -2) for b in problem.bs)])
-    table = WorkTable(entries.pointer(), Int(groups), (Int(m), Int(n), depth), problem.ragged_axis)
+    sizes = Int(m), Int(n), depth
+    table = WorkTable(entries.pointer(), Int(groups), sizes, problem.ragged_axis, problem.groups.multiple_of)
     if swapped:
         table, tile = table._replace(mnk=(Int(n), Int(m), depth), ragged_axis=N), (tile[N], tile[M], tile[K])
     arguments = (problem.groups.offsets.view((0,)), table, Int(wave), tile[:2], power_of_two(groups + 1, 128, 2**31))
