@@ -39,7 +39,7 @@ class Setup(NamedTuple):
 class Curve(NamedTuple):
     steps: list[int]
     losses: list[float]  # held out, in the run's own precision
-    step_ms: float  # the median between evaluations, with the optimizer
+    step_ms: float  # with the optimizer, in the fastest stretch between two evaluations
 
     def seconds_to(self, loss: float) -> float:
         """Of training, until the curve first reaches a loss no lower than its last."""
@@ -121,7 +121,7 @@ def train(model: Any, batches: Tensor, held_out: Tensor, evaluations: int) -> Cu
         with torch.no_grad():
             losses.append(torch.stack([loss_of(tokens) for tokens in held_out]).mean().item())
         steps.append(steps[-1] + len(part))
-    return Curve(steps[1:], losses, float(np.median(times)))
+    return Curve(steps[1:], losses, min(times))
 
 
 def compare(files: list[Path], setup: Setup, device: str) -> dict[str, Any]:
