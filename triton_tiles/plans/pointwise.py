@@ -44,6 +44,10 @@ def pointwise_tiling(store: Store, sums_partials: bool = False) -> Tiling:
 def _block_tiling(store: Store) -> Tiling:
     """One block, or several side by side along an axis on which a block has one element."""
     rows, columns = store.block
+    if rows == 1 and any(x.strides[-1] and not x.strides[-2] for x in store.arguments):
+        # With a lane for each element of a vector, as of a norm's weight, Triton computes in that vector's layout.
+        warps = power_of_two(columns // 16, 4, 16)
+        return (max(1024 * warps // columns, 1), columns), warps
     if rows == 1:
         rows = max(_BLOCK_TILE // 2 // columns, 1)
     elif columns == 1:

@@ -65,6 +65,15 @@ def test_one_kernel_stores_whole_vectors_and_keeps_its_values_in_registers(call,
     assert kernel.asm["ptx"].count("st.global.v4.b32") >= vectors
 
 
+def test_a_norms_weight_does_not_decide_the_layout_of_its_cast():
+    program = with_fp8_results(traced(lambda x, weight: x * weight, (1, 1), empty(1)), 0, ("rows",))
+    with planning_for("sm_90") as plans:
+        pointwise(Call([empty(M, N)], [empty(N)], program))
+    ptx = compile_all(plans, "sm_90")["pointwise"].asm["ptx"]
+    assert "ld.global.b16" not in ptx
+    assert ptx.count("shfl.sync") < 16
+
+
 def stale_pairs(code):
     """The reads of a pair of fp8 values that come before the instruction which takes that pair out of its word."""
     found, masked = [], {}
