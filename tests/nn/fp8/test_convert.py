@@ -179,6 +179,13 @@ class TestConverted:
         for x in (randn(0, 128, grad=True), torch.zeros(2, 128, device=DEVICE, requires_grad=True)):
             assert not any(y.any() for y in result_and_gradients(mlp, x))
 
+    @pytest.mark.parametrize("shape", [(100, 128), (128, 100)])
+    def test_a_layer_that_is_pruned_afterwards_is_refused(self, shape):
+        model = tt.nn.convert(nn.Sequential(nn.Linear(128, 128, bias=False, device=DEVICE)), precision="fp8")
+        model[0].weight = nn.Parameter(randn(*shape))
+        with pytest.raises(ValueError, match=f"now has {shape[1]} inputs and {shape[0]} outputs"):
+            model(randn(2, shape[1], grad=True))
+
     def test_what_it_cannot_do_is_refused(self):
         mlp, x = gated_mlp(), randn(2, 128, grad=True)
         with pytest.raises(RuntimeError, match="a layer in fp8 has no second derivative"):

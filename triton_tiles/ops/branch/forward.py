@@ -10,7 +10,7 @@ from torch import Tensor
 from ...epilogues.ir.program import Output
 from ...plans.product.spec import Operand
 from ..fp8.matrix import BLOCK, Forms, Fp8Matrix, Scaled, plain_of
-from ..fp8.recipe import check_card, check_operand_type
+from ..fp8.recipe import check_card, check_operand_type, check_whole_blocks
 from ..quantized.storage import quantized_rows
 from .adapters import adapted_together, adapter_of, blocks_of, joined_factors
 from .branch import INPUT, Columns, Layer, Product, Step, TracedEpilogue, columns_of, fp8_layers, layers_of, spans_of
@@ -168,6 +168,7 @@ class Forward(Pass):
 
     def _cast_operands(self, step: Step, x: Any) -> Fp8Matrix:
         """Cast the weights, and the input unless the step before has. Returns that."""
+        check_whole_blocks(x.shape[-1], [span.stop - span.start for y, span in spans_of(step).items() if y.recipe])
         x = in_forms(x, self.flow.input_forms(step), self.dtype)
         if x.columnwise:
             self._saved_in_fp8[step, FP8_INPUT] = x.columnwise

@@ -1,5 +1,6 @@
 """What `precision="fp8"` asks of a layer, and where it can be had."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -45,6 +46,16 @@ def check_precision(precision: Any) -> None:
 def check_operand_type(dtype: torch.dtype) -> None:
     if dtype not in CAST_TYPES:
         raise TypeError(f"precision='fp8' takes operands in float16, bfloat16 or float32, not {dtype}")
+
+
+def check_whole_blocks(inputs: int, outputs: Sequence[int]) -> None:
+    """`convert` has checked a layer's widths, but pruning may change them afterwards."""
+    for width in outputs:
+        if inputs % BLOCK or width % BLOCK:
+            raise ValueError(
+                f"a layer in fp8 now has {inputs} inputs and {width} outputs, and both must be multiples of {BLOCK}; "
+                "call tt.nn.revert, and convert the model again"
+            )
 
 
 @constant_under_compile
