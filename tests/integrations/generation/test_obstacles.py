@@ -34,6 +34,13 @@ def test_options(options, reason):
     assert reason in reason_for(tt.nn.convert(tiny("gpt2")), **options)
 
 
+def test_assisted_generation_is_not_reported_as_the_call_before():
+    ours, theirs = twins()
+    options = {"input_ids": tokens(1, 3).repeat(1, 2), "max_new_tokens": 2}
+    assert reason_for(ours, **options) == "replayed"
+    assert_generate_alike(ours, theirs, "not replayed, as it is assisted", prompt_lookup_num_tokens=2, **options)
+
+
 _DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}}
 
 

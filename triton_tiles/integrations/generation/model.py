@@ -130,6 +130,10 @@ class ReplayedGeneration(Mixin):
         _note(self, "not replayed, as it is a beam search")
         return super()._beam_search(*args, **kwargs)  # type: ignore[misc]
 
+    def _assisted_decoding(self: Any, *args: Any, **kwargs: Any) -> Any:
+        _note(self, "not replayed, as it is assisted generation")
+        return super()._assisted_decoding(*args, **kwargs)  # type: ignore[misc]
+
 
 def _take_step(model: Any, batch: int, arguments: dict[str, Any]) -> _Known:
     """A step that nobody else is using, captured now if need be."""
