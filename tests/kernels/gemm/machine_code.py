@@ -1,4 +1,4 @@
-"""Checks on the wgmmas in a kernel's SASS, where ptxas goes wrong with no warning."""
+"""Checks on what runs asynchronously in a kernel's SASS, where ptxas goes wrong with no warning."""
 
 import re
 import subprocess
@@ -6,20 +6,55 @@ import tempfile
 
 import triton
 
-_LINE = re.compile(r"^(?:(\.L_x_\d+):|\s+/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;)", re.MULTILINE)
+_LINE = re.compile(r"^(?:(\.L_x_\d+):|\s+/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;.*\s*/\* (0x\w+))", re.MULTILINE)
 _WGMMA = re.compile(r"[HQI]GMMA\.64x(\d+)x\S+ R(\d+), (?:R(\d+),)?")
 _WAIT = re.compile(r"WARPGROUP\.DEPBAR\.LE gsb0, 0x(\d)")
 _BRANCH = re.compile(r"(@\S+ )?BRA\S* (.*)`\((\.L_x_\d+)\)")
 _MOST_GROUPS = 4  # in flight that are told apart; no kernel waits for an older one alone
 
 
-def instructions(cubin):
-    """With the labels among them."""
+def _listing(cubin):
+    """Each label or instruction, with the upper 64 bits of its encoding."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        listing = subprocess.run([triton.knobs.nvidia.nvdisasm.path, "-c", file.name], capture_output=True, check=True)
-    return [label or " ".join(text.split()) for label, text in _LINE.findall(listing.stdout.decode())]
+        listing = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", "-hex", file.name], text=True)
+    return [(label or " ".join(text.split()), int(bits or "0", 0)) for label, text, bits in _LINE.findall(listing)]
+
+
+def instructions(cubin):
+    """With the labels among them."""
+    return [line for line, _ in _listing(cubin)]
+
+
+def _successors(code, labels, index):
+    branch = _BRANCH.match(code[index])
+    goes_on = code[index] != "EXIT" and not (branch and not branch[1] and not branch[2])
+    return ([labels[branch[3]]] if branch else []) + [index + 1] * goes_on
+
+
+def arrivals_during_shared_loads(cubin):
+    """The arrivals at an mbarrier that, on some path, follow a load from shared memory that nothing has waited for.
+
+    An instruction's encoding names the scoreboard of its result, and those that it waits for. These loads end in order.
+    """
+    code, bits = zip(*_listing(cubin), strict=True)
+    labels = {line: index for index, line in enumerate(code) if line.startswith(".L")}
+    found, seen, paths = set(), set(), [(index, None) for index in (0, *labels.values())]
+    while paths:
+        index, scoreboard = state = paths.pop()
+        if state in seen or index == len(code):
+            continue
+        seen.add(state)
+        awaited = bits[index] >> 52 & 0x3F
+        if scoreboard is not None and awaited >> scoreboard & 1:
+            scoreboard = None
+        if re.match(r"(@!?P\d )?LDS", code[index]):
+            scoreboard = bits[index] >> 46 & 7
+        elif scoreboard is not None and "SYNCS.ARRIVE" in code[index]:
+            found.add(index)
+        paths += [(later, scoreboard) for later in _successors(code, labels, index)]
+    return [code[index] for index in sorted(found)]
 
 
 def races_with_wgmma(code):
@@ -46,8 +81,5 @@ def races_with_wgmma(code):
             touched = {("sums", int(x)) for x in re.findall(r"\bR(\d+)", line)}
             touched |= {("a", int(x)) for x in re.findall(r"^(?:@\S+ )?\S+ R(\d+)", line)}
             found |= {index for group in groups if group & touched}
-        if branch := _BRANCH.match(line):
-            paths.append((labels[branch[3]], groups))
-        if line != "EXIT" and not (branch and not branch[1] and not branch[2]):
-            paths.append((index + 1, groups))
+        paths += [(later, groups) for later in _successors(code, labels, index)]
     return [code[index] for index in sorted(found)]

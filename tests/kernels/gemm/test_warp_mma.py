@@ -1,12 +1,10 @@
 """The MMA part for int4 on few tokens must not give up a stage while it still reads it."""
 
-import re
-
 import pytest
 import torch
 
 import triton_tiles as tt
-from tests.kernels.gemm.machine_code import instructions
+from tests.kernels.gemm.machine_code import arrivals_during_shared_loads
 from tests.kernels.gemm.test_quantized_sm90 import exact, quantized
 from tests.kernels.test_compile_targets import compile_all, empty
 from tests.support import planning_for, quarters
@@ -15,14 +13,17 @@ BRAIN, SINGLE = torch.bfloat16, torch.float32
 
 
 @pytest.mark.triton_version
-def test_no_stage_is_released_between_its_loads_and_their_last_use():
+@pytest.mark.parametrize(("tokens", "weights"), [(1, 1), (1, 2), (16, 1)])
+def test_no_stage_is_released_while_a_load_from_it_is_in_flight(tokens, weights):
     weight = tt.Quantized(empty(4096, 2048, dtype=torch.uint8), empty(4096, 32), "int4", (1, 128))
     with planning_for("sm_90") as plans:
-        tt.linear(empty(1, 4096), weight)
-    code = instructions(compile_all(plans, "sm_90")["hopper_gemm"].asm["cubin"])
-    first, *_, last = (index for index, line in enumerate(code) if re.search(r"LDSM|LDS\.128|HMMA", line))
-    assert "HMMA" in code[last]
-    assert [line for line in code[first:last] if "SYNCS.ARRIVE" in line] == []
+        if weights == 1:
+            tt.linear(empty(tokens, 4096), weight)
+        else:
+            tt.linear(empty(tokens, 4096), [weight, weight], epilogue=tt.epilogues.swiglu)
+    kernel = compile_all(plans, "sm_90")["hopper_gemm"]
+    assert "mma.sync" in kernel.asm["ptx"]
+    assert arrivals_during_shared_loads(kernel.asm["cubin"]) == []
 
 
 @pytest.mark.hopper
