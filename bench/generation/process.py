@@ -28,11 +28,12 @@ from bench.steps.cases import COMPILED, EAGER
 from bench.steps.contenders import twin
 from bench.suite import Measurement
 from bench.workers import Outcome
+from triton_tiles.ops.common.replay import preparing_all_lengths
 
-LONG_PROMPT_MS = 2500
+LONG_PROMPT_TOKENS, LONG_PROMPT_MS = 100_000, 2500
 NEW_LENGTHS = (2, 13, 77, 333, 1000)
 PEERS_TOKENS, PEERS_FIRST_STEADY_STEP = 12, 3
-_SHORT_PROMPT, _PROFILED_STEPS = 200, 8
+_SHORT_PROMPT, _CHECKED_TOKENS, _PROFILED_STEPS = 200, 3, 8
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -89,10 +90,17 @@ class Stopwatch:
         return [start.elapsed_time(end) for start, end in pairwise(self._marks)]
 
 
-def _better_of_two(measure: Callable[[], tuple[float, float]]) -> tuple[float, float]:
-    """The milliseconds of a call's prompt, and of all its steps. A long prompt hides a cold start, so it runs once."""
+def _is_long(case: GenerationCase) -> bool:
+    return case.batch * case.prompt > LONG_PROMPT_TOKENS
+
+
+def _better_of_two(case: GenerationCase, measure: Callable[[], tuple[float, float]]) -> tuple[float, float]:
+    """The milliseconds of a call's prompt, and of all its steps.
+
+    A long and slow prompt hides a cold start, so it runs once. A short one that is slow has had a cold start.
+    """
     first = measure()
-    return first if first[0] > LONG_PROMPT_MS else min(first, measure(), key=sum)
+    return first if _is_long(case) and first[0] > LONG_PROMPT_MS else min(first, measure(), key=sum)
 
 
 def _seconds(call: Callable[[], Tensor]) -> float:
@@ -121,16 +129,18 @@ class Ours:
             for length in NEW_LENGTHS if batch == min(short) else NEW_LENGTHS[:3]:
                 replace(case, prompt=length, new_tokens=2).generate(self._model)
             self._compiles[batch] = _compiled_kernels() - before
+        for count in (_CHECKED_TOKENS, case.new_tokens):  # the checks' kernels, while others compile too
+            self._expected_logits(torch.zeros(1, case.prompt + count, device=self._model.device).long(), count)
         torch.cuda.empty_cache()
         return seconds[0]
 
     def measure(self, case: GenerationCase) -> Measurement:
         self._weights.separate()
         if case.batch not in self._checked:  # which also captures the step anew
-            self._check_logits(replace(case, prompt=min(case.prompt, _SHORT_PROMPT), new_tokens=3))
+            self._check_logits(replace(case, prompt=min(case.prompt, _SHORT_PROMPT), new_tokens=_CHECKED_TOKENS))
             self._checked.add(case.batch)
         before = _compiled_kernels()
-        prompt, steps = _better_of_two(functools.partial(self._whole_call, case))
+        prompt, steps = _better_of_two(case, functools.partial(self._whole_call, case))
         step = steps / (case.new_tokens - 1)
         figures: dict[str, float | str] = {"prompt, ms": prompt, "step, ms": step}
         if self._model.device.type == "cuda":
@@ -158,7 +168,7 @@ class Ours:
 
     def _expected_logits(self, sequences: Tensor, count: int) -> Tensor:
         """Those that gave the first sequence's last tokens, from one pass of the reference over all of it."""
-        with torch.no_grad(), sdpa_kernel(_WITHOUT_CUDNN):
+        with torch.no_grad(), sdpa_kernel(_WITHOUT_CUDNN), preparing_all_lengths():
             return self._reference(sequences[:1, :-1], use_cache=False, logits_to_keep=count).logits[0].float()
 
     def _check_logits(self, case: GenerationCase) -> None:
@@ -231,11 +241,12 @@ class Peers:
         rounds = {}
         if EAGER in self._case.peers:
             with sdpa_kernel(_WITHOUT_CUDNN):  # which would plan anew for every token
-                replace(self._case, prompt=8, new_tokens=2).generate(self._model)
+                prompt = 8 if _is_long(self._case) else self._case.prompt
+                replace(self._case, prompt=prompt, new_tokens=2).generate(self._model)
                 rounds[EAGER] = self._call()
         if COMPILED in self._case.peers:
             with torch.compiler.set_stance("fail_on_recompile"):
-                rounds[COMPILED] = _better_of_two(functools.partial(self._call, **self._static))
+                rounds[COMPILED] = _better_of_two(self._case, functools.partial(self._call, **self._static))
         return {name: sum(best) / self._case.new_tokens for name, best in rounds.items()}
 
     def _call(self, **options: Any) -> tuple[float, float]:

@@ -41,7 +41,8 @@ def measured(monkeypatch, tmp_path):
     monkeypatch.setattr(run, "_warm_up", lambda processes: [each.warm_up() for each in processes])
     monkeypatch.setattr(inductor, "limit_compilers", lambda count: None)
     monkeypatch.setattr(process, "_compiled_kernels", lambda: 0)
-    for name, value in {"LONG_PROMPT_MS": 0, "NEW_LENGTHS": (2,), "PEERS_TOKENS": 5}.items():
+    sizes = {"LONG_PROMPT_TOKENS": 0, "LONG_PROMPT_MS": 0, "NEW_LENGTHS": (2,), "PEERS_TOKENS": 5}
+    for name, value in sizes.items():
         monkeypatch.setattr(process, name, value)
 
     def measured(case):
@@ -58,6 +59,12 @@ def test_a_case_gives_its_figures_and_the_peer_compiles_only_as_it_warms_up(meas
     assert list(found.peers) == ["eager", "compiled"]
     assert found.ours == pytest.approx((found.figures["prompt, ms"] + 5 * found.figures["step, ms"]) / 6)
     assert {"first call, s", "compiled's first call, s", "compiles at new lengths"} <= found.figures.keys()
+
+
+@pytest.mark.parametrize(("batch", "prompt", "counted"), [(1, 200, 30), (32, 4000, 3000)])
+def test_a_cold_start_is_not_taken_for_a_long_prompt(batch, prompt, counted):
+    calls = iter([(3000, 500), (30, 500)])
+    assert process._better_of_two(replace(CASE, batch=batch, prompt=prompt), lambda: next(calls)) == (counted, 500)
 
 
 def test_wrong_tokens_are_noticed(measured, monkeypatch):
