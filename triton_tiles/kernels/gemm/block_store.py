@@ -12,7 +12,7 @@ from ...language import StoreStage, View
 from ...language.store_stage import BlockEpilogue, run_block_epilogue, with_all_rows
 from ...language.view import write
 from ...runtime.frontend import inspecting, is_none, is_tensor, length
-from .wgmma import accumulator_layout
+from .chunks import join_columns
 
 _VECTOR = 16  # bytes
 
@@ -65,17 +65,6 @@ def _write_row(view: View, at: gl.tuple, extent: gl.tuple, row: gl.tensor) -> No
     columns = gl.convert_layout(at[-1].reshape(at[-1].shape[1]), once)
     row = gl.broadcast(row, at[-1])[0]
     write(view, at[:-2] + (at[0], columns), extent, gl.convert_layout(row.reshape(columns.shape), once))
-
-
-@gluon.jit
-def _joined(chunks: gl.tuple) -> gl.tensor:
-    """Chunks of an accumulator side by side. Each lane keeps its own elements, so this costs no instruction."""
-    if len(chunks) == 1:
-        return chunks[0]
-    else:
-        left, right = _joined(chunks[: len(chunks) // 2]), _joined(chunks[len(chunks) // 2 :])
-        both = gl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])
-        return gl.convert_layout(both, accumulator_layout(both.shape[1], gl.num_warps()), assert_trivial=True)
 
 
 @gluon.jit
@@ -141,7 +130,7 @@ def _store_along_rows(
     stage: StoreStage, part: BlockEpilogue, place: gl.tuple, corner: gl.tuple, chunks: gl.tuple, like: gl.tensor
 ) -> None:
     """Run a part whose blocks span `chunks`, each of which holds the epilogue's values in the shape of `like`."""
-    inputs = [_joined(_of_each_chunk(chunks, index, like)) for index in part.inputs]
+    inputs = [join_columns(_of_each_chunk(chunks, index, like)) for index in part.inputs]
     _store(stage, part, place, corner, inputs, inputs[0])
 
 

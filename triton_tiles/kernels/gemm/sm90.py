@@ -11,7 +11,8 @@ from .parts import Parts
 from .pipeline import KernelSchedule, OrderBarrier, Panel, Pipeline, PipelineState, make_order_barrier
 from .prefetch import Prefetcher
 from .schedulers import PersistentPartition, PersistentScheduler, WorkTile
-from .store_stage import Staging, Storer, make_storer
+from .staging import Staging
+from .store_stage import Storer, make_storer
 from .stream_k import is_stream_k, store_or_publish
 
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = gl.constexpr(40), gl.constexpr(232)

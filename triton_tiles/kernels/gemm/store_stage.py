@@ -5,8 +5,6 @@ A load from global memory in mid-store would stall the consumer for a microsecon
 main loop wherever there is room to hold them.
 """
 
-from typing import Any, NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
@@ -18,41 +16,11 @@ from ...language.view import read, write
 from ...runtime.frontend import aggregate, inspecting, is_none, is_tuple, length
 from ...runtime.gluon import barrier, reinterpret, tma_load, tma_store
 from .block_store import coordinates_of, is_transposed, store_blocks, write_column
+from .chunks import split_columns, split_rows
 from .schedulers import WorkTile, clipped
-from .shared_memory import block_at, bytes_of, make_barriers, matrix_layout, ragged_block_at, stacked
+from .shared_memory import block_at, bytes_of, make_barriers, matrix_layout, ragged_block_at
+from .staging import Staging, allocate_blocks, allocate_vector, is_vector, vector_size
 from .wgmma import accumulator_layout
-
-
-class Staging(NamedTuple):
-    """Descriptors of the epilogue's leading arguments and results. The `StoreStage` holds those that follow.
-
-    The epilogue runs on chunks that hold whole groups of columns, and results leave in blocks that may be narrower.
-    The first `shared` arguments are the same for every chunk of a row, as a rotary embedding's angles are.
-
-    The `StoreStage`'s first `prefetched` arguments are of full size too. They come through the L2 cache into registers,
-    `lookahead` chunks before their use. With `ragged_rows`, the results' descriptors are ragged ones.
-
-    The tile of a product with swapped operands is `transposed`: descriptors see it as it lies in memory, and all else
-    as the accumulators hold it. If it has a `trimmed_width`, its last block leaves through `last_results`.
-    The results that are `crosswise` lie in memory the other way than the tile's other tensors.
-
-    The `StoreStage` takes `span` chunks for one of its tiles: all of them, or those of one block of its epilogue.
-    """
-
-    arguments: tuple[Any, ...]
-    results: tuple[Any, ...]
-    chunk_columns: int
-    block_columns: int
-    slots: int
-    shared: int
-    prefetched: int
-    lookahead: int
-    ragged_rows: bool
-    transposed: bool
-    trimmed_width: Any
-    last_results: tuple[Any, ...]
-    crosswise: tuple[bool, ...]
-    span: int
 
 
 @gluon.constexpr_function
@@ -63,52 +31,9 @@ def _coalesced_layout(columns: int, warps: int, transposed: bool) -> gl.BlockedL
     return gl.BlockedLayout([1, 1], [32 // lanes, lanes], [warps, 1], [1, 0])
 
 
-@gluon.constexpr_function
-def _vector_size(columns: int) -> int:
-    return 1 << (columns - 1).bit_length()
-
-
-@gluon.jit
-def _chunks(x: gl.tensor, columns: gl.constexpr) -> gl.tuple:
-    """Cut an accumulator by columns. Each lane keeps its own elements, so this costs no instruction."""
-    if x.shape[1] == columns:
-        return (gl.convert_layout(x, accumulator_layout(columns, gl.num_warps()), assert_trivial=True),)
-    else:
-        left, right = x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
-        return _chunks(left, columns) + _chunks(right, columns)
-
-
-@gluon.jit
-def _halves(x: gl.tensor) -> gl.tuple:
-    """Cut an accumulator by rows, likewise."""
-    upper, lower = x.reshape(2, x.shape[0] // 2, x.shape[1]).permute(1, 2, 0).split()
-    return _chunks(upper, x.shape[1]) + _chunks(lower, x.shape[1])
-
-
-@gluon.jit
-def _allocate(descriptor: gl.tensor, count: gl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(descriptor.dtype, stacked(count, descriptor.block_shape), descriptor.layout)
-
-
-@inspecting
-def _is_vector(view: View) -> bool:
-    """Whether an argument has one value in memory for each column."""
-    return is_none(view.strides[-2]) and not is_none(view.strides[-1]) and not is_tuple(view.pointer)
-
-
 @inspecting
 def _is_full_size(result: Result) -> bool:
     return is_none(result.reduction) and not is_tuple(result.view.strides[-1])
-
-
-@gluon.jit
-def _allocate_vector(view: View, columns: gl.constexpr) -> gl.shared_memory_descriptor:
-    """Room for an argument that has one value for each column."""
-    if _is_vector(view):
-        dtype: gl.constexpr = gl.int8 if view.pointer.dtype.element_ty.is_int1() else view.pointer.dtype.element_ty
-        return gl.allocate_shared_memory(dtype, [_vector_size(columns)], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    else:
-        return 0
 
 
 @aggregate
@@ -181,8 +106,8 @@ class Storer:
                 at = self.coordinates(matrix, row, column + chunk * self.staging.chunk_columns, layout)
                 found += (read(view, at, self.stage.extent),)
             return found
-        elif _is_vector(view):  # spread over the lanes, they take a register or two
-            size: gl.constexpr = _vector_size(self.chunks * self.staging.chunk_columns)
+        elif is_vector(view):  # spread over the lanes, they take a register or two
+            size: gl.constexpr = vector_size(self.chunks * self.staging.chunk_columns)
             columns = column + gl.arange(0, size, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
             return read(view, matrix + (row, column, row, columns), self.stage.extent)
         else:
@@ -194,7 +119,7 @@ class Storer:
         width: gl.constexpr = self.staging.chunk_columns
         if self.stage.arguments[index].strides[-1] is None:
             return fetched[chunk // self.staging.span % len(fetched)]
-        elif _is_vector(self.stage.arguments[index]):
+        elif is_vector(self.stage.arguments[index]):
             buffer = self.vector_buffers[index]
             if chunk == 0:
                 buffer.store(fetched.to(buffer.dtype))
@@ -227,9 +152,9 @@ class Storer:
         totals: gl.tuple = ()
         held: gl.tuple = ()
         if panels[0].shape[0] > self.rows:  # a swapped pair of weights, one above the other
-            panels = [_halves(panel)[0] for panel in panels] + [_halves(panel)[1] for panel in panels]
+            panels = [split_rows(panel)[0] for panel in panels] + [split_rows(panel)[1] for panel in panels]
         for index in gl.static_range(len(panels)):
-            chunks += _chunks(panels[index], width)
+            chunks += split_columns(panels[index], width)
         ahead: gl.tuple = ()
         for chunk in gl.static_range(self.staging.lookahead):
             ahead += (self.load_prefetched(matrix, row, column + chunk * width),)
@@ -268,7 +193,7 @@ class Storer:
             layout: gl.constexpr = accumulator_layout(self.staging.chunk_columns, gl.num_warps())
             shaped = gl.zeros((self.rows, self.staging.chunk_columns), gl.int1, layout)
             width: gl.constexpr = self.staging.block_columns
-            blocks = [_chunks(gl.broadcast(value, shaped)[0], width) for value in values[:count]]
+            blocks = [split_columns(gl.broadcast(value, shaped)[0], width) for value in values[:count]]
             for block in gl.static_range(len(blocks[0])):
                 slot = ((done * self.chunks + chunk) * len(blocks[0]) + block) % self.staging.slots
                 at = matrix + self.in_memory(row, column + block * width)
@@ -333,9 +258,9 @@ class Storer:
 @gluon.jit
 def make_storer(stage: StoreStage, staging: Staging, rows: gl.constexpr, columns: gl.constexpr) -> Storer:
     chunks: gl.constexpr = columns // staging.chunk_columns
-    arguments = [_allocate(descriptor, 1) for descriptor in staging.arguments[: staging.shared]]
-    arguments += [_allocate(descriptor, chunks) for descriptor in staging.arguments[staging.shared :]]
-    vectors = [_allocate_vector(view, columns) for view in stage.arguments]
-    results = [_allocate(descriptor, staging.slots) for descriptor in staging.results]
+    arguments = [allocate_blocks(descriptor, 1) for descriptor in staging.arguments[: staging.shared]]
+    arguments += [allocate_blocks(descriptor, chunks) for descriptor in staging.arguments[staging.shared :]]
+    vectors = [allocate_vector(view, columns) for view in stage.arguments]
+    results = [allocate_blocks(descriptor, staging.slots) for descriptor in staging.results]
     arrived = make_barriers(1) if len(arguments) > 0 else 0
     return Storer(stage, staging, arguments, vectors, results, arrived, rows, chunks)

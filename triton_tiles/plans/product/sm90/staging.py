@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from ....epilogues.ir.splitting import block_programs, results_from_blocks
-from ....kernels.gemm.store_stage import Staging
+from ....kernels.gemm.staging import Staging
 from ....language import StoreStage
 from ....runtime.plan import Descriptor, Int
 from ...store import Store
