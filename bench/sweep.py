@@ -4,9 +4,6 @@
 
 It needs no GPU. A family passes if its loss and gradients are the unconverted model's. Its share is of the forward
 pass's arithmetic ATen calls, those of attention included, that `convert` takes away.
-
-A second share is of the calls on each token's features alone. It leaves out what `convert` leaves to the model: masks,
-positions, attention's scores, and the chunks and states of a scan.
 """
 
 import argparse
@@ -16,7 +13,7 @@ import functools
 import sys
 import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import torch
@@ -104,28 +101,14 @@ def largest_error(found: list[Tensor], expected: list[Tensor]) -> float:
     return torch.stack([(x - y).norm() / (y.norm() + floor) for x, y in zip(found, expected, strict=True)]).max().item()
 
 
-class Calls(NamedTuple):
-    all: int
-    on_features: int
-
-
-def arithmetic_calls(model: nn.Module, tokens: Tensor) -> Calls:
+def arithmetic_calls(model: nn.Module, tokens: Tensor) -> int:
     """No kernel of ours is launched, since the interpreter would make ATen calls of its own."""
     with mock.patch.object(execution, "interpret"):
         _logits(model, tokens)
         # A dispatch mode would keep blocks unfused.
-        with torch.autograd.profiler.profile(record_shapes=True) as profile:
+        with torch.autograd.profiler.profile() as profile:
             _logits(model, tokens)
-    calls = [x for x in profile.function_events if _is_arithmetic(x.name) and not any(_aten_callers(x))]
-    return Calls(len(calls), sum(_is_on_features(x.input_shapes) for x in calls))
-
-
-def _is_on_features(shapes: list[list[int]]) -> bool:
-    """Not if an operand ends in an axis of tokens, or none has such an axis. Calls on vectors, and `cat`, all count."""
-    is_tokens = [[size in (_LENGTH, _BATCH * _LENGTH) for size in shape] for shape in shapes if shape]
-    if any(axes[-1] for axes in is_tokens):
-        return False
-    return any(map(any, is_tokens)) or all(len(axes) == 1 for axes in is_tokens)
+    return sum(_is_arithmetic(x.name) and not any(_aten_callers(x)) for x in profile.function_events)
 
 
 def _aten_callers(event: Any) -> Iterator[bool]:
@@ -169,16 +152,13 @@ def main(arguments: list[str] | None = None) -> int:
                 print(f"{family:28} FAILS once converted: {_first_line(error)}", flush=True)
                 failed.append(family)
                 continue
-        shares.append([1 - left / count for left, count in zip(after, before, strict=True)])
+        shares.append(1 - after / before)
         failed += [] if off <= TOLERANCE else [family]
         verdict = "" if options.count else f", and {'agrees' if off <= TOLERANCE else 'DIFFERS'}: {off:.1e}"
-        of_all, on_features = (f"{share:4.0%} of {count:4}" for share, count in zip(shares[-1], before, strict=True))
-        print(f"{family:28} loses {of_all} calls, {on_features} on features{verdict}", flush=True)
+        print(f"{family:28} loses {shares[-1]:4.0%} of {before:4} calls{verdict}", flush=True)
         if options.reasons:
             print(*block_lines(model), sep="\n", flush=True)
-    by_all, by_features = (sum(x[index] >= ENOUGH for x in shares) for index in (0, 1))
-    print(f"{by_all} of {len(shares)} families lose {ENOUGH:.0%} of their calls or more.")
-    print(f"{by_features} lose that share of their calls on features.")
+    print(f"{sum(x >= ENOUGH for x in shares)} of {len(shares)} families lose {ENOUGH:.0%} of their calls or more.")
     if failed:
         print(f"These fail or differ: {', '.join(failed)}.")
     return bool(failed)

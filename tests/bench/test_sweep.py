@@ -9,27 +9,10 @@ from bench import sweep
 
 def test_a_sample_of_families(capsys):
     assert not sweep.main(["qwen3_5_text", "gemma4_text"])
-    hybrid, gemma, total, on_features = capsys.readouterr().out.splitlines()
+    hybrid, gemma, total = capsys.readouterr().out.splitlines()
     assert "agrees" in hybrid
     assert "agrees" in gemma
     assert total == "1 of 2 families lose 75% of their calls or more."
-    assert on_features == "2 lose that share of their calls on features."
-
-
-@pytest.mark.parametrize(
-    ("shapes", "counts"),
-    [
-        ([[2, 5, 32], [32]], True),
-        ([[10, 32], []], True),
-        ([[32]], True),
-        ([[2, 2, 5, 16], [2, 2, 16, 5]], False),
-        ([[2, 5]], False),
-        ([[2, 2, 1, 64, 16]], False),
-    ],
-    ids=["a norm", "flattened rows", "a parameter", "scores", "positions", "a scan's chunks"],
-)
-def test_which_calls_are_on_features(shapes, counts):
-    assert sweep._is_on_features(shapes) == counts
 
 
 def test_a_model_that_convert_changes_fails(capsys, monkeypatch):

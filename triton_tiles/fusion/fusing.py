@@ -13,7 +13,6 @@ from ..ops.branch.branch import Branch
 from ..ops.common.arguments import autocast_type
 from ..ops.fp8.recipe import Recipe
 from .attention_gradients import keep_strided_gradients_from_cudnn
-from .batched_products import fuse_batched_products
 from .codegen import generate
 from .complex_numbers import spell_in_real_numbers
 from .convolutions import CONVOLUTIONS
@@ -24,6 +23,7 @@ from .op_epilogues import take_epilogue
 from .partition import partition
 from .products import leave_routers, linear_call_of
 from .reasons import worded
+from .savings import drop_unread_calls, scale_queries
 from .tape import WHOLE_CALLS, Marker, Result, ReturnedShape, Step, Tape, call_function, call_layer, log, update_cache
 from .torch_calls import CASTS, name_of_function
 from .writes import filled_tensor, unshared, write_to_slice
@@ -53,6 +53,8 @@ def fuse(tape: Tape) -> Fused:
 
 def _fused(tape: Tape) -> Fused:
     graph = _GraphBuilder(tape).graph
+    drop_unread_calls(graph)
+    scale_queries(graph, tape.symbols)
     leave_routers(graph)
     spell_in_real_numbers(graph)
     weights = {node: node.meta["linear"].tensors["weight"] for node in graph.nodes if "linear" in node.meta}
@@ -63,7 +65,6 @@ def _fused(tape: Tape) -> Fused:
     for op in ops:
         take_epilogue(op)
     branches = partition(graph, tape.symbols)
-    ops += fuse_batched_products(graph, tape.symbols)
     if not (branches or ops):
         raise Untraceable("it has nothing to fuse")
     unfused = [name for node in graph.nodes if node not in ops and (name := _unfused_name(node))]

@@ -18,12 +18,11 @@ from .graph import Monomial, add_call, leaves, name_of, value_of
 _MOST_CALLS = 16
 
 
-def take_epilogue(op: Node) -> Callable[..., Tensor]:
-    """The op then runs where the last of its calls did. Returns those as they were: a function like the epilogue."""
+def take_epilogue(op: Node) -> None:
+    """The op then runs where the last of its calls did."""
     calls, epilogue = _calls_after(op), None
     while calls and not (epilogue := _epilogue_of(op, calls)):
         calls.pop()
-    as_written = _function_of(op, calls, casts=True)
     if calls:
         options: dict[str, Any] = {"epilogue": epilogue, "args": tuple(_arguments_of(op, calls))}
         calls[-1].append(op)
@@ -32,7 +31,6 @@ def take_epilogue(op: Node) -> Callable[..., Tensor]:
         op.kwargs = options | {"out_dtype": value_of(op).dtype}
     for call in reversed(calls):
         op.graph.erase_node(call)
-    return as_written
 
 
 def _calls_after(op: Node) -> list[Node]:
@@ -57,15 +55,14 @@ def _can_follow(node: Node, result: Tensor) -> bool:
     return x.shape == result.shape and x.dtype in OPERAND_TYPES and can_compute_in(node, accumulator_type(result.dtype))
 
 
-def _function_of(op: Node, calls: Sequence[Node], casts: bool) -> Callable[..., Tensor]:
+def _function_of(op: Node, calls: Sequence[Node]) -> Callable[..., Tensor]:
     """Of the op's result and the calls' other inputs. An epilogue leaves its cast to the store."""
     graph = Graph()
     copies: dict[Node, Any] = {x: graph.placeholder("input") for x in (op, *_arguments_of(op, calls))}
     for call in calls:
         args, kwargs = map_arg((call.args, call.kwargs), copies.__getitem__)
-        is_left_out = name_of(call) == "to" and not casts
-        copies[call] = args[0] if is_left_out else add_call(graph, call.target, args, kwargs)
-    graph.output(copies[[op, *calls][-1]])
+        copies[call] = args[0] if name_of(call) == "to" else add_call(graph, call.target, args, kwargs)
+    graph.output(copies[calls[-1]])
     return partial(generate(graph), ())
 
 
@@ -75,7 +72,7 @@ def _arguments_of(op: Node, calls: Sequence[Node]) -> list[Node]:
 
 def _epilogue_of(op: Node, calls: Sequence[Node]) -> Epilogue | None:
     """None if no epilogue can make these calls."""
-    epilogue, result, meta = Epilogue(_function_of(op, calls, casts=False)), value_of(op), torch.device("meta")
+    epilogue, result, meta = Epilogue(_function_of(op, calls)), value_of(op), torch.device("meta")
     args = [torch.empty(x.shape, dtype=x.dtype, device=meta) for x in map(value_of, _arguments_of(op, calls))]
     try:
         lower_epilogue(epilogue, args, result.shape, meta, accumulator_type(result.dtype), has_columns=False)
