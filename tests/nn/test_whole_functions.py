@@ -172,6 +172,109 @@ def test_a_result_unlike_the_probes_sends_the_call_to_the_blocks_own_forward(fun
         assert bool(fused_steps(ours)) == fuses, reason(ours)
 
 
+def doubling(x):
+    return (x.mul_(2) if x.shape[1] // 4 == 0 else x).cumsum(1)
+
+
+def giving_back(x):
+    return x if x.shape[1] // 4 == 0 else x.cumsum(1)
+
+
+def write_after_a_step(s, x):
+    y = (x @ s.a) * 2
+    return giving_back(y) * y.add_(1)
+
+
+def convolved(s, x):
+    return F.conv1d(x.mT, s.stacked[0, :, None, :3], padding=1, groups=WIDTH)
+
+
+UNPROBED = {
+    "an epilogue's argument": lambda s, x: (x @ s.b + (y := (x @ s.a).tanh())) * doubling(y),
+    "the block's argument": lambda s, x: (x @ s.b).tanh() * doubling(x),
+    "what two layers read": lambda s, x: (x @ s.a).tanh() + doubling(x) + (x @ s.b).tanh(),
+    "a convolution's input": lambda s, x: convolved(s, x).tanh() * doubling(x).mT,
+    "with other strides than in the trace": lambda s, x: ((doubling(y := x * 2) + y) @ s.a).tanh(),
+    "given back, and then written": write_after_a_step,
+}
+
+
+@pytest.mark.parametrize("name", UNPROBED)
+def test_a_write_that_the_probe_did_not_see(name):
+    ours, theirs = twins(Bare(UNPROBED[name]))
+    for length in (4, 3):
+        x = randn(length, 2, WIDTH).transpose(0, 1)
+        with torch.inference_mode():
+            assert_agree(*([model(y := x.clone()), y] for model in (ours, theirs)))
+    assert (reason(ours) is None) == (UNPROBED[name] is not write_after_a_step), reason(ours)
+
+
+class Growing(Bare):
+    def __init__(self, is_long):
+        super().__init__(lambda s, x: (s.mix((x @ s.a).tanh()) @ s.b) * s.scale)
+        self.is_long, self.scale = is_long, nn.Buffer(torch.ones(WIDTH))
+
+    def mix(self, x):
+        if self.is_long(x.shape[1]):
+            self.scale = self.scale * 2
+        return scan(x)[0]
+
+
+def test_a_function_that_sets_an_attribute_at_some_lengths_is_no_step_at_those():
+    ours, theirs = twins(Growing(lambda length: length < 4))
+    for length in (5, 3, 5):
+        assert_alike(ours, theirs, randn(2, length, WIDTH, grad=True))
+        assert bool(fused_steps(ours)) == (length == 5)
+
+
+def test_a_step_that_sets_what_the_block_has_read_raises():
+    ours, _ = twins(Growing(lambda length: length // 4 == 0))
+    ours(randn(2, 5, WIDTH))
+    with pytest.raises(RuntimeError, match="has set an attribute that this forward reads"):
+        ours(randn(2, 3, WIDTH))
+
+
+def failing_if_short(x):
+    if x.shape[1] // 4 == 0:
+        calls.append(x.shape)
+        raise torch.OutOfMemoryError
+    return x * 2
+
+
+def test_running_out_of_memory_in_a_step_does_not_start_the_block_again():
+    ours, _ = twins(Bare(round_about(lambda s, y: failing_if_short(y))))
+    calls.clear()
+    with pytest.raises(torch.OutOfMemoryError):
+        ours(randn(2, 3, WIDTH))
+    assert calls == [(2, 3, WIDTH)]
+
+
+def test_ones_own_attention_function_never_runs_twice():
+    attentions = pytest.importorskip("transformers").AttentionInterface()
+    attentions["noting"] = lambda module, q, k, v, mask: (calls.append("attention") or v.transpose(1, 2) * 2, None)
+
+    def body(s, x):
+        heads = (x @ s.a).tanh().unflatten(-1, (2, -1)).transpose(1, 2)
+        return cut_if_short(attentions["noting"](s, heads, heads, heads, None)[0].flatten(2)) @ s.b
+
+    ours, theirs = twins(Bare(body))
+    calls.clear()
+    found = ours(x := randn(2, 3, WIDTH))
+    assert calls == ["attention"]
+    assert_agree([found], [theirs(x)])
+
+
+@pytest.mark.parametrize("is_returned", [False, True])
+def test_a_join_of_one_result_is_copied_only_for_the_caller(is_returned):
+    def body(s, x):
+        joined = torch.cat([scan((x @ s.a).tanh())[0]], dim=1)
+        return joined if is_returned else (joined @ s.b).tanh()
+
+    ours, theirs = twins(Bare(body))
+    assert_alike(ours, theirs, randn(2, 3, WIDTH, grad=True))
+    assert ("cat" in ours._traces.latest.unfused) == is_returned
+
+
 def test_only_this_threads_calls_are_answered_and_only_for_a_while():
     offset, results = 10, []
 
@@ -191,6 +294,7 @@ class Mixer(nn.Module):
         super().__init__()
         self.into, self.out, self.mix = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH), mix
         self.conv = nn.Conv1d(WIDTH, WIDTH, 3, padding=padding, groups=WIDTH)
+        self.unpadded = nn.Conv1d(WIDTH, WIDTH, 4, groups=WIDTH)
 
     def forward(self, x):
         y = self.mix(self, self.into(norm(x)).transpose(1, 2), x.shape[1])
@@ -210,6 +314,12 @@ MIXERS = {
     "a causal layer": (lambda s, y, n: s.conv(y)[..., :n].tanh(), True),
     "centred": (lambda s, y, n: s.by_call(y, padding=1) + y, True),
     "in two dimensions": (lambda s, y, n: s.on_an_image(y), True),
+    "padded first": (lambda s, y, n: F.silu(s.by_call(F.pad(y, (2, 0)))), True),
+    "padded first, for a layer": (lambda s, y, n: s.unpadded(F.pad(y, (2, 1))).tanh(), True),
+    "padded with ones": (lambda s, y, n: s.by_call(F.pad(y, (2, 0), value=1.0)), False),
+    "padded with copies": (lambda s, y, n: s.by_call(F.pad(y, (2, 0), "replicate")), False),
+    "padded too much": (lambda s, y, n: s.by_call(F.pad(y, (3, 0))), False),
+    "padded, and read again": (lambda s, y, n: s.by_call(z := F.pad(y, (2, 0))) + z[..., 1:-1], False),
     "cut elsewhere": (lambda s, y, n: s.by_call(y, padding=2)[..., 1 : n + 1], False),
     "cut too much": (lambda s, y, n: s.by_call(y, padding=2)[..., :-3], False),
     "not cut": (lambda s, y, n: s.by_call(y, padding=2).tanh(), False),

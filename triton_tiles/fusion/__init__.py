@@ -6,5 +6,6 @@ rewrites what it can into branches, and `codegen` gives a function. `block` puts
 
 `arguments` follows reads out of a call's arguments, `products` knows a linear layer by its call, `writes` makes calls
 in place safe to move, and `reasons` words a refusal. `whole_functions` makes a step of a function that cannot be
-traced, and `convolutions` knows a depthwise one by its call.
+traced, `barriers` keeps other calls from moving past it, and `convolutions` knows a depthwise one by its call.
+`savings` has the rewrites that need no kernel.
 """

@@ -1,6 +1,7 @@
 """The mixin that runs a block's fused function in place of its `forward`, for as long as the two compute the same."""
 
 import functools
+import operator
 import threading
 import traceback
 import weakref
@@ -18,7 +19,7 @@ from ..ops.common import torch_private
 from .confirmation import confirm
 from .expected_results import UnexpectedResult
 from .fusing import fuse
-from .graph import Misfit, Untraceable
+from .graph import Misfit, SetsState, Untraceable
 from .guards import Guards, is_plain_tensor
 from .signature import Reads, Shapes, describe_call, size_finder
 from .tape import Marker, call_layer
@@ -129,31 +130,31 @@ def _most_general(call: BlockCall, whole: set[FunctionType]) -> tuple[_Trace, Fu
     try:
         for shapes, sizes in call.symbolic_shapes().items():
             tracers.append(Tracer(call, shapes, sizes, whole))
-            trace, may_retry = _attempt(tracers[-1])
-            if trace.outcome.schedule:
+            trace, refusal = _attempt(tracers[-1])
+            if refusal in (None, SetsState):
                 return trace, None
             refused.append(trace)
-            if not may_retry:
+            if refusal is not Misfit:
                 break
         furthest = max(range(len(tracers)), key=lambda index: len(tracers[index].tape.steps))
-        outcome = refused[furthest if may_retry else -1].outcome
+        outcome = refused[furthest if refusal is Misfit else -1].outcome
         return refused[0]._replace(outcome=outcome), tracers[furthest].python_calls.way_round()
     finally:
         for tracer in tracers:
             tracer.release()
 
 
-def _attempt(tracer: Tracer) -> tuple[_Trace, bool]:
-    """With whether other symbolic shapes may do better."""
-    objects, may_retry = list[Any](), False
+def _attempt(tracer: Tracer) -> tuple[_Trace, type[Untraceable] | None]:
+    """With the kind of its refusal."""
+    objects, kind = list[Any](), None
     try:
         outcome, objects = _fused(tracer)
     except Untraceable as refusal:
-        outcome, may_retry = CallOutcome(reason=str(refusal)), isinstance(refusal, Misfit)
+        outcome, kind = CallOutcome(reason=str(refusal)), type(refusal)
         traceback.clear_frames(refusal.__traceback__)
     find_sizes = size_finder(tracer.arguments.shapes, tuple(tracer.sizes.comparisons), tuple(tracer.sizes.totals))
     guards, of_probes = Guards(tracer.watcher.conditions), tuple(tracer.python_calls.guards)
-    return _Trace(outcome, find_sizes, guards, objects, tracer.arguments.reads(), of_probes), may_retry
+    return _Trace(outcome, find_sizes, guards, objects, tracer.arguments.reads(), of_probes), kind
 
 
 def _fused(tracer: Tracer) -> tuple[CallOutcome, list[Any]]:
@@ -174,6 +175,16 @@ def _fused(tracer: Tracer) -> tuple[CallOutcome, list[Any]]:
 
 def _name_of(callee: Any, children: dict[nn.Module, str]) -> str:
     return callee.__qualname__ if type(callee) is FunctionType else children.get(callee, "a layer")
+
+
+def _check_unchanged(block: nn.Module, trace: _Trace, tensors: list[Any]) -> None:
+    """A step may take a path that its probe did not. To start again would repeat whatever it has changed there."""
+    now = trace.guards.tensors()
+    if now is None or not all(map(operator.is_, now, tensors)):
+        raise RuntimeError(
+            f"a function that {type(block).__name__}.forward calls has set an attribute that this forward reads, and "
+            "the fused block has used the old value. Set it before calling the block, or exclude the block in convert"
+        )
 
 
 class Block(Mixin):
@@ -206,9 +217,13 @@ def fusing_forward(original: Any) -> Any:
                 trace, sizes, values, tensors = found
                 if (schedule := trace.outcome.schedule) is not None:
                     try:
-                        return schedule(sizes, self, *values, *trace.objects, *tensors)
+                        result = schedule(sizes, self, *values, *trace.objects, *tensors)
                     except UnexpectedResult:
-                        traces.latest = _UNEXPECTED
+                        result = traces.latest = _UNEXPECTED
+                    if trace.guards_of_probes:
+                        _check_unchanged(self, trace, tensors)
+                    if result is not _UNEXPECTED:
+                        return result
         return self._unfused(original, *args, **kwargs)
 
     forward._stands_for = forward, original  # type: ignore[attr-defined]

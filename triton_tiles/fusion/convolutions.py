@@ -1,8 +1,8 @@
-"""Recognises a depthwise convolution by its call, and a causal one by the slice that follows it."""
+"""Recognises a depthwise convolution by its call, and a causal one by the padding before it or the slice after it."""
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -12,9 +12,11 @@ from ..ops.common.arguments import OPERAND_TYPES
 from ..ops.depthwise.api import depthwise_conv1d, depthwise_conv2d
 from ..ops.depthwise.op import MOST_TAPS
 from .graph import Misfit, Symbols, leaves, mapped
+from .modes import Modes
+from .reasons import MAKE_A_STEP
 from .sizes import Size
 from .stand_ins import StandIn, maker, real, refuse
-from .tape import Call, call_layer
+from .tape import Call, Result, call_function, call_layer
 from .tensors import TracedTensor
 from .torch_calls import fake_result
 
@@ -31,9 +33,9 @@ class Convolution(NamedTuple):
     overhang: int = 0
 
     def fake_result(self) -> Tensor:
-        """Of a causal one."""
-        x, weight, bias, stride, _, dilation = self.args
-        return F.conv1d(x, weight, bias, stride, self.overhang, dilation, x.shape[1])[..., : x.shape[-1]]
+        """Of one that keeps the number of tokens."""
+        x, weight, bias, stride, padding, dilation = self.args
+        return F.conv1d(F.pad(x, padding), weight, bias, stride, 0, dilation, x.shape[1])
 
 
 def convolution_of(function: Any, args: Sequence[Any], kwargs: dict[str, Any], symbols: Symbols) -> Convolution | None:
@@ -67,11 +69,14 @@ def convolve_image(tracer: Any, layer: Any, x: TracedTensor) -> TracedTensor:
 
 
 def convolve_tokens(tracer: Any, layer: Any, x: TracedTensor) -> StandIn:
-    given = x, layer.weight, layer.bias, layer.stride, layer.padding, layer.dilation, layer.groups
-    args = mapped(tracer.for_torch, given)
-    convolution = convolution_of(torch.conv1d, args, {}, tracer.tape.symbols)
-    if not convolution or layer._is_patched() or layer.padding_mode != "zeros":
-        refuse("calls a convolution that has a stride or a multiplier, or has been changed")
+    others = layer.weight, layer.bias, layer.stride, layer.padding, layer.dilation, layer.groups
+    if layer._is_patched() or layer.padding_mode != "zeros":
+        refuse("calls a convolution that has been changed, or pads with other values than zeros")
+    if type(x) is Padded:
+        return _convolve_padded(tracer, Call(call_layer, (real(x).result, tracer.passed(layer)), {}), x, others, {})
+    args = mapped(tracer.for_torch, (x, *others))
+    if not (convolution := convolution_of(torch.conv1d, args, {}, tracer.tape.symbols)):
+        refuse("calls a convolution that has a stride or a multiplier")
     instead = Call(convolution.op, mapped(tracer.recorded, convolution.args), {})
     call = Call(call_layer, (tracer.passed(x), tracer.passed(layer)), {}, instead=instead)
     if convolution.overhang:
@@ -102,6 +107,64 @@ class Overhanging(StandIn):
             _refuse()
         recorded = mapped(lambda x: tracer.passed(x) if type(x) is Size else x, index)
         return tracer.tensor(tracer.add_unchecked(Call(Tensor.__getitem__, (result, recorded), {}), lambda: fake))
+
+
+class _Padding(NamedTuple):
+    """The step that pads, whose fake tensor is not padded."""
+
+    result: Result
+    sides: tuple[int, int]
+    modes: Modes
+
+
+class Padded(TracedTensor):
+    """Tokens with zeros at their ends, which only a convolution may read. Ours needs no such copy."""
+
+    def __getattribute__(self, name: str) -> Any:
+        _refuse_padding()
+
+
+def pad_tokens(tracer: Any, call: Call, x: Tensor, pad: Any, mode: str = "constant", value: Any = None) -> Any:
+    """For a call of `F.pad` on a fake tensor. None unless a convolution could do the same."""
+    if x.ndim != 3 or not tracer.tape.symbols.symbols_in(x.shape[-1:]) or mode != "constant" or value:
+        return None
+    if [*map(type, pad)] != [int, int] or min(pad) < 0 or not any(pad):
+        return None
+    result = tracer.add_unchecked(call, lambda: torch.empty_like(x))
+    return Padded(tracer, _Padding(result, (pad[0], pad[1]), Modes.current()), Tensor)
+
+
+def call_on_padded(tracer: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> StandIn | None:
+    """Record a call of torch that reads a `Padded`, and return its result. None for any other call."""
+    if Padded not in map(type, leaves((args, kwargs))):
+        return None
+    if function is not torch.conv1d or not args or type(args[0]) is not Padded:
+        _refuse_padding()
+    others, options = mapped(tracer.recorded, mapped(tracer.for_torch, (args[1:], kwargs)))
+    call = Call(function, (real(args[0]).result, *others), options)
+    return _convolve_padded(tracer, call, args[0], args[1:], kwargs)
+
+
+def _convolve_padded(tracer: Any, call: Call, x: Padded, others: Any, kwargs: dict[str, Any]) -> StandIn:
+    result, sides, modes = real(x)
+    padding, *later = (step.call for step in tracer.tape.steps[result.place :])
+    if modes != Modes.current() or any(each.function is call_function for each in later):
+        _refuse_padding()
+    others, kwargs = mapped(tracer.for_torch, (others, kwargs))
+    found = convolution_of(torch.conv1d, (tracer.tape.value(result), *others), kwargs, tracer.tape.symbols)
+    if not found or set(leaves(found.args[4])) != {0}:
+        _refuse_padding()
+    fake, weight, bias, stride, _, dilation = found.args
+    if sum(sides) != (weight.shape[-1] - 1) * next(leaves(dilation)):
+        _refuse_padding()
+    settings = weight, bias, stride, sides, dilation
+    instead = Call(found.op, (padding.args[0], *mapped(tracer.recorded, settings)), {})
+    compute = Convolution(found.op, (fake, *settings)).fake_result
+    return tracer.tensor(tracer.add_unchecked(call._replace(instead=instead), compute))
+
+
+def _refuse_padding() -> NoReturn:
+    refuse("pads tokens, other than for a depthwise convolution that keeps their number", MAKE_A_STEP, Misfit)
 
 
 def _is_prefix(item: Any) -> bool:

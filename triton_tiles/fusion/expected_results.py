@@ -33,6 +33,8 @@ def expected_of(returns: Any, symbols: Symbols) -> Any:
 def run_function(function: Callable[..., Any], expected: Any, /, *args: Any, **kwargs: Any) -> Any:
     try:
         result = function(*args, **kwargs)
+    except torch.OutOfMemoryError:
+        raise
     except RuntimeError as error:  # as when it views a tensor that fusing has given other strides
         raise UnexpectedResult from error
     if not _is_as_expected(result, expected):

@@ -13,6 +13,7 @@ from ..ops.branch.branch import Branch
 from ..ops.common.arguments import autocast_type
 from ..ops.fp8.recipe import Recipe
 from .attention_gradients import keep_strided_gradients_from_cudnn
+from .barriers import barriers_at_steps, keep_arguments_contiguous
 from .codegen import generate
 from .complex_numbers import spell_in_real_numbers
 from .convolutions import CONVOLUTIONS
@@ -23,7 +24,7 @@ from .op_epilogues import take_epilogue
 from .partition import partition
 from .products import leave_routers, linear_call_of
 from .reasons import worded
-from .savings import drop_unread_calls, scale_queries
+from .savings import drop_joins_of_one, drop_unread_calls, scale_queries
 from .tape import WHOLE_CALLS, Marker, Result, ReturnedShape, Step, Tape, call_function, call_layer, log, update_cache
 from .torch_calls import CASTS, name_of_function
 from .writes import filled_tensor, unshared, write_to_slice
@@ -62,14 +63,17 @@ def _fused(tape: Tape) -> Fused:
     if ops and any(name_of(node) == "as_strided" for node in graph.nodes):  # ours keep their input's memory format
         raise Untraceable("its forward uses as_strided beside a depthwise convolution. Use views of other kinds")
     filters = [_viewed_by(op.args[1]) for op in ops]
-    for op in ops:
-        take_epilogue(op)
-    branches = partition(graph, tape.symbols)
+    with barriers_at_steps(graph):
+        for op in ops:
+            take_epilogue(op)
+        branches = partition(graph, tape.symbols)
     if not (branches or ops):
         raise Untraceable("it has nothing to fuse")
+    drop_joins_of_one(graph)
     unfused = [name for node in graph.nodes if node not in ops and (name := _unfused_name(node))]
     keep_strided_gradients_from_cudnn(graph)
     _keep_contiguous(graph, tape)
+    keep_arguments_contiguous(graph, tape)
     for node in graph.nodes:
         if "modes" in node.meta:
             node.target = node.meta["modes"].applied(node.target, Modes.current())
@@ -104,7 +108,7 @@ def _keep_contiguous(graph: Graph, tape: Tape) -> None:
         is_new = isinstance(value, Tensor) and not tape.is_given(value)
         return add_call(graph, Tensor.contiguous, [x]) if is_new and value.is_contiguous() else x  # type: ignore[union-attr]
 
-    for node in [*graph.find_nodes(op="call_function", target=run_function), *exits_of(graph)]:
+    for node in exits_of(graph):
         with graph.inserting_before(node):
             node.args, node.kwargs = mapped(as_traced, (node.args, node.kwargs))
 

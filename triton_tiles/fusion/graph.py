@@ -31,6 +31,10 @@ class Misfit(Untraceable):
     """Its shapes may be at fault, and so it may be traced with fewer symbolic sizes."""
 
 
+class SetsState(Untraceable):
+    """It sets an attribute. No function round that can be a step, though a probe of other sizes may not see it."""
+
+
 class LinearCall(NamedTuple):
     """Its `tensors` are "weight", and any of "scales" and "zero_points", "bias", and LoRA's "down" and "up"."""
 

@@ -2,12 +2,18 @@
 
 from typing import Any, NamedTuple
 
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from ..nn.layers import Conv1D, Linear
 from ..nn.quantized_layer import QuantizedLayer
 from ..nn.subclasses import as_shipped, type_name
-from .stand_ins import class_of, real
+from ..ops.common.arguments import OPERAND_TYPES
+from ..ops.fp8.recipe import recipe_of
+from .graph import LinearCall
+from .stand_ins import class_of, real, refuse
+from .tape import Call, call_layer
+from .tensors import TracedTensor
 from .watching import Watcher
 
 _LORA = "peft.tuners.lora.layer.Linear"
@@ -68,3 +74,31 @@ def _is_matrix(watcher: Watcher, module: Any) -> bool:
     if class_of(module) not in (Linear, nn.Linear) or watcher.watch(Linear._is_patched)(module):
         return False
     return watcher.only_calls_forward(real(module)) and module._parameters["bias"] is None
+
+
+def multiply(tracer: Any, module: Any, x: TracedTensor) -> TracedTensor:
+    if (parts := parts_of(tracer.watcher, module)) is None:
+        refuse("calls a linear layer that has a hook, a patch, or an adapter that is not plain LoRA", "Remove that")
+    base, lora = parts
+    is_quantized, is_transposed = isinstance(real(base), QuantizedLayer), isinstance(real(base), Conv1D)
+    stored = real(base)._held["weight"].names if is_quantized else ("weight",)
+    names = dict(zip(("weight", "scales", "zero_points"), stored, strict=False))
+    tensors = {name: getattr(base, attribute) for name, attribute in (names | {"bias": "bias"}).items()}
+    if lora:
+        tensors |= {"down": lora.down._parameters["weight"], "up": lora.up._parameters["weight"]}
+    results = {name: real(y) for name, y in tensors.items() if y is not None}
+    held = real(base._held["weight"]) if is_quantized else None
+    storage = real(base)._stored("weight")._storage if is_quantized else None
+
+    def compute() -> Tensor:
+        fakes, rows = {name: tracer.tape.value(y) for name, y in results.items()}, tracer.fake(x)
+        weight = fakes["weight"].t() if is_transposed else fakes["weight"]
+        weight = weight.new_empty(held.shape, dtype=rows.dtype) if held else weight
+        floats = [weight, *(y for name, y in fakes.items() if name not in names)]
+        if any(y.dtype not in OPERAND_TYPES or y.device != rows.device for y in floats):
+            refuse("calls a linear layer whose parameters do not suit its input")
+        return F.linear(rows, weight, fakes.get("bias"))
+
+    linear = LinearCall(results, is_transposed, storage, *(lora[2:] if lora else ()))
+    linear = linear._replace(recipe=recipe_of(base))
+    return tracer.tensor(tracer.add(Call(call_layer, (tracer.passed(x), tracer.passed(module)), {}, linear), compute))

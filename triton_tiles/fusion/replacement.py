@@ -30,6 +30,7 @@ from ..ops.branch.branch import (
 from ..ops.branch.derivatives import row_axes
 from ..ops.branch.function import run_branch
 from ..ops.common.arguments import draw_seed
+from .barriers import after_step
 from .calls import ancestors_from, is_unused_item, layout_of
 from .graph import LinearCall, add_call, is_view, value_of
 from .lowering import External, Region, trace
@@ -66,7 +67,8 @@ def replace_by_branch(found: list[list[Found]], source: Node, leading: tuple[int
     fused = {node for x in products for node in x.region.nodes}
     fused |= {node for x in products for piece in x.pieces for node in (piece.layer, piece.node, *piece.views)}
     fused |= {user for node in fused for user in node.users if is_unused_item(user)}
-    others = [x for x in source.users if x not in fused and value_of(x) is not None and not is_view(x)]
+    others = [x for x in source.users if x not in fused and value_of(x) is not None]
+    others = [x for x in others if x.target is after_step or not is_view(x)]
     residuals = [x for x in others if any(node in results for node in ancestors_from(place, [x]))]
     if value_of(source).shape[: len(leading)] != leading:  # a branch passes on only an input that it does not permute
         residuals = []

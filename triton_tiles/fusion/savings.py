@@ -1,25 +1,30 @@
 """Rewrites that spare a graph passes over memory, and need no kernel of their own."""
 
+import operator
+from typing import Any
+
+import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
 from .calls import is_elementwise, may_move
+from .expected_results import run_function
 from .graph import Symbols, add_call, name_of, value_of
 
 _LEAST_SCALE = 1 / 32  # that of heads of 1,024. A much smaller one would take fp16 queries below the normal numbers.
 
 
 def drop_unread_calls(graph: Graph) -> None:
-    """Elementwise ones, as where a `forward` prepares arguments for a path that it does not take."""
+    """Padding that a convolution does itself, and arithmetic for a path that the `forward` does not take."""
     for node in reversed(graph.nodes):
-        if not node.users and is_elementwise(node) and may_move(node):
+        if not node.users and (name_of(node) == "pad" or (is_elementwise(node) and may_move(node))):
             graph.erase_node(node)
 
 
 def scale_queries(graph: Graph, symbols: Symbols) -> None:
     """Rewrite `(q @ k) * scale` as `(q * scale) @ k`, which the queries' epilogue can compute.
 
-    Attention's scores grow with the square of the length, and scaling them is a pass over all of them in each direction.
+    Attention's scores grow with the square of the length, and their scale costs each direction a pass over them.
     """
     for node in [x for x in graph.nodes if _shrinks(x)]:
         (product,) = node.all_input_nodes
@@ -37,12 +42,31 @@ def scale_queries(graph: Graph, symbols: Symbols) -> None:
 
 def _shrinks(node: Node) -> bool:
     """Whether it scales a tensor by a number of at most 1, and so cannot overflow."""
-    if len(node.args) != 2 or node.kwargs or type(number := node.args[1]) not in (int, float):
+    number: Any = node.args[-1] if len(node.args) == 2 and not node.kwargs else None
+    if type(number) not in (int, float):
         return False
     if node.target in (Tensor.mul, Tensor.__mul__, Tensor.__rmul__):
-        return _LEAST_SCALE <= number <= 1  # type: ignore[operator]
-    return node.target in (Tensor.div, Tensor.__truediv__) and 1 <= number <= 1 / _LEAST_SCALE  # type: ignore[operator]
+        return _LEAST_SCALE <= number <= 1
+    return node.target in (Tensor.div, Tensor.__truediv__) and 1 <= number <= 1 / _LEAST_SCALE
 
 
 def _has_own_modes(*nodes: Node) -> bool:
     return any("modes" in x.meta for x in nodes)
+
+
+def drop_joins_of_one(graph: Graph) -> None:
+    """`cat([x])`, as of a scan's one chunk, is a copy. Branches do not need it, as they only read it."""
+    for node in [x for x in graph.nodes if x.target is torch.cat]:
+        parts = node.args[0] if node.args else ()
+        if not isinstance(parts, list | tuple) or len(parts) != 1 or "modes" in node.meta:
+            continue
+        if _is_result_of_a_step(parts[0]) and len(parts[0].users) == 1 and _only_branches_read(node):
+            node.target, node.args, node.kwargs = Tensor.contiguous, (parts[0],), {}
+
+
+def _is_result_of_a_step(node: Node) -> bool:
+    return (node.all_input_nodes[0] if node.target is operator.getitem else node).target is run_function
+
+
+def _only_branches_read(node: Node) -> bool:
+    return all("branch" in x.meta or (name_of(x) == "reshape" and _only_branches_read(x)) for x in node.users)

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from ..epilogues.tracing import python_numbers
 from ..epilogues.tracing.python_numbers import COMPARISONS, UNARY
-from .graph import Untraceable
+from .graph import SetsState, Untraceable
 from .reasons import MOVE_IT, explained
 
 refusals: ContextVar[list[Untraceable]] = ContextVar("refusals")  # of this trace, as its `forward` may catch them
@@ -35,7 +35,7 @@ class StandIn:
         look_into(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        refuse(f"sets the attribute {name}", "Return the value, or set it in the block's caller")
+        refuse(f"sets the attribute {name}", "Return the value, or set it in the block's caller", SetsState)
 
 
 def maker(stand_in: StandIn) -> Any:

@@ -1,4 +1,4 @@
-"""Runs a block's `forward` on stand-ins, and records its calls of torch, of linear layers and of attention."""
+"""Runs a block's `forward` on stand-ins, and records its calls on a tape."""
 
 import operator
 import re
@@ -13,29 +13,27 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..nn.layers import Conv1D, DepthwiseConv1d, DepthwiseConv2d
-from ..nn.quantized_layer import QuantizedLayer
-from ..ops.common.arguments import OPERAND_TYPES, autocast_type
+from ..nn.layers import DepthwiseConv1d, DepthwiseConv2d
 from ..ops.fp8.recipe import Recipe, recipe_of
 from . import torch_calls
 from .arguments import Argument, Arguments, Opaque
 from .containers import WatchedList
-from .convolutions import convolution_of, convolve_causally, convolve_image, convolve_tokens
-from .graph import LinearCall, Misfit, Symbols, Untraceable, leaves, mapped
+from .convolutions import call_on_padded, convolution_of, convolve_causally, convolve_image, convolve_tokens, pad_tokens
+from .graph import Misfit, Symbols, Untraceable, leaves, mapped
 from .guards import Getter, is_plain_tensor, kind_of
 from .joined import joint_call
-from .linear import is_linear, parts_of
+from .linear import is_linear, multiply
 from .modes import Modes
 from .reasons import explained
-from .segments import OperandSegment, attend_to_segments, segment_call
+from .segments import segment_call
 from .signature import GUESSES, Shapes, symbolic_shapes, with_values
 from .sizes import Shape, Size, TracedSizes
 from .stand_ins import StandIn, Watched, class_of, noted, real, refusals, refuse
-from .tape import Call, Marker, Result, ReturnedShape, Tape, call_layer, log, update_cache
+from .tape import Call, Marker, Result, ReturnedShape, Tape, log, update_cache
 from .tensors import TracedTensor
 from .torch_calls import SymbolicInt
 from .watching import CONSTANTS, Watcher
-from .whole_calls import are_our_experts, experts_result_type, stand_in_class
+from .whole_calls import are_our_experts, run_experts, stand_in_class
 from .whole_functions import PythonCalls
 
 MOST_STEPS = 10_000
@@ -149,8 +147,9 @@ class Tracer(TorchFunctionMode):
         return self.tape.value(real(x))
 
     def call_torch(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (of_segments := segment_call(self, function, args, kwargs)) is not None:
-            return of_segments
+        for record in (segment_call, call_on_padded):
+            if (stand_in := record(self, function, args, kwargs)) is not None:
+                return stand_in
         has_tensors = TracedTensor in map(type, leaves(mapped(_plain_sequence, (args, kwargs))))
         if not (has_tensors or function.__name__ in (*torch_calls.FACTORIES, "_assert", "is_tensor", "promote_types")):
             refuse(f"calls {function.__name__}")
@@ -191,6 +190,8 @@ class Tracer(TorchFunctionMode):
             self.object(device := self.watcher.call(torch.get_default_device), str(device))
         compute = partial(torch_calls.fake_result, function, name, args, kwargs, self.tape)
         call = Call(function, *mapped(self.recorded, (tuple(args), kwargs)))
+        if function is F.pad and (padded := pad_tokens(self, call, *args, **kwargs)) is not None:
+            return padded
         if convolution := convolution_of(function, args, kwargs, self.tape.symbols):
             call = call._replace(instead=Call(convolution.op, mapped(self.recorded, convolution.args), {}))
             if convolution.overhang:
@@ -210,45 +211,11 @@ class Tracer(TorchFunctionMode):
         if kind is DepthwiseConv1d:
             return partial(convolve_tokens, self, self.watcher.watch(value))
         if issubclass(kind, nn.Module) and are_our_experts(value):
-            return partial(self._run_experts, self.watcher.watch(value))
+            return partial(run_experts, self, self.watcher.watch(value))
         if issubclass(kind, nn.Module):
-            return partial(self._multiply, self.watcher.watch(value)) if is_linear(value) else None
+            return partial(multiply, self, self.watcher.watch(value)) if is_linear(value) else None
         stand_in = stand_in_class(kind)
         return stand_in and stand_in(self, value, kind)
-
-    def _multiply(self, module: Any, x: TracedTensor) -> TracedTensor:
-        if (parts := parts_of(self.watcher, module)) is None:
-            refuse("calls a linear layer that has a hook, a patch, or an adapter that is not plain LoRA", "Remove that")
-        base, lora = parts
-        is_quantized, is_transposed = isinstance(real(base), QuantizedLayer), isinstance(real(base), Conv1D)
-        stored = real(base)._held["weight"].names if is_quantized else ("weight",)
-        names = dict(zip(("weight", "scales", "zero_points"), stored, strict=False))
-        tensors = {name: getattr(base, attribute) for name, attribute in (names | {"bias": "bias"}).items()}
-        if lora:
-            tensors |= {"down": lora.down._parameters["weight"], "up": lora.up._parameters["weight"]}
-        results = {name: real(y) for name, y in tensors.items() if y is not None}
-        held = real(base._held["weight"]) if is_quantized else None
-        storage = real(base)._stored("weight")._storage if is_quantized else None
-
-        def compute() -> Tensor:
-            fakes, rows = {name: self.tape.value(y) for name, y in results.items()}, self.fake(x)
-            weight = fakes["weight"].t() if is_transposed else fakes["weight"]
-            weight = weight.new_empty(held.shape, dtype=rows.dtype) if held else weight
-            floats = [weight, *(y for name, y in fakes.items() if name not in names)]
-            if any(y.dtype not in OPERAND_TYPES or y.device != rows.device for y in floats):
-                refuse("calls a linear layer whose parameters do not suit its input")
-            return F.linear(rows, weight, fakes.get("bias"))
-
-        linear = LinearCall(results, is_transposed, storage, *(lora[2:] if lora else ()))
-        linear = linear._replace(recipe=recipe_of(base))
-        return self.tensor(self.add(Call(call_layer, (self.passed(x), self.passed(module)), {}, linear), compute))
-
-    def _run_experts(self, experts: Any, x: TracedTensor, /, *args: Any, **kwargs: Any) -> TracedTensor:
-        fake = self.fake(x)
-        dtype = experts_result_type(self.watcher, experts, fake)
-        given = self.passed(x), self.object(real(experts), dtype), *mapped(self.passed, args)
-        call = Call(call_layer, given, mapped(self.passed, kwargs))
-        return self.tensor(self.add(call, lambda: fake.new_empty(fake.shape, dtype=dtype)))
 
     def log(self, logger: Any, method: str, /, *args: Any) -> None:
         if any(type(x) not in CONSTANTS for x in args):
@@ -266,23 +233,6 @@ class Tracer(TorchFunctionMode):
         if not _is_frozen(value):  # the `forward` could go on to change it
             refuse(f"stores a {class_of(value).__name__} in an argument", "Store a tensor, or a tuple of them")
         self.add(Call(operator.setitem, mapped(self.passed, (items, key, value)), {}), lambda: None)
-
-    def attend(self, function: Any, module: Any, query: Any, key: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Attention stays the model's own. Its result is (batch, tokens, heads, size), and then perhaps weights."""
-
-        def compute() -> Any:
-            fake, size = self.fake(query), self.fake(value).shape[-1]
-            batch, heads, tokens, _ = fake.shape
-            return fake.new_empty((batch, tokens, heads, size), dtype=autocast_type(fake) or fake.dtype), None
-
-        def call(*operands: Any) -> Call:
-            given, options = mapped(self.passed, ((module, *args), kwargs))
-            return Call(operator.call, (self.object(function), given[0], *operands, *given[1:]), options)
-
-        if type(query) is OperandSegment:
-            return attend_to_segments(self, call, (query, key, value))
-        place = self.add(call(*map(self.passed, (query, key, value))), compute).place
-        return self.tensor(Result(place, 0)), Opaque(self, Result(place, 1), Tensor)
 
     def add(self, call: Call, compute: Any, sizes: Hashable = None) -> Result:
         if len(self.tape.steps) >= MOST_STEPS:

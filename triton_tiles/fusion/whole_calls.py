@@ -13,8 +13,13 @@ from ..nn.experts import Experts
 from ..nn.quantized_experts import QuantizedExperts
 from ..nn.subclasses import type_name
 from ..ops.common.arguments import autocast_type
+from .arguments import Opaque
+from .graph import mapped
 from .guards import item_getter
+from .segments import OperandSegment, attend_to_segments
 from .stand_ins import StandIn, class_of, look_into, maker, real, refuse
+from .tape import Call, Result, call_layer
+from .tensors import TracedTensor
 from .watching import Watcher
 
 _ATTENTION_REGISTRY = "transformers.modeling_utils.AttentionInterface"
@@ -52,14 +57,42 @@ def _attention(stand_in: _Attentions, method: str, name: str, *default: Any) -> 
         for key in {name, str(name).rpartition("|")[2]}:  # transformers may drop a prefix
             if conditions.has(functions, key):
                 conditions.same(item_getter(key), functions)
-    return partial(tracer.attend, getattr(registry, method)(name, *map(real, default)))
+    return partial(_attend, tracer, getattr(registry, method)(name, *map(real, default)))
+
+
+def _attend(
+    tracer: Any, function: Any, module: Any, query: Any, key: Any, value: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Attention stays the model's own. Its result is (batch, tokens, heads, size), and then perhaps weights."""
+
+    def compute() -> Any:
+        fake, size = tracer.fake(query), tracer.fake(value).shape[-1]
+        batch, heads, tokens, _ = fake.shape
+        return fake.new_empty((batch, tokens, heads, size), dtype=autocast_type(fake) or fake.dtype), None
+
+    def call(*operands: Any) -> Call:
+        given, options = mapped(tracer.passed, ((module, *args), kwargs))
+        return Call(operator.call, (tracer.object(function), given[0], *operands, *given[1:]), options)
+
+    if type(query) is OperandSegment:
+        return attend_to_segments(tracer, call, (query, key, value))
+    place = tracer.add(call(*map(tracer.passed, (query, key, value))), compute).place
+    return tracer.tensor(Result(place, 0)), Opaque(tracer, Result(place, 1), Tensor)
 
 
 def are_our_experts(module: nn.Module) -> bool:
     return isinstance(module, Experts | QuantizedExperts) or (is_experts(module) and is_taken_over(module))
 
 
-def experts_result_type(watcher: Watcher, experts: Any, x: Tensor) -> torch.dtype:
+def run_experts(tracer: Any, experts: Any, x: TracedTensor, /, *args: Any, **kwargs: Any) -> TracedTensor:
+    fake = tracer.fake(x)
+    dtype = _experts_result_type(tracer.watcher, experts, fake)
+    given = tracer.passed(x), tracer.object(real(experts), dtype), *mapped(tracer.passed, args)
+    call = Call(call_layer, given, mapped(tracer.passed, kwargs))
+    return tracer.tensor(tracer.add(call, lambda: fake.new_empty(fake.shape, dtype=dtype)))
+
+
+def _experts_result_type(watcher: Watcher, experts: Any, x: Tensor) -> torch.dtype:
     """The type of what they give for `x`, whose shape it has. `experts` is a stand-in, so what is read is guarded."""
     forward = watcher.attributes.member(class_of(experts), "forward")
     if forward is Experts.forward:

@@ -96,7 +96,11 @@ class PythonCalls:
 
     def _has_had_an_effect(self) -> bool:
         tracer = self._tracer
-        has_written = any(x.call.function in (update_cache, operator.setitem) for x in tracer.tape.steps)
+        calls = [x.call for x in tracer.tape.steps]
+        attentions = [tracer.inputs[x.args[0]] for x in calls if x.function is operator.call]
+        if not all(map(_is_of_transformers, attentions)):  # the user's own may record what it sees
+            return True
+        has_written = any(x.function in (update_cache, operator.setitem) for x in calls)
         return has_written or any(type(tracer.inputs[x]) not in (int, float) for x in tracer.arguments.changed)
 
     def _record(self, call: _PythonCall, returns: Any) -> Any:
@@ -125,6 +129,11 @@ def _is_inside_a_blocks_forward(call: _PythonCall) -> bool:
     """A step calls a block as anyone does, so that it fuses what it can by itself."""
     outermost = getattr(class_of(call.args[0]), "forward", None) if call.args else None
     return call.function.__name__ == "forward" and hasattr(outermost, "_stands_for") and call.function is not outermost
+
+
+def _is_of_transformers(function: Any) -> bool:
+    """By its globals, since `functools.wraps` would lend a wrapper the `__module__`."""
+    return getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0] == "transformers"
 
 
 def _can_pass(x: Any) -> bool:

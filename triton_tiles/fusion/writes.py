@@ -37,6 +37,8 @@ def _may_hold_its_input(node: Node) -> bool:
 
 
 def _shares_memory(node: Node) -> bool:
+    if name_of(node) == "run_function":  # it may give back an argument at another length than its probe's
+        return True
     given = [x for source in node.all_input_nodes for x in leaves(value_of(source)) if isinstance(x, Tensor)]
     own = [x for x in leaves(value_of(node)) if x is not None]
     return any(x.untyped_storage() is y.untyped_storage() for x in own for y in given)
