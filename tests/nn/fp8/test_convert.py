@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import triton_tiles as tt
-from tests.nn.families import tiny, tokens, with_lora
+from tests.nn.families import assert_agree, tiny, tokens, with_lora
 from tests.nn.fp8.models import in_fp8, small
 from tests.nn.twins import result_and_gradients
 from tests.support import DEVICE, HAS_GPU, planning_for, randn, recording
@@ -173,6 +173,20 @@ class TestConverted:
             with mock.patch("triton_tiles.ops.common.replay.is_plain_eager", return_value=False):
                 expected = result_and_gradients(mlp, x)
             torch.testing.assert_close(result_and_gradients(mlp, x), expected)
+
+    def test_padding_shares_a_scale_with_real_tokens_only_in_the_weights_gradients(self):
+        mlp, real = gated_mlp(), randn(3, 128)
+
+        def with_padding(value):
+            x = torch.cat([real, torch.full_like(real, value)]).requires_grad_()
+            y = mlp(x)[:3]
+            of_x, *of_weights = torch.autograd.grad(y.sum(), [x, *mlp.parameters()])
+            return (y, of_x[:3]), of_weights
+
+        of_tokens, of_weights = with_padding(0)
+        for value in (1e15, torch.nan):
+            assert_equal(with_padding(value)[0], of_tokens)
+        assert_agree(with_padding(10)[1], of_weights, 0.01)
 
     def test_no_token_and_zeros(self):
         mlp = gated_mlp()
