@@ -93,13 +93,13 @@ def test_rows_past_the_end_do_not_count():
     assert_casts(pointwise(Call([x], [], program)), 1000 - x, BOTH)
 
 
-@pytest.mark.parametrize("width", [256, 200, 640])
-def test_a_norm(width):
+@pytest.mark.parametrize(("width", "orientations"), [(256, BOTH), (200, BOTH), (640, BOTH), (640, ("rows",))])
+def test_a_norm(width, orientations):
     x, gain = wide_ranging(130, width), randn(width)
     norm = traced(lambda x, gain: F.rms_norm(x, (width,), gain, 1e-6), x.shape, gain)
     with recording() as plans:
-        results = pointwise(Call([x[:, None]], [gain[None]], with_fp8_results(norm, 0, BOTH)))
-    assert_casts(results, F.rms_norm(x.double(), (width,), gain.double(), 1e-6), BOTH, error=1e-5)
+        results = pointwise(Call([x[:, None]], [gain[None]], with_fp8_results(norm, 0, orientations)))
+    assert_casts(results, F.rms_norm(x.double(), (width,), gain.double(), 1e-6), orientations, error=1e-5)
     assert [buffer.nbytes for buffer in plans[0].workspaces] == [130 * 4]
 
 
