@@ -224,7 +224,7 @@ CASES = [
     case("groups in the store stage", "hopper_gemm", groups, HopperConfig(128, 128), 64),
     case("groups in a second kernel", "pointwise pointwise_down_rows", groups, None, 24),
     case("casts to fp8", "pointwise", casts.test_every_orientation, (130, 200)),
-    case("a norm and its casts", "pointwise", casts.test_a_norm, 200),
+    case("a norm and its casts", "pointwise", casts.test_a_norm, 200, casts.BOTH),
     case("casts of two gradients", "hopper_gemm", casts.derivative_after_a_product, 130, 80, HopperConfig(128, 256)),
     case("casts of a pair", "hopper_gemm", casts.pair_after_a_product, 130, 80, HopperConfig(128, 256)),
     case("chained", "hopper_gemm", chained.a_pair_with_terms_of_its_own, HopperConfig(128, 256)),
