@@ -1,0 +1,71 @@
+"""The Hopper kernel's basic configurations, which every Triton compiles: a few tiles, and ways to fill their waves."""
+
+from collections.abc import Iterator
+
+from ....runtime.device import Device
+from ...strided import VECTOR_BYTES, ceil_div
+from ..cost_model import full_size, row_alignment
+from ..problem import Problem
+from .config import MOST_BATCH_AXES, HopperConfig
+
+# Each is one more kernel to compile as shapes vary, so there are few.
+SMALL, MEDIUM = HopperConfig(64, 64), HopperConfig(64, 128)
+SQUARE, PING_PONG = HopperConfig(128, 128), HopperConfig(128, 128, consumers=2)
+TWO_PANELS, LARGE = HopperConfig(128, 192), HopperConfig(128, 256)
+WIDE = HopperConfig(64, 256)
+_LONG_K = 16384  # past which an even split of TWO_PANELS is worth its compile
+
+
+def whole_k(problem: Problem) -> list[HopperConfig]:
+    """The tiles whose every panel holds whole groups of columns."""
+    return [config for config in _menu(problem) if config.panel_widths[-1] >= problem.store.group * len(problem.bs)]
+
+
+def _menu(problem: Problem) -> list[HopperConfig]:
+    gated = len(problem.bs) > 1
+    if problem.promotes:  # two accumulators must fit in registers
+        return [SQUARE, MEDIUM] if gated or problem.store.program.is_bit_sensitive else [SQUARE, MEDIUM, SMALL]
+    # A gated pair shares one panel.
+    menu = [LARGE, PING_PONG, MEDIUM] if gated else [LARGE, TWO_PANELS, PING_PONG, MEDIUM, SMALL]
+    # A lone warpgroup spills on a wide group, and a short main loop cannot hide its work on five tensors.
+    is_wide = max(problem.store.group, *problem.store.block) >= 64
+    if is_wide or (len(full_size(problem.store.tensors)) >= 5 and problem.mnk[2] < 1536):
+        menu[menu.index(PING_PONG)] = SQUARE
+    return menu
+
+
+def basic_candidates(device: Device, problem: Problem) -> Iterator[HopperConfig]:
+    for config in whole_k(problem):
+        tilings = [config, *with_k_split(device, problem, config)]
+        if config == LARGE:
+            tilings += _with_a_tail(device, problem, config)
+        yield from (tiling._replace(realigned=names) for tiling in tilings for names in _realignments(problem))
+
+
+def _realignments(problem: Problem) -> list[str]:
+    """The sets of operands that may be worth a copy: rows at odd multiples of 16 bytes are fetched half as fast."""
+    a, b = (row_alignment(x) == VECTOR_BYTES and min(x.shape[-2:]) > 1 for x in (problem.a, problem.bs[0]))
+    return list(dict.fromkeys(["", "a" * a, "b" * b, "a" * a + "b" * b]))
+
+
+def with_k_split(device: Device, problem: Problem, config: HopperConfig) -> Iterator[HopperConfig]:
+    tiles, programs, k = config.tiles(problem), device.multiprocessors, problem.mnk[2]
+    # A bit-sensitive program must sum K in the same order however its backward pass is cut into chunks.
+    if tiles >= programs or problem.store.program.is_bit_sensitive or len(problem.batch) == MOST_BATCH_AXES:
+        return
+    if 2 * tiles > programs and k >= 4096 and config in (LARGE, TWO_PANELS):
+        yield config._replace(uneven=ceil_div(tiles, programs - tiles))
+    elif (splits := min(programs // tiles, k // 512)) > 1 and config != SMALL and (config != TWO_PANELS or k > _LONG_K):
+        yield config._replace(splits=splits)
+
+
+def _with_a_tail(device: Device, problem: Problem, config: HopperConfig) -> Iterator[HopperConfig]:
+    """Large tiles for the rows that fill whole waves, and smaller ones for the rest.
+
+    Not with a reduction, which would need partial results of two shapes.
+    """
+    m, tiles, programs = problem.mnk[0], config.tiles(problem), device.multiprocessors
+    start = tiles // programs * programs // (tiles // ceil_div(m, config.rows)) * config.rows
+    reduces = problem.store.has_blocks or any(output.reduction for output in problem.store.program.outputs)
+    if 0 < start < m and not problem.batch and not reduces:
+        yield from (config._replace(tail=(start, tail)) for tail in whole_k(problem)[-2:])
