@@ -103,6 +103,14 @@ def waits_after_each_wgmma(kernel):
     return kernel.asm["sass"].count("DEPBAR.LE gsb0, 0x0") >= kernel.asm["sass"].count("GMMA")
 
 
+@pytest.mark.parametrize("dtype", [HALF, BRAIN], ids=str)
+def test_masking_rows_does_not_serialise_the_wgmmas(dtype):
+    masked, keep = tt.epilogue(lambda acc, keep: torch.where(keep, acc, 0)), empty(4096, 1, dtype=torch.bool)
+    with planning_for("sm_90") as plans, configured(HopperConfig(128, 256)):
+        tt.linear(*empty(2, 4096, 512, dtype=dtype), epilogue=masked, args=(keep,))
+    assert not waits_after_each_wgmma(compile_all(plans, "sm_90")["hopper_gemm"])
+
+
 @pytest.mark.skipif(not ptx.AVAILABLE, reason="needs Triton 3.9")
 def test_one_kernel_in_inline_ptx_has_four_widths_and_no_barrier_in_their_loops():
     config = HopperConfig(256, 104, swapped=True, inline_ptx=True, multicast=True, stream_k=True)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from ..runtime.frontend import compiling_for_nvidia, constant, has_fp8_conversions
+from ..runtime.frontend import compiling_for_nvidia, constant, has_fp8_conversions, has_layout
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _SQRT_HALF = tl.constexpr(0.7071067811865476)
@@ -53,6 +53,18 @@ def convert_in_words(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         return bits.to(dtype, bitcast=True)
     else:
         return convert(x, dtype)
+
+
+@triton.jit
+def convert_masked(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """`convert` from fp32 to 16 bits, for the result of a `where` that may choose a constant.
+
+    LLVM would convert first, one element at a time, and select afterwards. Where those elements are a wgmma's sums,
+    ptxas then takes them to be read while it runs, and serialises every wgmma. LLVM cannot see through this move.
+    """
+    if has_layout(x):
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    return convert(x, dtype)
 
 
 @triton.jit

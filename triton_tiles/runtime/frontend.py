@@ -124,6 +124,7 @@ def inspecting(question: Callable[[Any], object]) -> Callable[..., Any]:
 
 is_none = inspecting(lambda value: (value.value if isinstance(value, tl.constexpr) else value) is None)
 is_tensor = inspecting(lambda value: isinstance(value, tl.tensor))
+has_layout = inspecting(lambda tensor: hasattr(tensor.type, "layout"))  # as only those of Gluon do
 is_tuple = inspecting(lambda value: isinstance(value, tuple | tl.tuple))
 
 

@@ -52,8 +52,27 @@ def _is_coarse_silu(node: Node, program: Program, precision: Precision) -> bool:
 
 
 def _converted(value: int, dtype: torch.dtype, names: list[str], program: Program) -> str:
+    if dtype in (torch.float16, torch.bfloat16) and _is_masked(value, program):
+        return f"math.convert_masked({names[value]}, {_type(dtype)})"
     is_shared = dtype in FP8_TYPES and _uses_of_cast(value, dtype, program) > 1
     return f"math.{'convert_in_words' if is_shared else 'convert'}({names[value]}, {_type(dtype)})"
+
+
+def _origin(value: int, program: Program) -> Node | None:
+    """The node that computes a value, before any casts. None for an input."""
+    if value < len(program.inputs):
+        return None
+    node = program.nodes[value - len(program.inputs)]
+    return _origin(node.operands[0], program) if node.op in ("cast", "detach") else node
+
+
+def _is_masked(value: int, program: Program) -> bool:
+    """Whether it is in fp32, and comes from a `where` that may choose a constant."""
+    node = _origin(value, program)
+    if not node or node.op != "where" or program.dtype_of(value) != torch.float32:
+        return False
+    choices = [_origin(operand, program) for operand in node.operands[1:]]
+    return any(choice and choice.op == "const" for choice in choices)
 
 
 def _uses_of_cast(value: int, dtype: torch.dtype, program: Program) -> int:
