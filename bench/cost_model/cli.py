@@ -1,28 +1,33 @@
 """`python -m bench.cost_model measure` on an H100 or an H200, and then `fit` on any machine."""
 
 import argparse
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from bench.cost_model import timings
-from bench.cost_model.fit import fit, held_out, judge
-from bench.cost_model.measure import measure
+from bench.cost_model.fit import Verdict, by_family, fit, held_out, judge, judge_defaults
+from bench.cost_model.measure import compiled, measure
+from bench.cost_model.products import FAMILIES, PLAIN, products
+from bench.cost_model.timings import Run, Timing
 from bench.results import RESULTS, describe_environment, save_json
-from triton_tiles.plans.product.cost_model import FITTED, FITTED_WITH_PTX
+from triton_tiles.plans.product.cost_model import FITTED, FITTED_WITH_PTX, FittedCosts
 from triton_tiles.runtime.device import describe_device
 
 NAME = "cost-model"
 _STORED = sorted(RESULTS.glob(f"{NAME}*.json"))
 _FEWEST_PRODUCTS = 7
+_FIRST_WITH_PTX = (3, 9)  # of Triton's versions
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.cost_model", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     measuring = commands.add_parser("measure", help="time configurations of random products")
-    measuring.add_argument("--products", type=int, default=84)
+    measuring.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
+    measuring.add_argument("--products", type=int, default=14, help="of each family")
     measuring.add_argument("--configs", type=int, default=8, help="for each product")
     measuring.add_argument("--output", type=Path, default=RESULTS, help="a folder")
     measuring.add_argument("--commit", help="to record, where there is no .git")
@@ -35,40 +40,64 @@ def main(arguments: Sequence[str] | None = None) -> int:
             parser.error("measuring needs an H100 or an H200")
         if min(options.products, options.configs) < 1:
             parser.error("--products and --configs must be at least 1")
-        _measure(options)
-        return 0
+        return int(any(timing.failures for timing in _measure(options)))
     if missing := [path for path in options.files if not path.is_file()]:
         parser.error(f"there are no timings at {missing[0]}; `measure` makes them")
-    files = [timings.load(path) for path in options.files]
-    if min(map(len, files)) < _FEWEST_PRODUCTS:
-        parser.error(f"a fit needs timings of at least {_FEWEST_PRODUCTS} products in each file")
-    _fit(files)
+    runs = [timings.load(path) for path in options.files]
+    if any(max(map(len, by_family(run.timings).values())) < _FEWEST_PRODUCTS for run in runs):
+        parser.error(f"a fit needs timings of at least {_FEWEST_PRODUCTS} products of one family in each file")
+    if older := [run for run in runs if run.triton < _FIRST_WITH_PTX]:
+        _fit(older, "FITTED", FITTED)
+    if newer := [run for run in runs if run.triton >= _FIRST_WITH_PTX]:
+        _fit(newer, "FITTED_WITH_PTX", FITTED_WITH_PTX)
     return 0
 
 
-def _measure(options: argparse.Namespace) -> None:
-    products = timings.products(options.products, describe_device(torch.device("cuda")))
+def _measure(options: argparse.Namespace) -> list[Timing]:
+    started = time.monotonic()
+    drawn = products(options.products, describe_device(torch.device("cuda")), options.families)
     environment, found = describe_environment(options.commit), []
+    name = "{}-triton-{}.{}".format(NAME, *timings.triton_version(environment))
+    has_every_family = set(options.families) == set(FAMILIES)
     options.output.mkdir(parents=True, exist_ok=True)
-    for timing in measure(products, options.configs):
+    runs = compiled(drawn, options.configs)
+    print(f"Compiled after {time.monotonic() - started:.0f} s.", flush=True)
+    for timing in measure(drawn, runs):
         found.append(timing)
-        save_json(timings.as_json(found, environment), options.output, NAME, len(found) == len(products))
+        is_complete = has_every_family and len(found) == len(drawn)
+        path = save_json(timings.as_json(found, environment), options.output, name, is_complete)
+        _report(timing)
+    print(f"Wrote {path} after {time.monotonic() - started:.0f} s.")
+    return found
+
+
+def _report(timing: Timing) -> None:
+    title = f"{timing.product.shape} {timing.product.kind}"
+    for config, why in timing.failures.items():
+        print(f"{title}: {config.name} FAILED: {why}", flush=True)
+    if timing.ours:
         (default, *_), best = timing.ours.values(), min(timing.ours, key=timing.ours.__getitem__)
-        ratios = f"default {timing.cublas / default:.2f}, best {timing.cublas / timing.ours[best]:.2f} of cuBLAS"
-        print(f"{timing.product.shape} {timing.product.layout}: {ratios} ({best.name})", flush=True)
+        ratios = f"default {timing.peer / default:.2f}, best {timing.peer / timing.ours[best]:.2f} of torch"
+        print(f"{title}: {ratios} ({best.name})", flush=True)
 
 
-def _fit(files: list[list[timings.Timing]]) -> None:
+def _fit(runs: list[Run], table: str, current: FittedCosts) -> None:
     """Each file is divided on its own, so that a product that was timed on two cards is on one side only."""
-    fitted, judges = ([timing for each in files for timing in held_out(each)[side]] for side in (0, 1))
-    has_ptx = any(config.inline_ptx for timing in fitted for config in timing.ours)
-    table, current = ("FITTED_WITH_PTX", FITTED_WITH_PTX) if has_ptx else ("FITTED", FITTED)
+    fitted, judges = ([x for run in runs for x in held_out(run.timings)[side] if x.ours] for side in (0, 1))
     costs = fit(fitted)
     print(f"{table} = FittedCosts(")
     for name, old, new in zip(costs._fields, current, costs, strict=True):
         print(f"    {name}={new}," + f"  # now {old}" * (new != old))
     print(")")
     print(f"\nOn {len(judges)} timings of products that the fit did not see, as geometric mean and worst:")
-    for name, each in (("today's constants", current), ("these", costs)):
-        fastest, cublas = ("{:.3f}, {:.3f}".format(*ratios) for ratios in judge(judges, each))
-        print(f"  {name}: {fastest} of the fastest configuration; {cublas} of cuBLAS")
+    for family, own in by_family(judges).items():
+        print(f"  {family} ({len(own)})")
+        if family != PLAIN:  # whose default is the choice of today's constants
+            _print_verdict("the default when timed", judge_defaults(own))
+        _print_verdict("today's constants", judge(own, current))
+        _print_verdict("these", judge(own, costs))
+
+
+def _print_verdict(name: str, verdict: Verdict) -> None:
+    fastest, peer = ("{:.3f}, {:.3f}".format(*ratios) for ratios in verdict)
+    print(f"    {name}: {fastest} of the fastest configuration; {peer} of torch")

@@ -19,21 +19,30 @@ class Verdict(NamedTuple):
     """Others' time over that of the chosen configuration, each as its geometric mean and its worst."""
 
     fastest: tuple[float, float]
-    cublas: tuple[float, float]
+    peer: tuple[float, float]
+
+
+def by_family(timings: Sequence[Timing]) -> dict[str, list[Timing]]:
+    families: dict[str, list[Timing]] = {}
+    for timing in timings:
+        families.setdefault(timing.product.family, []).append(timing)
+    return families
 
 
 def held_out(timings: Sequence[Timing]) -> tuple[list[Timing], list[Timing]]:
-    """Those to fit to, and those to judge by. Seven is prime to every cycle in the products' order."""
-    is_judge = [index % 7 in (2, 5) for index in range(len(timings))]
-    fitted, judges = ([x for x, side in zip(timings, is_judge, strict=True) if side == each] for each in (False, True))
+    """Those to fit to, and those to judge by. Seven is prime to every cycle in the order of a family's products."""
+    fitted, judges = list[Timing](), list[Timing]()
+    for family in by_family(timings).values():
+        for index, timing in enumerate(family):
+            (judges if index % 7 in (2, 5) else fitted).append(timing)
     return fitted, judges
 
 
 def fit(timings: Sequence[Timing]) -> FittedCosts:
-    """By least squares on the logarithms of the times. Plain products say nothing of an epilogue's cost."""
+    """By least squares on the logarithms of the times."""
 
     def costs(logarithms: np.ndarray) -> FittedCosts:
-        return FittedCosts(*(np.exp(logarithms) * FITTED).tolist())._replace(kilo_operation=FITTED.kilo_operation)
+        return FittedCosts(*(np.exp(logarithms) * FITTED).tolist())
 
     def residuals(logarithms: np.ndarray) -> np.ndarray:
         return np.concatenate([_PULL * logarithms, *(_errors(each, costs(logarithms)) for each in timings)])
@@ -52,10 +61,17 @@ def _errors(timing: Timing, costs: FittedCosts) -> np.ndarray:
 
 def judge(timings: Sequence[Timing], costs: FittedCosts) -> Verdict:
     """Of the choice among the configurations that were timed."""
-    chosen = [x.ours[ranked(x.product.device, x.product.problem, x.ours, costs)[0]] for x in timings]
+    return _verdict(timings, [x.ours[ranked(x.product.device, x.product.problem, x.ours, costs)[0]] for x in timings])
 
+
+def judge_defaults(timings: Sequence[Timing]) -> Verdict:
+    """Of what ran by default when they were timed, whether a rule by hand chose it or the cost model."""
+    return _verdict(timings, [next(iter(x.ours.values())) for x in timings])
+
+
+def _verdict(timings: Sequence[Timing], chosen: Sequence[float]) -> Verdict:
     def against(others: list[float]) -> tuple[float, float]:
         ratios = [other / time for other, time in zip(others, chosen, strict=True)]
         return statistics.geometric_mean(ratios), min(ratios)
 
-    return Verdict(against([min(x.ours.values()) for x in timings]), against([x.cublas for x in timings]))
+    return Verdict(against([min(x.ours.values()) for x in timings]), against([x.peer for x in timings]))

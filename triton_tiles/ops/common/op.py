@@ -83,12 +83,12 @@ class PlannedOp(tuner.Tunable):
         """The call's plan, ready to run."""
         device, tensors = call.operands[0].device, call.tensors
         if tuner.open_blocks:
-            tuner.tune(self, _job(call, out), tensors, out)
+            tuner.tune(self, job_of(call, out), tensors, out)
         if isinstance(tensors[0], Described):  # its launch list is kept, and its sizes may be symbolic
-            return self._planned(_job(call, out), device)
+            return self._planned(job_of(call, out), device)
         key, _ = launch_cache.signature((self, call.program, call.settings, len(call.operands)), (*tensors, out))
-        key = key or (self, _job(call, out), device)  # which takes longer to make
-        return launch_cache.find(key) or launch_cache.keep(key, self._planned(_job(call, out), device))
+        key = key or (self, job_of(call, out), device)  # which takes longer to make
+        return launch_cache.find(key) or launch_cache.keep(key, self._planned(job_of(call, out), device))
 
     def _planned(self, job: Job, device: torch.device) -> Executable:
         config = tuner.tuned_config(self, at_longest(job), device)
@@ -214,7 +214,7 @@ def with_rank(tensor: Tensor, rank: int) -> Tensor:
     return tensor[(slice(None), *[None] * (rank - tensor.ndim))]
 
 
-def _job(call: Call, out: Tensor | None) -> Job:
+def job_of(call: Call, out: Tensor | None) -> Job:
     first, count = call.operands[0], len(call.operands)
     arguments = [
         Strided(slot, torch.float64 if x.dtype.is_floating_point else torch.int64, (), (), alignment=0)

@@ -11,6 +11,7 @@ from .problem import Problem
 from .sm90.config import HopperConfig
 from .sm90.panels import is_k_major, sides
 from .sm90.scheduling import k_tiles, stream_k_shares
+from .spec import K
 
 
 class FittedCosts(NamedTuple):
@@ -53,6 +54,21 @@ class FittedCosts(NamedTuple):
     shared_fetch: float = 1.0  # of the columns that both SMs of a TPC fetch
     stream_k_fetch: float = 1.0  # without multicast: its programs are at different places along K
 
+    # The rest have not been fitted. An epilogue's operations that each is worth:
+    special_function: float = 8.0
+    moved_tensor: float = 4.0
+    column_reduction: float = 10.0
+    prefetched_byte: float = 10.0
+    # These are first guesses, and no default depends on them. Microseconds, for:
+    kilo_weights_int4: float = 0.012  # dequantised for wgmma
+    kilo_weights_mxfp4: float = 0.016
+    kilo_weights_fp8: float = 0.012
+    kilo_weights_warp_mma: float = 0.01
+    promoted_kilo_element: float = 0.004  # of block fp8, at each step
+    grouped_tile: float = 0.3  # to read it from the table
+    # And a factor on:
+    shared_multiprocessor: float = 1.6  # the step of a program that has half of one
+
 
 FITTED = FittedCosts()  # to products with and without epilogues, under Triton 3.6 on an H100 and an H200
 FITTED_WITH_PTX = FittedCosts(  # to plain products, under Triton 3.9 on an H200
@@ -89,7 +105,6 @@ FITTED_WITH_PTX = FittedCosts(  # to plain products, under Triton 3.9 on an H200
     stream_k_fetch=1.11,
 )
 
-_COLUMN_REDUCTION, _PREFETCHED_BYTE = 10, 10  # an epilogue's operations that each is worth
 _FEW_OPERATIONS = 6
 _SPECIAL_FUNCTIONS = {"gelu", "gelu_backward", "sigmoid", "exp", "tanh", "erf", "log", "div", "pow", "sin", "cos"}
 
@@ -135,8 +150,45 @@ def _step_time(problem: Problem, config: HopperConfig, costs: FittedCosts) -> fl
     rows = config.rows if config.swapped else min(config.rows, problem.mnk[0])
     widths = [config.columns] if config.inline_ptx else config.panel_widths
     kib = (config.rows // 64 * sum(64 + width for width in widths) + rows + config.columns) / 8
-    step = max(costs.shared_kib * kib, costs.shortest_step * 128 / config.step_bytes(problem))
+    if config.has_warp_mma(problem):
+        busy = costs.kilo_weights_warp_mma * config.rows * 64 / 1000
+    elif problem.mixed:  # wgmma takes the weights from registers
+        busy = costs.shared_kib * (config.rows // 64 + 1) * config.columns / 8
+        busy += getattr(costs, f"kilo_weights_{problem.mixed.name}") * config.rows * 64 / 1000
+    else:
+        busy = costs.shared_kib * kib
+    if problem.is_block_scaled:
+        busy += costs.promoted_kilo_element * config.rows * config.columns / 1000
+    step = max(busy, costs.shortest_step * 128 / config.step_bytes(problem))
+    step *= costs.shared_multiprocessor if config.occupancy > 1 else 1
     return step * (costs.ptx_step if config.inline_ptx else 1)
+
+
+def _weight_share(problem: Problem) -> float:
+    """A weight's bytes over those of an element of `a`."""
+    return problem.mixed.bits / 16 if problem.mixed else 1
+
+
+def _matrices(problem: Problem) -> float:
+    """How many products of `mean_mnk` it has. An empty group of rows or columns costs nothing."""
+    if not problem.groups:
+        return math.prod(problem.batch)
+    groups, axis = problem.groups.offsets.shape[0], problem.ragged_axis
+    if axis is None or axis == K:
+        return groups
+    return groups * (1 - math.exp(-problem.mnk[axis] / groups))
+
+
+def _tiles(problem: Problem, config: HopperConfig) -> int:
+    """The number to expect, where groups differ in size: each leaves half of its last tile empty."""
+    if not problem.groups:
+        return config.tiles(problem)
+    rows, columns = config.used_tile(problem)
+    tiles = _matrices(problem)
+    for axis, size in enumerate((columns, rows) if config.swapped else (rows, columns)):
+        mean = problem.mean_mnk[axis]
+        tiles *= max(mean / size + 0.5, 1) if axis == problem.ragged_axis else ceil_div(mean, size)
+    return math.ceil(tiles)
 
 
 def _fetch_time(device: Device, problem: Problem, config: HopperConfig, costs: FittedCosts) -> float:
@@ -147,18 +199,19 @@ def _fetch_time(device: Device, problem: Problem, config: HopperConfig, costs: F
         columns = config.stage_columns(problem)
     rows, columns = (rows, min(columns, m)) if config.swapped else (min(rows, m), columns)
     down, across = (getattr(costs, f"kilo_rows_at_{alignment}") for alignment in alignments)
-    programs = min(config.tiles(problem), device.multiprocessors)
+    programs = min(_tiles(problem, config), device.multiprocessors)
     if config.multicast:
         across = max(across * costs.multicast_fetch, costs.kilo_rows_multicast)
     elif config.stream_k:
         down, across = down * costs.stream_k_fetch, across * costs.stream_k_fetch
     elif alignments[1] == CACHE_LINE_BYTES and config.splits == 1 and config.shares_columns(device, problem, programs):
         across *= costs.shared_fetch
-    return (rows * down + columns * across) / 1000
+    return config.occupancy * (rows * down * _weight_share(problem) + columns * across) / 1000
 
 
-def _arithmetic(store: Store) -> int:
-    return sum(8 if node.op in _SPECIAL_FUNCTIONS else node.op != "const" for node in store.program.nodes)
+def _arithmetic(store: Store, costs: FittedCosts = FITTED) -> float:
+    operations = [node.op for node in store.program.nodes if node.op != "const"]
+    return sum(costs.special_function if op in _SPECIAL_FUNCTIONS else 1 for op in operations)
 
 
 def is_nearly_plain(problem: Problem) -> bool:
@@ -171,12 +224,12 @@ def is_nearly_plain(problem: Problem) -> bool:
 
 def _store_time(problem: Problem, config: HopperConfig, costs: FittedCosts) -> float:
     """For one tile. With K split, a second kernel runs the epilogue."""
-    store, operations = problem.store, _arithmetic(problem.store)
-    operations += 4 * (len(full_size(store.tensors)) + len(store.results) - 2)
-    operations += _COLUMN_REDUCTION * sum(x.strides[-2] == 0 and x.strides[-1] != 0 for x in store.results)
+    store, operations = problem.store, _arithmetic(problem.store, costs)
+    operations += costs.moved_tensor * (len(full_size(store.tensors)) + len(store.results) - 2)
+    operations += costs.column_reduction * sum(x.strides[-2] == 0 and x.strides[-1] != 0 for x in store.results)
     if (config.rows, config.columns, config.consumers) != (128, 128, 1):  # which alone can stage four bytes an element
         loaded = sum(x.dtype.itemsize for x in full_size(store.arguments) if x.alignment and not x.grouping)
-        operations += _PREFETCHED_BYTE * max(loaded - 2, 0)
+        operations += costs.prefetched_byte * max(loaded - 2, 0)
     if config.splits > 1 or config.uneven:
         operations = 0
     stored = costs.stored_kilo_element * (costs.swapped_store if config.swapped else 1)
@@ -185,8 +238,8 @@ def _store_time(problem: Problem, config: HopperConfig, costs: FittedCosts) -> f
 
 def _product_time(device: Device, problem: Problem, config: HopperConfig, costs: FittedCosts) -> float:
     """Microseconds for one launch, which its slowest program, the L2 cache, memory or the card's power bounds."""
-    (m, n, k), itemsize, sms = problem.mnk, problem.a.dtype.itemsize, device.multiprocessors
-    tiles, steps = config.tiles(problem), k * itemsize / 128
+    (m, n, k), itemsize, sms = problem.mean_mnk, problem.a.dtype.itemsize, device.multiprocessors * config.occupancy
+    tiles, steps = _tiles(problem, config), k * itemsize / 128
     parts = 2 if config.uneven else config.splits
     waves, in_use = ceil_div(tiles * config.splits, sms), min(tiles * parts / sms, 1)
     share = config.uneven / (config.uneven + 1) if config.uneven else 1 / parts  # of K, for a program's mean tile
@@ -197,15 +250,16 @@ def _product_time(device: Device, problem: Problem, config: HopperConfig, costs:
         fixups = 1 + (k_tiles(problem, config) - 1) // taken
 
     step, storing = _step_time(problem, config, costs), _store_time(problem, config, costs)
+    storing += costs.grouped_tile * bool(problem.groups)
     fetch = _fetch_time(device, problem, config, costs)
     main_loop = math.ceil(steps * share) * max(step, fetch * (costs.shared_port if in_use > 0.5 else 1))
     program = waves * (main_loop + storing)
     if config.consumers == 2:
         program = costs.ping_pong * ((waves - 1) * max(main_loop, (main_loop + storing) / 2) + main_loop + storing)
 
-    l2 = tiles * steps * fetch / costs.l2_saturated_by
-    batches, stored_bytes = math.prod(problem.batch), sum(x.dtype.itemsize for x in full_size(problem.store.tensors))
-    moved = batches * ((m + n * len(problem.bs)) * k * itemsize + m * n * stored_bytes)
+    l2 = tiles * steps * fetch / config.occupancy / costs.l2_saturated_by
+    batches, stored_bytes = _matrices(problem), sum(x.dtype.itemsize for x in full_size(problem.store.tensors))
+    moved = batches * ((m + n * len(problem.bs) * _weight_share(problem)) * k * itemsize + m * n * stored_bytes)
     memory = costs.memory_megabyte * moved / 1e6 * (1 + costs.idle_bandwidth * (1 - in_use))
     gigaflops, busy = tiles * steps * config.rows * config.columns * 128 / 1e9, tiles / (waves * share * sms)
     power = costs.gigaflop * gigaflops * (1 + costs.idle_power * (1 / busy - 1))
