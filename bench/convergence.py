@@ -1,13 +1,15 @@
 """`python -m bench.convergence`: train one model from scratch in fp8 and in bf16, and compare the held-out losses.
 
-The text is the source of Python's standard library and of torch. A second bf16 run, with another seed, shows how much
-of a difference is chance.
+The text is the source of Python's standard library and of some packages. A second bf16 run, with another seed, shows
+how much of a difference is chance.
 """
 
 import argparse
 import json
 import sysconfig
 import time
+from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +21,7 @@ import triton_tiles as tt
 from bench.results import RESULTS, describe_environment
 
 RUNS = {"bf16": (None, 0), "fp8": ("fp8", 0), "bf16, another seed": (None, 1)}  # a precision and a seed
+PACKAGES = ("torch", "sympy", "scipy", "numpy", "matplotlib", "networkx", "timm")
 HELD_OUT_EVERY = 40  # files
 RATE, WARM_UP_SHARE, DECAY = 5e-4, 0.1, 0.1
 
@@ -29,16 +32,17 @@ class Setup(NamedTuple):
     hidden: int = 4096
     head: int = 128
     vocabulary: int = 8192
-    batch: int = 8
+    batch: int = 32
     length: int = 1024
     steps: int = 1500
     evaluations: int = 15
-    held_out_batches: int = 16
+    held_out_batches: int = 8
 
 
 class Curve(NamedTuple):
     steps: list[int]
     losses: list[float]  # held out, in the run's own precision
+    unconverted_loss: float  # of the last weights, by torch alone under bf16 autocast
     step_ms: float  # with the optimizer, in the fastest stretch between two evaluations
 
     def seconds_to(self, loss: float) -> float:
@@ -50,7 +54,8 @@ class Curve(NamedTuple):
 def source_files() -> list[Path]:
     library = Path(sysconfig.get_path("stdlib"))
     own = [path for path in library.rglob("*.py") if "site-packages" not in path.relative_to(library).parts]
-    return sorted([*own, *Path(torch.__file__).parent.rglob("*.py")])
+    folders = [Path(spec.origin).parent for spec in map(find_spec, PACKAGES) if spec and spec.origin]
+    return sorted([*own, *(path for folder in folders for path in folder.rglob("*.py"))])
 
 
 def tokenize(files: list[Path], vocabulary: int) -> tuple[Tensor, Tensor]:
@@ -60,7 +65,7 @@ def tokenize(files: list[Path], vocabulary: int) -> tuple[Tensor, Tensor]:
     texts = [path.read_text(encoding="utf-8", errors="replace") for path in files]
     trained = [text for index, text in enumerate(texts) if index % HELD_OUT_EVERY]
     tokenizer = ByteLevelBPETokenizer()
-    tokenizer.train_from_iterator(trained[::4], vocab_size=vocabulary, show_progress=False)
+    tokenizer.train_from_iterator(trained[::10], vocab_size=vocabulary, show_progress=False)
     first, second = (
         torch.from_numpy(np.concatenate([np.array(each.ids, np.int64) for each in tokenizer.encode_batch(part)]))
         for part in (trained, texts[::HELD_OUT_EVERY])
@@ -100,6 +105,10 @@ def train(model: Any, batches: Tensor, held_out: Tensor, evaluations: int) -> Cu
         with torch.autocast(tokens.device.type, torch.bfloat16):
             return model(tokens, labels=tokens).loss
 
+    @torch.no_grad()
+    def held_out_loss() -> float:
+        return torch.stack([loss_of(tokens) for tokens in held_out]).mean().item()
+
     groups = [
         {"params": [x for x in model.parameters() if x.ndim > 1], "weight_decay": DECAY},
         {"params": [x for x in model.parameters() if x.ndim < 2], "weight_decay": 0},
@@ -118,32 +127,35 @@ def train(model: Any, batches: Tensor, held_out: Tensor, evaluations: int) -> Cu
             schedule.step()
         norm.item()  # waits for the GPU
         times.append(1e3 * (time.perf_counter() - start) / len(part))
-        with torch.no_grad():
-            losses.append(torch.stack([loss_of(tokens) for tokens in held_out]).mean().item())
+        losses.append(held_out_loss())
         steps.append(steps[-1] + len(part))
-    return Curve(steps[1:], losses, min(times))
+    tt.nn.revert(model)
+    return Curve(steps[1:], losses, held_out_loss(), min(times))
 
 
-def compare(files: list[Path], setup: Setup, device: str) -> dict[str, Any]:
-    """Runs with the same seed start from the same weights, and see the same batches."""
+def compare(files: list[Path], setup: Setup, device: str) -> Iterator[dict[str, Any]]:
+    """The result so far, after each run. Runs with one seed start from the same weights, and see the same batches."""
     tokens, held_out_tokens = tokenize(files, setup.vocabulary)
     torch.manual_seed(0)
     held_out, curves = batches_of(held_out_tokens, setup, setup.held_out_batches).to(device), {}
     for name, (precision, seed) in RUNS.items():
         torch.manual_seed(seed)
         model, batches = new_model(setup, precision, device), batches_of(tokens, setup, setup.steps).to(device)
-        curve = curves[name] = train(model, batches, held_out, setup.evaluations)
-        print(f"{name}: held-out loss {curve.losses[-1]:.4f}, {curve.step_ms:.2f} ms a step", flush=True)
-    bf16, fp8, other = curves.values()
-    reached = max(bf16.losses[-1], fp8.losses[-1])
+        curves[name] = train(model, batches, held_out, setup.evaluations)
+        yield {
+            "setup": setup._asdict() | {"parameters": model.num_parameters(), "tokens": len(tokens)},
+            "figures": {name: figures_of(curve, curves["bf16"]) for name, curve in curves.items()},
+            "curves": {name: curve._asdict() for name, curve in curves.items()},
+        }
+
+
+def figures_of(curve: Curve, bf16: Curve) -> dict[str, float]:
+    reached = max(curve.losses[-1], bf16.losses[-1])
     return {
-        "setup": setup._asdict() | {"parameters": model.num_parameters(), "tokens": len(tokens)},
-        "figures": {
-            "fp8's loss over bf16's": fp8.losses[-1] / bf16.losses[-1],
-            "the other seed's loss over bf16's": other.losses[-1] / bf16.losses[-1],
-            "gain at equal loss": bf16.seconds_to(reached) / fp8.seconds_to(reached),
-        },
-        "curves": {name: curve._asdict() for name, curve in curves.items()},
+        "loss / bf16's": curve.losses[-1] / bf16.losses[-1],
+        "unconverted loss / bf16's": curve.unconverted_loss / bf16.unconverted_loss,
+        "gain a step": bf16.step_ms / curve.step_ms,
+        "gain at equal loss": bf16.seconds_to(reached) / curve.seconds_to(reached),
     }
 
 
@@ -169,10 +181,12 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("training needs a CUDA GPU, and torch finds none")
     options.output.mkdir(parents=True, exist_ok=True)
-    result = {"environment": describe_environment(options.commit), **compare(source_files(), Setup(), "cuda")}
-    (options.output / "convergence.json").write_text(json.dumps(result, indent=1), encoding="utf-8")
+    environment, partial = describe_environment(options.commit), options.output / "convergence.partial.json"
+    for result in compare(source_files(), Setup(), "cuda"):
+        partial.write_text(json.dumps({"environment": environment, **result}, indent=1), encoding="utf-8")
+        print(*list(result["figures"].items())[-1], flush=True)
+    partial.replace(options.output / "convergence.json")
     plot(result["curves"], options.output / "convergence.png")
-    print(*(f"{name}: {figure:.4f}" for name, figure in result["figures"].items()), sep="\n")
 
 
 if __name__ == "__main__":
