@@ -14,7 +14,7 @@ from bench.suites.generation import CASES
 from bench.workers import Outcome
 from tests.integrations.generation.conftest import captures  # noqa: F401 - a fixture
 from tests.support import DEVICE
-from triton_tiles.integrations.generation.step import Step
+from triton_tiles.integrations.generation.step import DecodeStep
 
 transformers = pytest.importorskip("transformers")
 
@@ -68,11 +68,11 @@ def test_a_cold_start_is_not_taken_for_a_long_prompt(batch, prompt, counted):
 
 
 def test_wrong_tokens_are_noticed(measured, monkeypatch):
-    def forward(self, model, original=Step._forward):
+    def forward(self, model, original=DecodeStep._forward):
         original(self, model)
         self.best = self.logits.argmin(-1)
 
-    monkeypatch.setattr(Step, "_forward", forward)
+    monkeypatch.setattr(DecodeStep, "_forward", forward)
     with pytest.raises(Exception, match="deviations below the best"):
         measured(CASE.against(()))
 

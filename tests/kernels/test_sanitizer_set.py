@@ -22,10 +22,10 @@ from tests.kernels.gemm import test_sm90_parts as parts
 from tests.nn.fp8 import test_blocks as fp8_blocks
 from tests.ops.decoding import reference as decoding
 from tests.ops.depthwise import helpers as depthwise
-from tests.ops.gemm import test_concatenated as concatenated
 from tests.ops.grouped import reference as grouped
 from tests.ops.grouped.test_experts import layer_of
 from tests.ops.loss import reference as losses
+from tests.ops.product import test_concatenated as concatenated
 from tests.support import DEVICE, assert_matches, configured, kernels_of, laid_out, quarters, recording
 from triton_tiles import lanes
 from triton_tiles.inspection import TileCopy

@@ -5,7 +5,7 @@ import math
 from torch import fx
 
 from triton_tiles.fusion.codegen import generate
-from triton_tiles.fusion.graph import Monomial, add_call
+from triton_tiles.fusion.graph import SizeProduct, add_call
 
 
 def arguments(*args, **kwargs):
@@ -25,6 +25,6 @@ def test_text_stays_text():
 
 
 def test_sizes_and_constants():
-    function = generated((Monomial(3, (0, 1)), -math.inf), slice(None, Monomial(1, (1,))), [-1])
+    function = generated((SizeProduct(3, (0, 1)), -math.inf), slice(None, SizeProduct(1, (1,))), [-1])
     assert function([2, 5], 7) == ((7, (30, -math.inf), slice(None, 5), [-1]), {})
     assert function([2, 5], 7)[0][3] is not function([2, 5], 7)[0][3]

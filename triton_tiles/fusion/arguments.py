@@ -16,7 +16,7 @@ from torch import Tensor
 from .guards import Getter, first_places, is_plain_tensor
 from .signature import Read, Reads, Shapes, described, symbolic_shape, with_values
 from .stand_ins import StandIn, class_of, look_into, maker, real, refuse
-from .tape import Marker, Result
+from .tape import Marker, TapeValue
 
 _DICTS = (dict, OrderedDict)
 _KEYS = (int, str)
@@ -29,7 +29,7 @@ class Opaque(StandIn):
         return maker(self).watcher.watch(class_of(self)) if name == "__class__" else look_into(self)
 
 
-class Argument(Opaque):
+class Readable(Opaque):
     """One whose plain attributes and items can be read too. A cache can be updated, and a dictionary's item set."""
 
     def __getattribute__(self, name: str) -> Any:
@@ -78,12 +78,12 @@ def _is_plain_attribute(x: Any, name: str) -> bool:
     return is_own and not hasattr(type(getattr(kind, name, None)), "__set__")
 
 
-def _is_sequence(x: Argument) -> bool:
+def _is_sequence(x: Readable) -> bool:
     kind = class_of(x)
     return kind is list or (issubclass(kind, tuple) and kind.__getitem__ is tuple.__getitem__)
 
 
-def _is_dict(x: Argument) -> bool:
+def _is_dict(x: Readable) -> bool:
     if not issubclass(kind := class_of(x), UserDict):
         return kind in _DICTS
     member = maker(x).watcher.attributes.member
@@ -91,13 +91,13 @@ def _is_dict(x: Argument) -> bool:
     return all(member(kind, name) is member(UserDict, name) for name in names)
 
 
-def _as_dict(x: Argument, key: Any) -> Argument:
+def _as_dict(x: Readable, key: Any) -> Readable:
     if not (_is_dict(x) and type(key) in _KEYS):
         look_into(x)
     return x if class_of(x) in _DICTS else _as_dict(x.data, key)
 
 
-def _cached_length(cache: Argument, *args: Any) -> StandIn:
+def _cached_length(cache: Readable, *args: Any) -> StandIn:
     """It changes from call to call, so the `forward` may ask for it, as long as it makes no use of it."""
     is_constant = all(type(x) is int for x in args)
     if not (is_constant and maker(cache).arguments.read(cache, lambda x: type(x.get_seq_length(*args)) is int)):
@@ -114,9 +114,9 @@ class Arguments:
         self.stand_ins: list[Any] = []
         self.shapes = shapes
         self._reads: list[Read] = []
-        self._holders: dict[Result, set[Result]] = {}  # of each value, itself included
-        self.changed: set[Result] = set()
-        self._gave_tensors: set[Result] = set()
+        self._holders: dict[TapeValue, set[TapeValue]] = {}  # of each value, itself included
+        self.changed: set[TapeValue] = set()
+        self._gave_tensors: set[TapeValue] = set()
 
     def add(self, values: Sequence[Any], shapes: Shapes) -> Iterator[Any]:
         """Their stand-ins. An object that comes twice has one."""
@@ -125,7 +125,7 @@ class Arguments:
         self.stand_ins += [self._stand_in(x, next(remaining) if is_plain_tensor(x) else None) for x in values]
         return iter([self.stand_ins[place] for place in first_places(self.values)[start:]])
 
-    def read(self, holder: Argument, getter: Getter, is_of_its_parts: bool = False) -> Any:
+    def read(self, holder: Readable, getter: Getter, is_of_its_parts: bool = False) -> Any:
         result = real(holder)
         parts = {x for x, holders in self._holders.items() if is_of_its_parts and result in holders}
         if self.changed & (self._holders[result] | parts):
@@ -142,15 +142,15 @@ class Arguments:
         self._gave_tensors |= self._holders[result] if shapes else set()
         stand_ins = list(self.add(values, shapes))
         for each in stand_ins:
-            if type(each) is Argument:
+            if type(each) is Readable:
                 self._holders[real(each)] |= self._holders[result]
         return with_values(found, iter(stand_ins))
 
-    def note_passed(self, result: Result) -> None:
+    def note_passed(self, result: TapeValue) -> None:
         """To a call that may change it."""
         self.changed.add(result)
 
-    def check_update(self, cache: Argument) -> None:
+    def check_update(self, cache: Readable) -> None:
         """An update may overwrite a tensor, and a branch may read that later than the `forward` did."""
         if real(cache) in self._gave_tensors:
             refuse("updates a cache whose tensors it has read", "Read them in the block's caller")
@@ -171,7 +171,7 @@ class Arguments:
         if shape is None:
             result = tracer.add_input(Marker.ARGUMENT, x)
             self._holders[result] = {result}
-            return Argument(tracer, result, type(x))
+            return Readable(tracer, result, type(x))
         shape = [size if size >= 0 else tracer.tape.symbols.primes[~size] for size in shape]
         fake = partial(torch.empty, shape, dtype=x.dtype, device=x.device)
         return tracer.tensor(tracer.add_input(Marker.ARGUMENT, x, (shape, x.dtype, x.device), fake), type(x))

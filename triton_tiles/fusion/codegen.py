@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import fx
 
-from .graph import Monomial, leaves, mapped
+from .graph import SizeProduct, leaves, mapped
 
 
 def generate(graph: fx.Graph) -> Callable[..., Any]:
@@ -43,7 +43,7 @@ class _Writer:
         self.graph = fx.Graph()
         self.globals: list[_Global] = []
         self._sizes = self.graph.placeholder("sizes")
-        self._copies: dict[fx.Node | Monomial, fx.Node] = {}
+        self._copies: dict[fx.Node | SizeProduct, fx.Node] = {}
 
     def copy(self, node: fx.Node) -> None:
         args, kwargs = tuple(map(self._argument, node.args)), {k: self._argument(x) for k, x in node.kwargs.items()}
@@ -62,7 +62,7 @@ class _Writer:
     def _argument(self, x: Any) -> Any:
         if isinstance(x, fx.Node):
             return self._copies[x]
-        if isinstance(x, Monomial):
+        if isinstance(x, SizeProduct):
             return self._size(x)
         if isinstance(x, dict):
             return {self._global(key): self._argument(each) for key, each in x.items()}
@@ -72,7 +72,7 @@ class _Writer:
             return x if x is None or type(x) is int else self._global(x)
         return tuple(map(self._argument, x)) if type(x) is tuple else mapped(self._argument, x)
 
-    def _size(self, size: Monomial) -> fx.Node:
+    def _size(self, size: SizeProduct) -> fx.Node:
         if size not in self._copies:
             product, *others = [self.graph.call_function(operator.getitem, (self._sizes, i)) for i in size.symbols]
             factors: list[Any] = others if size.factor == 1 else [*others, size.factor]
@@ -90,7 +90,7 @@ def _is_constant(x: Any) -> bool:
     """Whether every call can be given this one object."""
     if type(x) is tuple:
         return all(map(_is_constant, x))
-    return not isinstance(x, list | dict) and not any(isinstance(each, fx.Node | Monomial) for each in leaves(x))
+    return not isinstance(x, list | dict) and not any(isinstance(each, fx.Node | SizeProduct) for each in leaves(x))
 
 
 def _is_plain_name(name: str) -> bool:

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .arguments import is_cache
-from .graph import Monomial, Untraceable, leaves, mapped
+from .graph import SizeProduct, Untraceable, leaves, mapped
 from .interception import answered_by
 from .modes import Modes
 from .reasons import explained
@@ -27,9 +27,9 @@ from .segments import TwoSegments
 from .tape import (
     WHOLE_CALLS,
     Marker,
-    Result,
     ReturnedShape,
     Step,
+    TapeValue,
     apply,
     call_function,
     call_layer,
@@ -63,7 +63,7 @@ class _Follower(TorchFunctionMode):
         self._tracer, self._tape, self._sizes = tracer, tracer.tape, tracer.sizes.values
         self._values = dict(tracer.inputs)
         seen = (place for place, step in enumerate(self._tape.steps) if step.call.function is not operator.setitem)
-        self._places = (place for place in seen if Result(place) not in tracer.inputs)
+        self._places = (place for place in seen if TapeValue(place) not in tracer.inputs)
         self._disagreement: Untraceable | None = None
         self._segments = TwoSegments(_are_same)
 
@@ -161,16 +161,16 @@ class _Follower(TorchFunctionMode):
         with torch._C.DisableTorchFunction():
             if function not in WHOLE_CALLS and not step.is_checked:
                 self._check_shapes(step, args, kwargs)
-            given = [x for x in leaves((step.call.args, step.call.kwargs)) if type(x) is Result]
+            given = [x for x in leaves((step.call.args, step.call.kwargs)) if type(x) is TapeValue]
             aliases = {id(self._tape.value(x)): self._values[x] for x in given if self._tape.value(x) is not None}
             answer = mapped(lambda x: aliases[id(x)] if id(x) in aliases else self._without_data(x), step.value)
-        self._values[Result(self._place)] = answer
+        self._values[TapeValue(self._place)] = answer
         if type(answer) in (tuple, list):
-            self._values |= {Result(self._place, item): x for item, x in enumerate(answer)}
+            self._values |= {TapeValue(self._place, item): x for item, x in enumerate(answer)}
         return answer
 
     def _settle(self, answer: Any, item: int | None = None) -> Any:
-        self._values[Result(self._place, item)] = answer
+        self._values[TapeValue(self._place, item)] = answer
         return answer
 
     def _check_shapes(self, step: Step, args: Any, kwargs: Any) -> None:
@@ -195,9 +195,9 @@ class _Follower(TorchFunctionMode):
     def _real(self, x: Any) -> Any:
         if type(x) is ReturnedShape:
             return torch.Size(mapped(self._real, x.sizes))
-        if type(x) is Monomial:
+        if type(x) is SizeProduct:
             return x.evaluate(self._sizes)
-        return self._values[x] if type(x) is Result else x
+        return self._values[x] if type(x) is TapeValue else x
 
 
 def _fresh(x: Any) -> Any:

@@ -11,12 +11,12 @@ from torch import Tensor
 from ..ops.common.arguments import OPERAND_TYPES
 from ..ops.depthwise.api import depthwise_conv1d, depthwise_conv2d
 from ..ops.depthwise.op import MOST_TAPS
-from .graph import Misfit, Symbols, leaves, mapped
+from .graph import Misfit, Primes, leaves, mapped
 from .modes import Modes
 from .reasons import MAKE_A_STEP
-from .sizes import Size
+from .sizes import TracedSize
 from .stand_ins import StandIn, maker, real, refuse
-from .tape import Call, Result, call_function, call_layer
+from .tape import TapeCall, TapeValue, call_function, call_layer
 from .tensors import TracedTensor
 from .torch_calls import fake_result
 
@@ -38,7 +38,7 @@ class Convolution(NamedTuple):
         return F.conv1d(F.pad(x, padding), weight, bias, stride, 0, dilation, x.shape[1])
 
 
-def convolution_of(function: Any, args: Sequence[Any], kwargs: dict[str, Any], symbols: Symbols) -> Convolution | None:
+def convolution_of(function: Any, args: Sequence[Any], kwargs: dict[str, Any], symbols: Primes) -> Convolution | None:
     """For a call on fake tensors. None unless it is a depthwise convolution that our op can compute."""
     given = _DEFAULTS | dict(zip(_DEFAULTS, args, strict=False)) | kwargs
     if function not in CONVOLUTIONS or len(given) > len(_DEFAULTS):
@@ -65,7 +65,7 @@ def convolve_image(tracer: Any, layer: Any, x: TracedTensor) -> TracedTensor:
         return result if result.shape[2:] == tracer.fake(x).shape[2:] else refuse("changes the image's size")
 
     held = tracer.object(real(layer), geometry, real(weight))
-    return tracer.tensor(tracer.add(Call(call_layer, (tracer.passed(x), held), {}), compute))
+    return tracer.tensor(tracer.add(TapeCall(call_layer, (tracer.passed(x), held), {}), compute))
 
 
 def convolve_tokens(tracer: Any, layer: Any, x: TracedTensor) -> StandIn:
@@ -73,19 +73,19 @@ def convolve_tokens(tracer: Any, layer: Any, x: TracedTensor) -> StandIn:
     if layer._is_patched() or layer.padding_mode != "zeros":
         refuse("calls a convolution that has been changed, or pads with other values than zeros")
     if type(x) is Padded:
-        return _convolve_padded(tracer, Call(call_layer, (real(x).result, tracer.passed(layer)), {}), x, others, {})
+        return _convolve_padded(tracer, TapeCall(call_layer, (real(x).result, tracer.passed(layer)), {}), x, others, {})
     args = mapped(tracer.for_torch, (x, *others))
     if not (convolution := convolution_of(torch.conv1d, args, {}, tracer.tape.symbols)):
         refuse("calls a convolution that has a stride or a multiplier")
-    instead = Call(convolution.op, mapped(tracer.recorded, convolution.args), {})
-    call = Call(call_layer, (tracer.passed(x), tracer.passed(layer)), {}, instead=instead)
+    instead = TapeCall(convolution.op, mapped(tracer.recorded, convolution.args), {})
+    call = TapeCall(call_layer, (tracer.passed(x), tracer.passed(layer)), {}, instead=instead)
     if convolution.overhang:
         return convolve_causally(tracer, call, convolution)
     compute = partial(fake_result, torch.conv1d, "conv1d", args, {}, tracer.tape)
     return tracer.tensor(tracer.add(call, compute))
 
 
-def convolve_causally(tracer: Any, call: Call, convolution: Convolution) -> StandIn:
+def convolve_causally(tracer: Any, call: TapeCall, convolution: Convolution) -> StandIn:
     return Overhanging(tracer, (tracer.add_unchecked(call, convolution.fake_result), convolution.overhang), Tensor)
 
 
@@ -102,17 +102,17 @@ class Overhanging(StandIn):
         is_whole = [x is ... or (_is_prefix(x) and x.stop is None) for x in others]
         if not (all(is_whole) and (len(others) == 2 or any(x is ... for x in others)) and _is_prefix(last)):
             _refuse()
-        is_the_length = type(last.stop) is Size and last.stop.value == fake.shape[-1]
+        is_the_length = type(last.stop) is TracedSize and last.stop.value == fake.shape[-1]
         if not (is_the_length or (type(last.stop) is int and last.stop == -overhang)):
             _refuse()
-        recorded = mapped(lambda x: tracer.passed(x) if type(x) is Size else x, index)
-        return tracer.tensor(tracer.add_unchecked(Call(Tensor.__getitem__, (result, recorded), {}), lambda: fake))
+        recorded = mapped(lambda x: tracer.passed(x) if type(x) is TracedSize else x, index)
+        return tracer.tensor(tracer.add_unchecked(TapeCall(Tensor.__getitem__, (result, recorded), {}), lambda: fake))
 
 
 class _Padding(NamedTuple):
     """The step that pads, whose fake tensor is not padded."""
 
-    result: Result
+    result: TapeValue
     sides: tuple[int, int]
     modes: Modes
 
@@ -124,7 +124,7 @@ class Padded(TracedTensor):
         _refuse_padding()
 
 
-def pad_tokens(tracer: Any, call: Call, x: Tensor, pad: Any, mode: str = "constant", value: Any = None) -> Any:
+def pad_tokens(tracer: Any, call: TapeCall, x: Tensor, pad: Any, mode: str = "constant", value: Any = None) -> Any:
     """For a call of `F.pad` on a fake tensor. None unless a convolution could do the same."""
     if x.ndim != 3 or not tracer.tape.symbols.symbols_in(x.shape[-1:]) or mode != "constant" or value:
         return None
@@ -141,11 +141,11 @@ def call_on_padded(tracer: Any, function: Any, args: Any, kwargs: dict[str, Any]
     if function is not torch.conv1d or not args or type(args[0]) is not Padded:
         _refuse_padding()
     others, options = mapped(tracer.recorded, mapped(tracer.for_torch, (args[1:], kwargs)))
-    call = Call(function, (real(args[0]).result, *others), options)
+    call = TapeCall(function, (real(args[0]).result, *others), options)
     return _convolve_padded(tracer, call, args[0], args[1:], kwargs)
 
 
-def _convolve_padded(tracer: Any, call: Call, x: Padded, others: Any, kwargs: dict[str, Any]) -> StandIn:
+def _convolve_padded(tracer: Any, call: TapeCall, x: Padded, others: Any, kwargs: dict[str, Any]) -> StandIn:
     result, sides, modes = real(x)
     padding, *later = (step.call for step in tracer.tape.steps[result.place :])
     if modes != Modes.current() or any(each.function is call_function for each in later):
@@ -158,7 +158,7 @@ def _convolve_padded(tracer: Any, call: Call, x: Padded, others: Any, kwargs: di
     if sum(sides) != (weight.shape[-1] - 1) * next(leaves(dilation)):
         _refuse_padding()
     settings = weight, bias, stride, sides, dilation
-    instead = Call(found.op, (padding.args[0], *mapped(tracer.recorded, settings)), {})
+    instead = TapeCall(found.op, (padding.args[0], *mapped(tracer.recorded, settings)), {})
     compute = Convolution(found.op, (fake, *settings)).fake_result
     return tracer.tensor(tracer.add_unchecked(call._replace(instead=instead), compute))
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .graph import Symbols, mapped
+from .graph import Primes, mapped
 from .guards import is_plain_tensor
 
 
@@ -22,7 +22,7 @@ class Like(NamedTuple):
     view_of: int | None = None
 
 
-def expected_of(returns: Any, symbols: Symbols) -> Any:
+def expected_of(returns: Any, symbols: Primes) -> Any:
     """For `run_function`, with sizes that the generated code will evaluate."""
     if type(returns) is not Like:
         return mapped(lambda x: expected_of(x, symbols) if type(x) is Like else x, returns)

@@ -25,7 +25,18 @@ from .partition import partition
 from .products import leave_routers, linear_call_of
 from .reasons import worded
 from .savings import drop_joins_of_one, drop_unread_calls, scale_queries
-from .tape import WHOLE_CALLS, Marker, Result, ReturnedShape, Step, Tape, call_function, call_layer, log, update_cache
+from .tape import (
+    WHOLE_CALLS,
+    Marker,
+    ReturnedShape,
+    Step,
+    Tape,
+    TapeValue,
+    call_function,
+    call_layer,
+    log,
+    update_cache,
+)
 from .torch_calls import CASTS, name_of_function
 from .writes import filled_tensor, unshared, write_to_slice
 
@@ -35,8 +46,8 @@ class Fused(NamedTuple):
 
     function: Callable[..., Any]
     branches: Sequence[Branch]
-    unfused: Sequence[str | Result]
-    weights: Sequence[Result]  # the inputs that our kernels multiply by
+    unfused: Sequence[str | TapeValue]
+    weights: Sequence[TapeValue]  # the inputs that our kernels multiply by
 
 
 def fuse(tape: Tape) -> Fused:
@@ -87,7 +98,7 @@ def _viewed_by(node: Any) -> Node:
     return _viewed_by(node.all_input_nodes[0]) if is_view(node) else node
 
 
-def _unfused_name(node: Node) -> str | Result | None:
+def _unfused_name(node: Node) -> str | TapeValue | None:
     if node.target is call_layer:
         return node.args[1].meta["input"]  # type: ignore[union-attr]
     if node.target is run_function:
@@ -118,20 +129,20 @@ class _GraphBuilder:
 
     def __init__(self, tape: Tape) -> None:
         self.graph, self._lines, self._symbols = Graph(), tape.lines, tape.symbols
-        self._nodes: dict[Result, Node] = {}
+        self._nodes: dict[TapeValue, Node] = {}
         self._may_be_copied: set[Node] = set()  # by a `contiguous` that left the fake tensor as it was
         self._modes, self._without_gradients = Modes.current(), set[Node]()
         for marker in (Marker.ARGUMENT, Marker.OBJECT, Marker.PARAMETER):
             for place, step in enumerate(tape.steps):
                 if step.call.function is marker:
-                    self._add_input(Result(place), step)
+                    self._add_input(TapeValue(place), step)
         for place, step in enumerate(tape.steps[:-1]):
-            if Result(place) not in self._nodes:
+            if TapeValue(place) not in self._nodes:
                 with (step.call.modes or self._modes).entered():
                     self._add_call(place, step)
         self.graph.output(mapped(self._argument, tape.steps[-1].call.args[0]))
 
-    def _add_input(self, result: Result, step: Step) -> None:
+    def _add_input(self, result: TapeValue, step: Step) -> None:
         marker, described = step.call[:2]
         node = self._nodes[result] = self.graph.placeholder("input")
         node.meta.update(val=step.value, input=result, is_parameter=marker is not Marker.ARGUMENT)
@@ -146,7 +157,7 @@ class _GraphBuilder:
         if not step.writes and (same := _given_back(value, args, kwargs)) is not None:
             if name_of_function(function) == "contiguous":
                 self._may_be_copied.add(same)
-            self._nodes[Result(place)] = same
+            self._nodes[TapeValue(place)] = same
             return
         linear, instead = step.call.linear, step.call.instead
         linear = linear and linear._replace(tensors=mapped(self._operand, linear.tensors))
@@ -170,9 +181,9 @@ class _GraphBuilder:
         self._note_modes(node, step)
         if linear := linear or linear_call_of(node):
             node.meta["linear"] = linear
-        self._nodes[Result(place)] = node
+        self._nodes[TapeValue(place)] = node
         for item, each in enumerate(value if type(value) in (tuple, list) else ()):
-            self._nodes[Result(place, item)] = add_call(self.graph, operator.getitem, (node, item), value=each)
+            self._nodes[TapeValue(place, item)] = add_call(self.graph, operator.getitem, (node, item), value=each)
 
     def _torch_call(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
         function, value, name = step.call.function, step.value, name_of_function(step.call.function)
@@ -219,10 +230,10 @@ class _GraphBuilder:
     def _operand(self, x: Any) -> Any:
         """Detached under the `forward`'s own `no_grad`, so that a branch can mix such calls with others."""
         node = self._argument(x)
-        if torch.is_grad_enabled() == self._modes.records_gradients or type(x) is not Result:
+        if torch.is_grad_enabled() == self._modes.records_gradients or type(x) is not TapeValue:
             return node
         fake = value_of(node)
-        is_constant = not self._without_gradients.isdisjoint([node, self._nodes.get(Result(x.place))])
+        is_constant = not self._without_gradients.isdisjoint([node, self._nodes.get(TapeValue(x.place))])
         if is_constant or fake is None or not (fake.is_floating_point() or fake.is_complex()):
             return node
         return add_call(self.graph, Tensor.detach, [node], value=fake.detach())
@@ -230,9 +241,9 @@ class _GraphBuilder:
     def _argument(self, x: Any) -> Any:
         if type(x) is ReturnedShape:
             return add_call(self.graph, torch.Size, [x.sizes])
-        if type(x) is Result and x not in self._nodes:
+        if type(x) is TapeValue and x not in self._nodes:
             raise _in_place("a slice", self._lines.get(x.place))
-        return self._nodes[x] if type(x) is Result else x
+        return self._nodes[x] if type(x) is TapeValue else x
 
 
 def _given_back(value: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node | None:

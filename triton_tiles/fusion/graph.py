@@ -7,7 +7,7 @@ Besides placeholders and the output there are only `call_function` nodes. In a n
 - "is_buffer" says that it is a module's tensor other than a parameter;
 - "linear" is a `LinearCall` if it calls a linear layer, whose input is the first argument.
 
-An argument that depends on the symbolic sizes is a `Monomial`.
+An argument that depends on the symbolic sizes is a `SizeProduct`.
 """
 
 import math
@@ -47,7 +47,7 @@ class LinearCall(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Monomial:
+class SizeProduct:
     """`factor` times some of the symbolic sizes."""
 
     factor: int
@@ -57,7 +57,7 @@ class Monomial:
         return self.factor * math.prod([sizes[symbol] for symbol in self.symbols])
 
 
-class Symbols:
+class Primes:
     """In the fake tensors, a large prime stands for each symbolic size. So every size shows what it is made of."""
 
     def __init__(self, count: int, avoided: Collection[int], least: int = BELOW_SYMBOLS) -> None:
@@ -70,13 +70,13 @@ class Symbols:
     def extend_to(self, count: int) -> None:
         self.primes += [next(self._unused) for _ in range(count - len(self.primes))]
 
-    def monomial(self, size: int) -> Monomial:
+    def monomial(self, size: int) -> SizeProduct:
         symbols = []
         for symbol, prime in enumerate(self.primes):
             while size and size % prime == 0:
                 size //= prime
                 symbols.append(symbol)
-        return Monomial(size, tuple(symbols))
+        return SizeProduct(size, tuple(symbols))
 
     def symbols_in(self, shape: Sequence[int]) -> set[int]:
         return {symbol for size in shape for symbol in self.monomial(size).symbols}

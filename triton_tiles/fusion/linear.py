@@ -12,7 +12,7 @@ from ..ops.common.arguments import OPERAND_TYPES
 from ..ops.fp8.recipe import recipe_of
 from .graph import LinearCall
 from .stand_ins import class_of, real, refuse
-from .tape import Call, call_layer
+from .tape import TapeCall, call_layer
 from .tensors import TracedTensor
 from .watching import Watcher
 
@@ -101,4 +101,6 @@ def multiply(tracer: Any, module: Any, x: TracedTensor) -> TracedTensor:
 
     linear = LinearCall(results, is_transposed, storage, *(lora[2:] if lora else ()))
     linear = linear._replace(recipe=recipe_of(base))
-    return tracer.tensor(tracer.add(Call(call_layer, (tracer.passed(x), tracer.passed(module)), {}, linear), compute))
+    return tracer.tensor(
+        tracer.add(TapeCall(call_layer, (tracer.passed(x), tracer.passed(module)), {}, linear), compute)
+    )

@@ -30,7 +30,7 @@ from .calls import (
     layout_of,
     may_move,
 )
-from .graph import Monomial, is_parameter, is_view, leaves, mapped, name_of, value_of
+from .graph import SizeProduct, is_parameter, is_view, leaves, mapped, name_of, value_of
 from .views import views_an_argument
 
 MOST_CALLS = 256  # in a region. Each is one or two of the operations that an epilogue may have.
@@ -98,7 +98,7 @@ def _lowered(
 
     columns = [layout_of(value_of(x).shape, leading).columns for x in sources]
     function = _RegionFunction(columns, [*map(replayed, nodes)], places[result], dtype)
-    if any(isinstance(x, Monomial) for call in function.calls for x in leaves((call.args, call.kwargs))):
+    if any(isinstance(x, SizeProduct) for call in function.calls for x in leaves((call.args, call.kwargs))):
         return None
     shapes = tuple(((_ROWS,) * x.has_rows + x.layout.columns, value_of(x.node).dtype) for x in externals)
     found = _checked_trace(function, shapes, tuple(_shapes(x, leading) for x in calls))

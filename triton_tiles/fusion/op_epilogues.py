@@ -13,7 +13,7 @@ from ..epilogues.ir.program import EpilogueError
 from ..ops.common.arguments import OPERAND_TYPES, accumulator_type, lower_epilogue
 from .calls import can_compute_in, is_elementwise, may_move
 from .codegen import generate
-from .graph import Monomial, add_call, leaves, name_of, value_of
+from .graph import SizeProduct, add_call, leaves, name_of, value_of
 
 _MOST_CALLS = 16
 
@@ -50,7 +50,7 @@ def _can_follow(node: Node, result: Tensor) -> bool:
     x, inputs = value_of(node), [value_of(source) for source in node.all_input_nodes]
     if not all(isinstance(each, Tensor) and each.device == result.device for each in (x, *inputs)):
         return False
-    if any(isinstance(each, Monomial) for each in leaves((node.args, node.kwargs))):
+    if any(isinstance(each, SizeProduct) for each in leaves((node.args, node.kwargs))):
         return False
     return x.shape == result.shape and x.dtype in OPERAND_TYPES and can_compute_in(node, accumulator_type(result.dtype))
 

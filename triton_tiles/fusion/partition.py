@@ -25,7 +25,7 @@ from .calls import (
     may_move,
     suits_an_epilogue,
 )
-from .graph import Symbols, exits_of, is_parameter, is_view, name_of, value_of
+from .graph import Primes, exits_of, is_parameter, is_view, name_of, value_of
 from .lowering import Region
 from .regions import MOST_CALLS_IN_A_NORM, RegionFinder
 from .replacement import Found, Piece, draw_seeds_together, replace_by_branch
@@ -34,7 +34,7 @@ from .views import views_an_argument
 _MOST_TRIED_IN_PAIRS = 4
 
 
-def partition(graph: Graph, symbols: Symbols) -> list[Branch]:
+def partition(graph: Graph, symbols: Primes) -> list[Branch]:
     """Rewrite the graph in place. Each branch becomes a node that has it as `meta["branch"]`."""
     finder, fused = _Finder(graph), set[Node]()
     for node in [x for x in graph.nodes if x.op == "call_function"]:
@@ -48,7 +48,7 @@ def partition(graph: Graph, symbols: Symbols) -> list[Branch]:
     return [x.meta["branch"] for x in graph.nodes if "branch" in x.meta]
 
 
-def _fuse_arithmetic(graph: Graph, symbols: Symbols) -> None:
+def _fuse_arithmetic(graph: Graph, symbols: Primes) -> None:
     """Second, since an epilogue costs less than a kernel of its own."""
     finder, taken = _Finder(graph), _router_scores(graph)
     for node in [x for x in graph.nodes if x.op == "call_function" and suits_an_epilogue(x)]:
@@ -71,7 +71,7 @@ def _router_scores(graph: Graph) -> set[Node]:
     return scores
 
 
-def _token_sizes(node: Node, symbols: Symbols) -> tuple[int, ...]:
+def _token_sizes(node: Node, symbols: Primes) -> tuple[int, ...]:
     """As `_leading_sizes`, but the heads' axis may lie between them."""
     if not (isinstance(x := value_of(node), Tensor) and x.is_floating_point() and x.ndim):
         return ()
@@ -79,7 +79,7 @@ def _token_sizes(node: Node, symbols: Symbols) -> tuple[int, ...]:
     return leading if len(set(leading)) == len(leading) and x.shape[-1] not in leading else ()
 
 
-def _leading_sizes(x: Tensor, symbols: Symbols) -> tuple[int, ...]:
+def _leading_sizes(x: Tensor, symbols: Primes) -> tuple[int, ...]:
     """Those of its rows, if it has any. One may be several symbolic sizes that the block has flattened."""
     leading = tuple(itertools.takewhile(lambda size: symbols.monomial(size).symbols, x.shape))
     columns = x.shape[len(leading) :]

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 
 from .calls import is_elementwise, may_move
 from .expected_results import run_function
-from .graph import Symbols, add_call, name_of, value_of
+from .graph import Primes, add_call, name_of, value_of
 
 _LEAST_SCALE = 1 / 32  # that of heads of 1,024. A much smaller one would take fp16 queries below the normal numbers.
 
@@ -21,7 +21,7 @@ def drop_unread_calls(graph: Graph) -> None:
             graph.erase_node(node)
 
 
-def scale_queries(graph: Graph, symbols: Symbols) -> None:
+def scale_queries(graph: Graph, symbols: Primes) -> None:
     """Rewrite `(q @ k) * scale` as `(q * scale) @ k`, which the queries' epilogue can compute.
 
     Attention's scores grow with the square of the length, and their scale costs each direction a pass over them.

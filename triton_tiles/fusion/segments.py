@@ -16,7 +16,7 @@ from torch import Tensor
 from ..ops.common.arguments import autocast_type
 from .graph import leaves
 from .stand_ins import StandIn, maker, real, refuse
-from .tape import Call, Result
+from .tape import TapeCall, TapeValue
 from .tensors import TracedTensor
 
 _SPLITS = (torch.split, Tensor.split)
@@ -26,7 +26,7 @@ _TOKENS_OF_OPERANDS, _TOKENS_OF_RESULT = 2, 1  # the axes
 class _Whole(NamedTuple):
     """The step that gives the segments, and a fake tensor of them all."""
 
-    result: Result
+    result: TapeValue
     fake: Tensor
 
 
@@ -51,7 +51,7 @@ def segment_call(tracer: Any, function: Any, args: Any, kwargs: dict[str, Any]) 
     """Record a call of torch that makes or joins segments, and return its result. None for any other call."""
     kinds = set(map(type, leaves((args, kwargs))))
     if function is Tensor.tolist and (x := tracer.fake(args[0])).ndim == 1 and not x.is_floating_point():
-        return _Lengths(tracer, tracer.add_unchecked(Call(function, (real(args[0]),), {}), lambda: None), list)
+        return _Lengths(tracer, tracer.add_unchecked(TapeCall(function, (real(args[0]),), {}), lambda: None), list)
     if function in _SPLITS and _Lengths in kinds:
         return _split(tracer, function, *args, **kwargs)
     if function is torch.cat and _Attended in kinds:
@@ -59,7 +59,7 @@ def segment_call(tracer: Any, function: Any, args: Any, kwargs: dict[str, Any]) 
         if len(segments) != 1 or axis != [_TOKENS_OF_RESULT]:
             refuse("joins attention's results in another way than along their tokens")
         whole = real(segments[0])
-        call = Call(function, (whole.result, *args[1:]), kwargs)
+        call = TapeCall(function, (whole.result, *args[1:]), kwargs)
         return tracer.tensor(tracer.add_unchecked(call, lambda: torch.empty_like(whole.fake)))
     return None
 
@@ -67,11 +67,13 @@ def segment_call(tracer: Any, function: Any, args: Any, kwargs: dict[str, Any]) 
 def _split(tracer: Any, function: Any, x: TracedTensor, lengths: _Lengths, dim: int = 0) -> StandIn:
     if tracer.fake(x).ndim != 4 or dim % 4 != _TOKENS_OF_OPERANDS:
         refuse("splits a tensor by another's values", "Keep it whole, as with a mask")
-    result = tracer.add_unchecked(Call(function, (real(x), real(lengths)), {"dim": dim}), lambda: None)
+    result = tracer.add_unchecked(TapeCall(function, (real(x), real(lengths)), {"dim": dim}), lambda: None)
     return _Segments(tracer, _Whole(result, tracer.fake(x)), tuple)
 
 
-def attend_to_segments(tracer: Any, call: Callable[..., Call], operands: tuple[Any, ...]) -> tuple[StandIn, StandIn]:
+def attend_to_segments(
+    tracer: Any, call: Callable[..., TapeCall], operands: tuple[Any, ...]
+) -> tuple[StandIn, StandIn]:
     """`call` takes the steps that give the segments of the query, the key and the value. No weights may be read."""
     if any(type(x) is not OperandSegment for x in operands):
         refuse("cuts only some of attention's operands into segments")
@@ -79,7 +81,7 @@ def attend_to_segments(tracer: Any, call: Callable[..., Call], operands: tuple[A
     place = tracer.add(call(query.result, key.result, value.result), lambda: (None, None)).place
     (batch, heads, tokens, _), dtype = query.fake.shape, autocast_type(query.fake) or query.fake.dtype
     fake = query.fake.new_empty((batch, tokens, heads, value.fake.shape[-1]), dtype=dtype)
-    return _Attended(tracer, _Whole(Result(place, 0), fake), Tensor), StandIn(None, None, Tensor)
+    return _Attended(tracer, _Whole(TapeValue(place, 0), fake), Tensor), StandIn(None, None, Tensor)
 
 
 class TwoSegments:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..ops.common.torch_private import PLAIN_TYPES, any_autocast_is_enabled
 from .guards import first_places
-from .sizes import Comparison, Total
+from .sizes import Comparison, SizeSum
 
 Shapes = tuple[tuple[int, ...], ...]  # of a call's tensors. In symbolic ones, `~i` is the symbolic size i.
 
@@ -143,7 +143,7 @@ def symbolic_shape(
 
 @functools.lru_cache(256)
 def size_finder(
-    symbolic: Shapes, comparisons: tuple[Comparison, ...], totals: tuple[Total, ...]
+    symbolic: Shapes, comparisons: tuple[Comparison, ...], totals: tuple[SizeSum, ...]
 ) -> Callable[[Shapes], Sequence[int] | None]:
     """From a call's shapes to the symbols' values, or None if they do not fit. Layers share one, and its cache."""
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from .graph import Misfit, Monomial, Symbols
+from .graph import Misfit, Primes, SizeProduct
 from .stand_ins import ARITHMETIC, COMPARISONS, CONVERSIONS, UNARY, refuse
 
 _ONLY_PASS_IT = "Write -1 for it, or compute it in the block's caller: a length can only be multiplied and compared"
@@ -17,19 +17,19 @@ class Comparison(NamedTuple):
     """What the `forward` asked about sizes, and the answer that the graph relies on."""
 
     compare: Callable[[int, int], bool]
-    left: Monomial
-    right: Monomial
+    left: SizeProduct
+    right: SizeProduct
     answer: bool
 
     def holds(self, sizes: Sequence[int]) -> bool:
         return self.compare(self.left.evaluate(sizes), self.right.evaluate(sizes)) == self.answer
 
 
-class Total(NamedTuple):
+class SizeSum(NamedTuple):
     """A symbol that is the sum of other sizes, as the length of two joined sequences is."""
 
     symbol: int
-    parts: tuple[Monomial, ...]
+    parts: tuple[SizeProduct, ...]
 
     def solve(self, sizes: dict[int, int]) -> bool:
         """Add the one symbol that `sizes` may lack, which is the sum or a part of it. Returns whether the sum holds."""
@@ -45,10 +45,10 @@ class Total(NamedTuple):
 class TracedSizes:
     """The symbols' `values` in the call that is traced."""
 
-    def __init__(self, symbols: Symbols, values: list[int]) -> None:
+    def __init__(self, symbols: Primes, values: list[int]) -> None:
         self.symbols, self.values = symbols, values
         self.comparisons: list[Comparison] = []
-        self.totals: list[Total] = []
+        self.totals: list[SizeSum] = []
 
     def real(self, size: int) -> int:
         """What a fake tensor's size is in the call that is traced."""
@@ -60,7 +60,7 @@ class TracedSizes:
             return self.symbols.primes[known[0]]
         value = sum(map(self.real, parts))
         symbol = self.values.index(value) if value in self.values else self._new_symbol(value)
-        self.totals.append(Total(symbol, self._sorted(parts)))
+        self.totals.append(SizeSum(symbol, self._sorted(parts)))
         return self.symbols.primes[symbol]
 
     def difference(self, total: int, part: int) -> int | None:
@@ -72,7 +72,7 @@ class TracedSizes:
         if total not in primes or not (is_fixed or part in primes) or value <= 0:
             return None
         rest_symbol = self._new_symbol(value)
-        self.totals.append(Total(primes.index(total), self._sorted([part, primes[rest_symbol]])))
+        self.totals.append(SizeSum(primes.index(total), self._sorted([part, primes[rest_symbol]])))
         return primes[rest_symbol]
 
     def _new_symbol(self, value: int) -> int:
@@ -80,7 +80,7 @@ class TracedSizes:
         self.symbols.extend_to(len(self.values))
         return len(self.values) - 1
 
-    def _sorted(self, parts: Sequence[int]) -> tuple[Monomial, ...]:
+    def _sorted(self, parts: Sequence[int]) -> tuple[SizeProduct, ...]:
         return tuple(map(self.symbols.monomial, sorted(parts)))
 
     def other_parts(self, total: int, part: int) -> list[int] | None:
@@ -92,20 +92,21 @@ class TracedSizes:
                 return sizes
         return None
 
-    def size(self, value: int) -> "int | Size":
+    def size(self, value: int) -> "int | TracedSize":
         """A fake tensor's size as the `forward` gets it."""
-        return Size(value, self) if self.symbols.monomial(value).symbols else value
+        return TracedSize(value, self) if self.symbols.monomial(value).symbols else value
 
-    def compare(self, compare: Callable[[int, int], bool], left: "int | Size", right: Any) -> bool:
+    def compare(self, compare: Callable[[int, int], bool], left: "int | TracedSize", right: Any) -> bool:
         if not isinstance(right, int):
             refuse("compares a size with what is no integer")
-        first, second = (self.symbols.monomial(x.value) if type(x) is Size else Monomial(x, ()) for x in (left, right))  # type: ignore[arg-type]
+        monomial = self.symbols.monomial
+        first, second = (monomial(x.value) if type(x) is TracedSize else SizeProduct(x, ()) for x in (left, right))  # type: ignore[arg-type]
         answer = compare(first.evaluate(self.values), second.evaluate(self.values))
         self.comparisons.append(Comparison(compare, first, second, answer))
         return answer
 
 
-class Size:
+class TracedSize:
     """A symbolic size. It can be passed on, multiplied and compared.
 
     It only claims to be an `int`, because slices, floats and `math` would read a real one's value without asking.
@@ -116,30 +117,30 @@ class Size:
     def __init__(self, value: int, sizes: TracedSizes) -> None:
         self.value, self.sizes = value, sizes
 
-    def __mul__(self, other: Any) -> "int | Size":
+    def __mul__(self, other: Any) -> "int | TracedSize":
         if not isinstance(other, int):
             _computes()
-        return self.sizes.size(self.value * (other.value if type(other) is Size else other))
+        return self.sizes.size(self.value * (other.value if type(other) is TracedSize else other))
 
     __rmul__ = __mul__
 
-    def __add__(self, other: Any) -> "Size":
+    def __add__(self, other: Any) -> "TracedSize":
         return self if type(other) is int and other == 0 else _computes()
 
     __radd__ = __add__
 
-    def __floordiv__(self, other: Any) -> "int | Size":
+    def __floordiv__(self, other: Any) -> "int | TracedSize":
         """Of a size that is a multiple in every call, as a batch of heads is."""
         factor = self.sizes.symbols.monomial(self.value).factor
         is_exact = type(other) is int and other > 0 and factor % other == 0
         return self.sizes.size(self.value // other) if is_exact else _computes()
 
-    def __sub__(self, other: Any) -> "int | Size":
+    def __sub__(self, other: Any) -> "int | TracedSize":
         if type(other) is int and other == 0:
             return self
-        if type(other) is Size and other.value == self.value:
+        if type(other) is TracedSize and other.value == self.value:
             return 0
-        rest = self.sizes.difference(self.value, other.value) if type(other) is Size else None
+        rest = self.sizes.difference(self.value, other.value) if type(other) is TracedSize else None
         return _computes() if rest is None else self.sizes.size(rest)
 
     def __bool__(self) -> bool:
@@ -151,19 +152,19 @@ def _computes(*_: Any) -> NoReturn:
     refuse("computes with a size", _ONLY_PASS_IT, Misfit)
 
 
-def _comparing(compare: Callable[[int, int], bool]) -> Callable[[Size, Any], bool]:
+def _comparing(compare: Callable[[int, int], bool]) -> Callable[[TracedSize, Any], bool]:
     return lambda size, other: size.sizes.compare(compare, size, other)
 
 
 for _name in COMPARISONS:
-    setattr(Size, f"__{_name}__", _comparing(getattr(operator, _name)))
+    setattr(TracedSize, f"__{_name}__", _comparing(getattr(operator, _name)))
 for _name in {*ARITHMETIC, *[f"r{x}" for x in ARITHMETIC], *UNARY, *CONVERSIONS}:
-    if f"__{_name}__" not in vars(Size):
-        setattr(Size, f"__{_name}__", _computes)
+    if f"__{_name}__" not in vars(TracedSize):
+        setattr(TracedSize, f"__{_name}__", _computes)
 
 
 class Shape(tuple[Any, ...]):
-    """A `torch.Size` that can hold a `Size`."""
+    """A `torch.Size` that can hold a `TracedSize`."""
 
     __class__ = torch.Size  # type: ignore[assignment]
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from .graph import LinearCall, Symbols, leaves
+from .graph import LinearCall, Primes, leaves
 from .modes import Modes
 from .reasons import users_line
 from .stand_ins import refuse
@@ -26,7 +26,7 @@ _MOST_FORKS = 32  # after one step
 
 
 @dataclass(frozen=True)
-class Result:
+class TapeValue:
     """What the tape's step at `place` gave, or one item of that."""
 
     place: int
@@ -47,12 +47,12 @@ class Marker(enum.Enum):
     RETURN = enum.auto()
 
 
-class Call(NamedTuple):
+class TapeCall(NamedTuple):
     function: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     linear: LinearCall | None = None
-    instead: "Call | None" = None  # of an op of ours, which the fused function calls in its place
+    instead: "TapeCall | None" = None  # of an op of ours, which the fused function calls in its place
     returns: Any = None  # what a whole function's probe has found
     modes: Modes | None = None  # where they are not those of the block's call
 
@@ -61,7 +61,7 @@ class Call(NamedTuple):
 class Step:
     """The `value` is a fake tensor, None for anything else, or a sequence of those."""
 
-    call: Call
+    call: TapeCall
     value: Any
     writes: bool  # to the tensor that it gives
     is_checked: bool = False  # on a real call's sizes
@@ -96,19 +96,19 @@ WHOLE_CALLS |= {call_function: "a function"}
 
 
 class Tape:
-    def __init__(self, start: Hashable, symbols: Symbols) -> None:
+    def __init__(self, start: Hashable, symbols: Primes) -> None:
         """`start` holds all that fake tensors' results depend on, but for the calls."""
         self.symbols = symbols
         self.steps: list[Step] = []
         self.lines: dict[int, str | None] = {}  # the user's, by the places of the steps that write
         self._following = _first_steps((start, *symbols.primes))
 
-    def add(self, call: Call, compute: Callable[[], Any] = lambda: None, sizes: Hashable = None) -> Result:
+    def add(self, call: TapeCall, compute: Callable[[], Any] = lambda: None, sizes: Hashable = None) -> TapeValue:
         """`compute` gives the step's value, if no tape has had the step before. It may depend on the `sizes` too."""
         key = call.function, sizes, repr(call[1:])  # equality would confuse 1 with 1.0, and 0.0 with -0.0
         if (step := self._following.get(key)) is None:
             with faking():
-                tensors = [self.value(x) for x in leaves((call.args, call.kwargs)) if type(x) is Result]
+                tensors = [self.value(x) for x in leaves((call.args, call.kwargs)) if type(x) is TapeValue]
                 versions = [(x, x._version) for x in tensors if x is not None]
                 value = compute()
             written = [x for x, version in versions if x._version != version]
@@ -122,9 +122,9 @@ class Tape:
             self.lines[len(self.steps)] = users_line()
         self.steps.append(step)
         self._following = step.following
-        return Result(len(self.steps) - 1)
+        return TapeValue(len(self.steps) - 1)
 
-    def value(self, result: Result) -> Any:
+    def value(self, result: TapeValue) -> Any:
         value = self.steps[result.place].value
         return value if result.item is None else value[result.item]
 

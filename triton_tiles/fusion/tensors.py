@@ -1,4 +1,4 @@
-"""Stand-ins for the tensors that a traced call is given and computes. `real` gives their `Result` on the tape."""
+"""Stand-ins for the tensors that a traced call is given and computes. `real` gives their `TapeValue` on the tape."""
 
 from collections.abc import Callable, Iterator
 from functools import partial

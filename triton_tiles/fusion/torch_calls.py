@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import DataDependentOutputException
 
-from .graph import BELOW_SYMBOLS, Misfit, Symbols, leaves, mapped
+from .graph import BELOW_SYMBOLS, Misfit, Primes, leaves, mapped
 from .reasons import MAKE_A_STEP
 from .sizes import TracedSizes
 from .stand_ins import refuse
@@ -37,7 +37,7 @@ CHANGES |= {"t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze
 
 
 class SymbolicInt(int):
-    """A `Size` on its way through torch, which takes only real integers."""
+    """A `TracedSize` on its way through torch, which takes only real integers."""
 
 
 def name_of_function(function: Any) -> str:
@@ -45,7 +45,7 @@ def name_of_function(function: Any) -> str:
     return function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
 
 
-def check_call(function: Any, name: str, args: Any, kwargs: dict[str, Any], symbols: Symbols) -> None:
+def check_call(function: Any, name: str, args: Any, kwargs: dict[str, Any], symbols: Primes) -> None:
     # A functional that has been patched comes here as the patch, which has begun to run already.
     if isinstance(function, FunctionType) and function.__globals__["__name__"].partition(".")[0] != "torch":
         refuse("calls a function of torch that has been patched")
@@ -64,7 +64,7 @@ def check_statistics(name: str, kwargs: dict[str, Any]) -> None:
         refuse(f"uses {name} with the batch's statistics")
 
 
-def _squeezes_fixed_axes(args: Any, kwargs: dict[str, Any], symbols: Symbols) -> bool:
+def _squeezes_fixed_axes(args: Any, kwargs: dict[str, Any], symbols: Primes) -> bool:
     """A symbolic size may be 1 in one call, and not in the next."""
     axes = [*leaves((args[1:], kwargs))]
     return bool(args and axes) and not symbols.symbols_in([args[0].shape[axis] for axis in axes])

@@ -16,10 +16,10 @@ from torch.overrides import TorchFunctionMode
 from ..nn.layers import DepthwiseConv1d, DepthwiseConv2d
 from ..ops.fp8.recipe import Recipe, recipe_of
 from . import torch_calls
-from .arguments import Argument, Arguments, Opaque
+from .arguments import Arguments, Opaque, Readable
 from .containers import WatchedList
 from .convolutions import call_on_padded, convolution_of, convolve_causally, convolve_image, convolve_tokens, pad_tokens
-from .graph import Misfit, Symbols, Untraceable, leaves, mapped
+from .graph import Misfit, Primes, Untraceable, leaves, mapped
 from .guards import Getter, is_plain_tensor, kind_of
 from .joined import joint_call
 from .linear import is_linear, multiply
@@ -27,9 +27,9 @@ from .modes import Modes
 from .reasons import explained
 from .segments import segment_call
 from .signature import GUESSES, Shapes, symbolic_shapes, with_values
-from .sizes import Shape, Size, TracedSizes
+from .sizes import Shape, TracedSize, TracedSizes
 from .stand_ins import StandIn, Watched, class_of, noted, real, refusals, refuse
-from .tape import Call, Marker, Result, ReturnedShape, Tape, log, update_cache
+from .tape import Marker, ReturnedShape, Tape, TapeCall, TapeValue, log, update_cache
 from .tensors import TracedTensor
 from .torch_calls import SymbolicInt
 from .watching import CONSTANTS, Watcher
@@ -63,11 +63,11 @@ class Tracer(TorchFunctionMode):
         self.arguments = Arguments(self, shapes, sizes)
         self.widths = {size for x in call.block.parameters() for size in x.shape}
         fixed = {size for shape in shapes for size in shape if size > 0}
-        symbols = Symbols(len(sizes), fixed | self.widths)
+        symbols = Primes(len(sizes), fixed | self.widths)
         self.call, self.sizes, self.modes = call, TracedSizes(symbols, sizes), Modes.current()
         self.tape, self.watcher = Tape((call.signature, shapes), symbols), Watcher(call.block, self)
         self.python_calls = PythonCalls(self, whole)
-        self.inputs: dict[Result, Any] = {}  # their real values
+        self.inputs: dict[TapeValue, Any] = {}  # their real values
         self.registries: set[tuple[type, str]] = set()  # with the method that gave an attention function
         self._linear_subclasses = [x for x in call.block.modules() if isinstance(x, nn.Linear) and not is_linear(x)]
         self._stand_ins: dict[int, TracedTensor] = {}  # by the id of the fake tensor
@@ -102,15 +102,15 @@ class Tracer(TorchFunctionMode):
         result = self.watcher.attribute(original, "forward")(self.watcher.watch(block), *args, **kwargs)
         if any(self.watcher.variables.values()) or Modes.current() != self.modes:
             refuse("sets a context variable or a mode, and leaves it so")
-        kinds = {class_of(x) for x in self.arguments.stand_ins if type(x) is Argument}
+        kinds = {class_of(x) for x in self.arguments.stand_ins if type(x) is Readable}
         if twice := self.watcher.classes_seen() & kinds:
             refuse(f"reads a {twice.pop().__name__} that may also be its argument")
-        self.tape.add(Call(Marker.RETURN, (mapped(self._returned, result),), {}))
+        self.tape.add(TapeCall(Marker.RETURN, (mapped(self._returned, result),), {}))
 
     def add_input(
         self, marker: Marker, value: Any, described: tuple[Any, ...] = (), fake: Any = lambda: None
-    ) -> Result:
-        result = self.tape.add(Call(marker, described, {}), fake)
+    ) -> TapeValue:
+        result = self.tape.add(TapeCall(marker, described, {}), fake)
         self.inputs[result] = value
         return result
 
@@ -136,7 +136,7 @@ class Tracer(TorchFunctionMode):
             refuse(f"reads the attribute {name} of a tensor")
         return self.watcher.attribute(self.watcher.conditions.same(*self._places[id(x)]), name)
 
-    def tensor(self, result: Result, kind: type = Tensor) -> TracedTensor:
+    def tensor(self, result: TapeValue, kind: type = Tensor) -> TracedTensor:
         """A call that gives back its argument keeps that stand-in, which from now on is this call's result."""
         fake = self.tape.value(result)
         if (known := self._stand_ins.get(id(fake))) is not None:
@@ -167,7 +167,7 @@ class Tracer(TorchFunctionMode):
     def for_torch(self, x: Any) -> Any:
         if type(x) is TracedTensor:
             return self.fake(x)
-        if type(x) is Size:
+        if type(x) is TracedSize:
             return SymbolicInt(x.value)
         if (items := _plain_sequence(x)) is not x:
             return mapped(self.for_torch, items)
@@ -189,11 +189,11 @@ class Tracer(TorchFunctionMode):
         if name in torch_calls.FACTORIES and not name.startswith("new_") and kwargs.get("device") is None:
             self.object(device := self.watcher.call(torch.get_default_device), str(device))
         compute = partial(torch_calls.fake_result, function, name, args, kwargs, self.tape)
-        call = Call(function, *mapped(self.recorded, (tuple(args), kwargs)))
+        call = TapeCall(function, *mapped(self.recorded, (tuple(args), kwargs)))
         if function is F.pad and (padded := pad_tokens(self, call, *args, **kwargs)) is not None:
             return padded
         if convolution := convolution_of(function, args, kwargs, self.tape.symbols):
-            call = call._replace(instead=Call(convolution.op, mapped(self.recorded, convolution.args), {}))
+            call = call._replace(instead=TapeCall(convolution.op, mapped(self.recorded, convolution.args), {}))
             if convolution.overhang:
                 return convolve_causally(self, call, convolution)
         result = self.add(call, joint.fake_result, joint.lengths) if joint else self.add(call, compute)
@@ -201,7 +201,7 @@ class Tracer(TorchFunctionMode):
             self.tensor(result)
         else:
             for item in range(len(value)):
-                self.tensor(Result(result.place, item))
+                self.tensor(TapeValue(result.place, item))
         return value
 
     def stand_in_for(self, value: Any) -> Any:
@@ -220,21 +220,21 @@ class Tracer(TorchFunctionMode):
     def log(self, logger: Any, method: str, /, *args: Any) -> None:
         if any(type(x) not in CONSTANTS for x in args):
             refuse("logs what is not a constant")
-        self.add(Call(log, (self.object(logger), method, *args), {}), list)
+        self.add(TapeCall(log, (self.object(logger), method, *args), {}), list)
 
-    def update_cache(self, cache: Argument, /, *args: Any, **kwargs: Any) -> Any:
+    def update_cache(self, cache: Readable, /, *args: Any, **kwargs: Any) -> Any:
         """The keys and values that it gives are longer than their fake tensors, so only attention may read them."""
         self.arguments.check_update(cache)
-        call = Call(update_cache, *mapped(self.passed, ((cache, *args), kwargs)))
+        call = TapeCall(update_cache, *mapped(self.passed, ((cache, *args), kwargs)))
         place = self.add(call, lambda: [torch.empty_like(self.fake(x)) for x in args[:2]]).place
-        return Opaque(self, Result(place, 0), Tensor), Opaque(self, Result(place, 1), Tensor)
+        return Opaque(self, TapeValue(place, 0), Tensor), Opaque(self, TapeValue(place, 1), Tensor)
 
-    def set_item(self, items: Argument, key: Any, value: Any) -> None:
+    def set_item(self, items: Readable, key: Any, value: Any) -> None:
         if not _is_frozen(value):  # the `forward` could go on to change it
             refuse(f"stores a {class_of(value).__name__} in an argument", "Store a tensor, or a tuple of them")
-        self.add(Call(operator.setitem, mapped(self.passed, (items, key, value)), {}), lambda: None)
+        self.add(TapeCall(operator.setitem, mapped(self.passed, (items, key, value)), {}), lambda: None)
 
-    def add(self, call: Call, compute: Any, sizes: Hashable = None) -> Result:
+    def add(self, call: TapeCall, compute: Any, sizes: Hashable = None) -> TapeValue:
         if len(self.tape.steps) >= MOST_STEPS:
             refuse(f"makes more than {MOST_STEPS} calls", "Split it into several modules")
         if (modes := Modes.current()) != self.modes:
@@ -244,13 +244,13 @@ class Tracer(TorchFunctionMode):
         except Exception as error:
             raise noted(_failure(error)) from None
 
-    def add_unchecked(self, call: Call, compute: Any) -> Result:
+    def add_unchecked(self, call: TapeCall, compute: Any) -> TapeValue:
         """For a call whose fake result, or argument, has another shape than the real one."""
         result = self.add(call, compute)
         self.tape.steps[result.place].is_checked = True
         return result
 
-    def object(self, value: Any, *described: Any) -> Result:
+    def object(self, value: Any, *described: Any) -> TapeValue:
         """`described` is what fake results take from it."""
         return self._block if value is self.call.block else self.add_input(Marker.OBJECT, value, described)
 
@@ -266,20 +266,20 @@ class Tracer(TorchFunctionMode):
         """An argument of a call that is recorded whole."""
         if type(x) in (Watched, int, float):
             return self.object(real(x))
-        if type(x) is Argument:
+        if type(x) is Readable:
             self.arguments.note_passed(real(x))
-        return real(x) if type(x) in (Opaque, Argument) else mapped(self.recorded, self.for_torch(x))
+        return real(x) if type(x) in (Opaque, Readable) else mapped(self.recorded, self.for_torch(x))
 
     def _returned(self, x: Any) -> Any:
         if type(x) in (Shape, torch.Size):
             return ReturnedShape(self.passed(x))
         if type(x) is WatchedList:  # the caller would get a copy
             refuse("returns a list that it did not make")
-        return real(x) if type(x) in (Opaque, Argument) else mapped(self.recorded, self.for_torch(x))
+        return real(x) if type(x) in (Opaque, Readable) else mapped(self.recorded, self.for_torch(x))
 
 
 def _is_frozen(x: Any) -> bool:
-    return all(map(_is_frozen, x)) if type(x) is tuple else type(x) in (TracedTensor, Opaque, Argument, *CONSTANTS)
+    return all(map(_is_frozen, x)) if type(x) is tuple else type(x) in (TracedTensor, Opaque, Readable, *CONSTANTS)
 
 
 def _plain_sequence(x: Any) -> Any:

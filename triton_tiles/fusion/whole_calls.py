@@ -18,7 +18,7 @@ from .graph import mapped
 from .guards import item_getter
 from .segments import OperandSegment, attend_to_segments
 from .stand_ins import StandIn, class_of, look_into, maker, real, refuse
-from .tape import Call, Result, call_layer
+from .tape import TapeCall, TapeValue, call_layer
 from .tensors import TracedTensor
 from .watching import Watcher
 
@@ -70,14 +70,14 @@ def _attend(
         batch, heads, tokens, _ = fake.shape
         return fake.new_empty((batch, tokens, heads, size), dtype=autocast_type(fake) or fake.dtype), None
 
-    def call(*operands: Any) -> Call:
+    def call(*operands: Any) -> TapeCall:
         given, options = mapped(tracer.passed, ((module, *args), kwargs))
-        return Call(operator.call, (tracer.object(function), given[0], *operands, *given[1:]), options)
+        return TapeCall(operator.call, (tracer.object(function), given[0], *operands, *given[1:]), options)
 
     if type(query) is OperandSegment:
         return attend_to_segments(tracer, call, (query, key, value))
     place = tracer.add(call(*map(tracer.passed, (query, key, value))), compute).place
-    return tracer.tensor(Result(place, 0)), Opaque(tracer, Result(place, 1), Tensor)
+    return tracer.tensor(TapeValue(place, 0)), Opaque(tracer, TapeValue(place, 1), Tensor)
 
 
 def are_our_experts(module: nn.Module) -> bool:
@@ -88,7 +88,7 @@ def run_experts(tracer: Any, experts: Any, x: TracedTensor, /, *args: Any, **kwa
     fake = tracer.fake(x)
     dtype = _experts_result_type(tracer.watcher, experts, fake)
     given = tracer.passed(x), tracer.object(real(experts), dtype), *mapped(tracer.passed, args)
-    call = Call(call_layer, given, mapped(tracer.passed, kwargs))
+    call = TapeCall(call_layer, given, mapped(tracer.passed, kwargs))
     return tracer.tensor(tracer.add(call, lambda: fake.new_empty(fake.shape, dtype=dtype)))
 
 

@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .arguments import Argument, Opaque
+from .arguments import Opaque, Readable
 from .expected_results import Like
-from .graph import Symbols, leaves, mapped
+from .graph import Primes, leaves, mapped
 from .guards import Guards
 from .modes import Modes
 from .probing import Probed, probe
-from .sizes import Size
+from .sizes import TracedSize
 from .stand_ins import StandIn, Watched, class_of, real, refuse
-from .tape import Call, Result, apply, call_function, update_cache
+from .tape import TapeCall, TapeValue, apply, call_function, update_cache
 from .tensors import TracedTensor
 from .watching import CONSTANTS
 
@@ -73,15 +73,15 @@ class PythonCalls:
             return None
         large = tracer.tape.symbols
         fixed = {large.monomial(size).factor for x in fakes for size in x.shape} | tracer.widths
-        small = Symbols(len(large.primes), fixed, _LEAST_PROBED_SIZE)
+        small = Primes(len(large.primes), fixed, _LEAST_PROBED_SIZE)
 
         def argument(x: Any) -> Any:
             if type(x) is TracedTensor:
                 fake = tracer.fake(x)
                 return Like(_resized(fake.shape, large, small), fake.dtype, fake.device)
-            if type(x) is Size:
+            if type(x) is TracedSize:
                 return _resized([x.value], large, small)[0]
-            return StandIn(None, None, class_of(x)) if type(x) in (Argument, Opaque) else x
+            return StandIn(None, None, class_of(x)) if type(x) in (Readable, Opaque) else x
 
         rows = next(filter(None, (_symbols_of(x.shape, large) for x in fakes)), [])
 
@@ -114,15 +114,15 @@ class PythonCalls:
             return torch.empty(x.shape, dtype=x.dtype, device=x.device)
 
         args, kwargs = mapped(tracer.passed, call[1:])
-        step = Call(call_function, (tracer.object(call.function), *args), kwargs, returns=returns)
+        step = TapeCall(call_function, (tracer.object(call.function), *args), kwargs, returns=returns)
         place = tracer.add(step, lambda: mapped(fake, returns)).place
 
-        def stand_in(result: Result, x: Any) -> Any:
+        def stand_in(result: TapeValue, x: Any) -> Any:
             return tracer.tensor(result) if type(x) is Like else x and Opaque(tracer, result, Tensor)
 
         if type(returns) not in (tuple, list):
-            return stand_in(Result(place), returns)
-        return type(returns)(stand_in(Result(place, item), x) for item, x in enumerate(returns))
+            return stand_in(TapeValue(place), returns)
+        return type(returns)(stand_in(TapeValue(place, item), x) for item, x in enumerate(returns))
 
 
 def _is_inside_a_blocks_forward(call: _PythonCall) -> bool:
@@ -140,14 +140,14 @@ def _can_pass(x: Any) -> bool:
     """Not a list or a dictionary, since the step would get a copy."""
     if type(x) is tuple:
         return all(map(_can_pass, x))
-    return type(x) in (TracedTensor, Size, Watched, Argument, Opaque, *CONSTANTS)
+    return type(x) in (TracedTensor, TracedSize, Watched, Readable, Opaque, *CONSTANTS)
 
 
-def _resized(shape: Any, old: Symbols, new: Symbols) -> tuple[int, ...]:
+def _resized(shape: Any, old: Primes, new: Primes) -> tuple[int, ...]:
     return tuple(old.monomial(size).evaluate(new.primes) for size in shape)
 
 
-def _symbols_of(shape: Any, symbols: Symbols) -> list[int]:
+def _symbols_of(shape: Any, symbols: Primes) -> list[int]:
     return sorted(symbol for size in shape for symbol in symbols.monomial(size).symbols)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.kernels.gemm.test_quantized_sm90 import running
-from tests.ops.gemm import test_block_scaled as products
+from tests.ops.product import test_block_scaled as products
 from triton_tiles.plans.product.sm90.config import HopperConfig
 
 pytestmark = pytest.mark.hopper

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from ...ops.common.replay import preparing_all_lengths
 from .obstacles import cache_keyword
-from .step import Step
-from .storage import Storage
+from .step import DecodeStep
+from .storage import CacheStorage
 
 
 class Sequences:
@@ -92,7 +92,7 @@ class Sequences:
         return not self.is_full and (unfinished is None or bool(unfinished.any()))
 
 
-def decode(model: Any, step: Step, sequences: Sequences, config: Any, arguments: dict[str, Any]) -> Any:
+def decode(model: Any, step: DecodeStep, sequences: Sequences, config: Any, arguments: dict[str, Any]) -> Any:
     """Run the prompt and then the steps, and return transformers' cache. `arguments` are those for the model."""
     positions = arguments["position_ids"][:, -1:] + 1
     # A step that is not wanted must not index past a table of positions.
@@ -106,7 +106,7 @@ def decode(model: Any, step: Step, sequences: Sequences, config: Any, arguments:
     del prompt
     step.positions.copy_(positions)
     most_steps = sequences.longest - sequences.ids.shape[1] - 1
-    storage = Storage(cache, step.cache, arguments.get("attention_mask"), max(most_steps, 1))
+    storage = CacheStorage(cache, step.cache, arguments.get("attention_mask"), max(most_steps, 1))
 
     def queue_step(tokens: Tensor) -> None:
         storage.make_room()

@@ -13,7 +13,7 @@ from ...nn.subclasses import Mixin, subclass_of
 from .fingerprint import fingerprint
 from .loop import Sequences, decode
 from .obstacles import Obstacle, cache_keyword, check_call, check_loop, check_modules
-from .step import Step
+from .step import DecodeStep
 
 MOST_STEPS = 8  # for one model: batch sizes, and states such as adapters on and off
 
@@ -25,7 +25,7 @@ class _Known(NamedTuple):
     """A step, or why there can be none."""
 
     key: list[Any]
-    step: Step | str
+    step: DecodeStep | str
 
 
 class _State:
@@ -145,7 +145,7 @@ def _take_step(model: Any, batch: int, arguments: dict[str, Any]) -> _Known:
             if known.key == key:
                 return known if isinstance(known.step, str) else idle.pop(index)
         try:
-            step = Step(model, batch, cache_keyword(arguments), options)
+            step = DecodeStep(model, batch, cache_keyword(arguments), options)
             if _key(model, batch) != key:
                 raise Obstacle("a step changes the model's state")
         except Obstacle as obstacle:

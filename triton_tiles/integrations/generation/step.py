@@ -19,7 +19,7 @@ from .obstacles import Obstacle
 _REHEARSED_LENGTHS = (1, 5)  # one token is planned apart. The other stands for all, and is like no size in a model.
 
 
-class Step:
+class DecodeStep:
     """`run()` takes `tokens` at `positions` to `logits` and their argmax, `best`. It moves on by one position."""
 
     logits: Tensor

@@ -55,7 +55,7 @@ class _Layer:
         self.tensors = []
 
 
-class Storage:
+class CacheStorage:
     """Points a step's `table` at the contents of transformers' `cache`. The call takes up to `most_steps` steps."""
 
     def __init__(self, cache: Any, table: StepCache, padding_mask: Tensor | None, most_steps: int) -> None:
