@@ -112,6 +112,13 @@ def test_masking_rows_does_not_serialise_the_wgmmas(dtype):
 
 
 @pytest.mark.skipif(not ptx.AVAILABLE, reason="needs Triton 3.9")
+def test_a_tile_in_inline_ptx_of_one_width_does_not_serialise_its_wgmmas():
+    with planning_for("sm_90") as plans, configured(HopperConfig(128, 224, inline_ptx=True)):
+        tt.linear(empty(2048, 512), empty(2304, 512))
+    assert not waits_after_each_wgmma(compile_all(plans, "sm_90")["hopper_gemm"])
+
+
+@pytest.mark.skipif(not ptx.AVAILABLE, reason="needs Triton 3.9")
 def test_one_kernel_in_inline_ptx_has_four_widths_and_no_barrier_in_their_loops():
     config = HopperConfig(256, 104, swapped=True, inline_ptx=True, multicast=True, stream_k=True)
     with planning_for("sm_90") as plans:

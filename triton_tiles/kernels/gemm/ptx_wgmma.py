@@ -69,6 +69,7 @@ def _trimmed_loop(pipeline: ClusterPipeline, state: PipelineState, k_tiles: gl.t
 @gluon.jit
 def _start(pipeline: ClusterPipeline, state: PipelineState, work: WorkTile) -> gl.tuple:
     if pipeline.bs[0].panel.trimmed_width is None:
+        gl.assume(work.k_tiles > 0)  # a path around the loop would bring zeros to the last wait, which serialises it
         return _main_loop(pipeline, state, work.k_tiles, pipeline.bs[0].panel.width)
     else:
         return _trimmed_loop(pipeline, state, work.k_tiles, pipeline.bs[0].panel.width - MOST_TRIMMED)
