@@ -54,6 +54,7 @@ def mixed_input(format, block, scale_type, dtype, has_zero_points=False, m=13, c
     "form",
     [
         ("int4", (1, 128), BRAIN, BRAIN),
+        ("int4", (1, 128), BYTE, BRAIN),
         ("int4", (1, 32), HALF, HALF, True),
         ("int4", (1, 64), HALF, HALF, True),
         ("int4", (5, 384), SINGLE, BRAIN, True),

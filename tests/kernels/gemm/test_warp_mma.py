@@ -26,6 +26,16 @@ def test_no_stage_is_released_while_a_load_from_it_is_in_flight(tokens, weights)
     assert arrivals_during_shared_loads(kernel.asm["cubin"]) == []
 
 
+@pytest.mark.triton_version
+def test_scales_in_bytes_are_exponents_and_not_integers():
+    weight = tt.Quantized(empty(4096, 2048, dtype=torch.uint8), empty(4096, 32, dtype=torch.uint8), "int4", (1, 128))
+    with planning_for("sm_90") as plans:
+        tt.linear(empty(1, 4096), weight)
+    code = compile_all(plans, "sm_90")["hopper_gemm"].asm["ptx"]
+    assert "mma.sync" in code
+    assert "cvt.rn.f32.u" not in code
+
+
 @pytest.mark.hopper
 def test_weights_larger_than_the_cache_give_the_exact_sums_every_time():
     """The producer is then ahead, and fills a stage as soon as it is released."""

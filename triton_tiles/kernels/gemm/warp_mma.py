@@ -13,6 +13,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
+from ...language.formats import decode_scales
 from ...runtime.gluon import reinterpret
 from .block_scales import BlockScales, first_k, load_blocks, run_length
 from .numeric_conversion import int4_codes, int4_gain
@@ -95,7 +96,7 @@ def _start(pipeline: Pipeline, state: PipelineState, work: WorkTile) -> gl.tuple
             scales, zero_points = current[weight]
             codes = _load_codes(a, state.stage * a.blocks_per_stage + weight, runs, zero_points, x.dtype)
             products = mma_v2(codes, x, gl.zeros((runs, rows, width), gl.float32, layout))
-            added += (sums[weight] + gl.sum(products * scales.to(gl.float32)[:, :, None], 0),)
+            added += (sums[weight] + gl.sum(products * decode_scales(scales)[:, :, None], 0),)
         sums = added
     return sums, state
 
