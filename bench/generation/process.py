@@ -159,8 +159,8 @@ class Ours:
             stopwatch.mark()
             return storage(*arguments)
 
-        storage, stopwatch = loop.Storage, Stopwatch(self._model.device)
-        with mock.patch.object(loop, "Storage", marked):
+        storage, stopwatch = loop.CacheStorage, Stopwatch(self._model.device)
+        with mock.patch.object(loop, "CacheStorage", marked):
             self._latest = case.generate(self._model)
         stopwatch.mark()
         prompt, steps = stopwatch.laps()
