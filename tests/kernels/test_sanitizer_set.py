@@ -242,7 +242,7 @@ CASES = [
     case("int4 by mma.sync", "hopper_gemm", quantized.mixed_input, "int4", (1, 64), BRAIN, BRAIN, True),
     case("weights loaded early", "hopper_gemm", early.check, None, 5, "bf16"),
     case("concatenated", "hopper_gemm pointwise_each", concatenated.check, None, form="int4"),
-    case("concatenated, portable", "portable_gemm", concatenated.check, PortableConfig((16, 128, 64)), group=24),
+    case("concatenated, portable", "portable_gemm", concatenated.check, PortableConfig((16, 128, 64))),
     case("mixed input, grouped", "hopper_gemm", quantized.experts),
     case("block-scaled", "hopper_gemm", quantized.block_scaled),
     case("block-scaled, by column", "hopper_gemm", block_scaled.one_term, block_scaled.WIDE, 1),

@@ -26,7 +26,7 @@ def answered_by(answer: Callable[..., Any], function: FunctionType) -> Iterator[
         function.__code__, function.__kwdefaults__ = code, original.__kwdefaults__
 
 
-@functools.cache
+@functools.lru_cache(64)
 def _forwarding_code(cells: int) -> CodeType:
     """A function's new code must have as many free variables as its closure has cells."""
 

@@ -13,7 +13,7 @@ from triton_tiles.epilogues.ir.composition import identity
 from triton_tiles.epilogues.ir.program import Builder, Output
 from triton_tiles.ops.branch.concatenation import evaluate_concatenated
 from triton_tiles.ops.branch.sums import Sum
-from triton_tiles.plans.product import backends, concatenation
+from triton_tiles.plans.product import backends, concatenation, plan
 from triton_tiles.plans.product.portable.config import PortableConfig
 from triton_tiles.plans.product.sm90.config import HopperConfig
 from triton_tiles.plans.product.spec import FORMATS, Operand, Storage
@@ -67,7 +67,7 @@ def check(config, m=5, form="rows", **options):
 
 @pytest.mark.parametrize(
     ("splits", "options"),
-    [(1, {"m": 1}), (3, {"group": 24}), (2, {"form": "int4"}), (1, {"m": 19, "form": "columns of one matrix"})],
+    [(1, {"m": 1}), (3, {}), (2, {"form": "int4"}), (1, {"m": 19, "form": "columns of one matrix"})],
     ids=str,
 )
 def test_portable(splits, options):
@@ -85,9 +85,15 @@ def test_weights_that_are_not_alike_are_multiplied_apart():
     assert "pointwise_each" not in check(None, form=("rows", "int4", "rows"))
 
 
+def test_groups_that_are_no_power_of_two_read_no_weight_past_its_end():
+    with mock.patch.object(plan, "make_problem", wraps=plan.make_problem) as made:
+        assert "pointwise_each" not in check(None, group=24)
+    assert {call.args[2].shape[-1] for call in made.call_args_list} == set(WIDTHS)
+
+
 HOPPER = [
     (HopperConfig(64, 64), {"m": 1}),
-    (HopperConfig(64, 128, splits=3), {"group": 24, "form": "columns of one matrix"}),
+    (HopperConfig(64, 128, splits=3), {"form": "columns of one matrix"}),
     (HopperConfig(128, 192), {"m": 131, "ranks": (8, 0, 16)}),
     (HopperConfig(128, 128, consumers=2), {"m": 131}),
     (HopperConfig(64, 16, swapped=True, stream_k=True), {}),

@@ -44,7 +44,9 @@ def plan_concatenated(job: Job) -> Plan:
     """The job has each product's operands, arguments and `ProductSettings` in turn. All are matrices, with one `a`."""
     builder = PlanBuilder(job.device, job.slots)
     products = list(_products(builder, job))
-    if not _are_alike([each.spec for each in products]):
+    # A store that fills its groups up to a power of two is wider than the weight.
+    are_filled_up = any(each.store.group != each.store.filled for each in products)
+    if are_filled_up or not _are_alike([each.spec for each in products]):
         for each in products:
             launch_product(builder, job, each.spec, each.store)
         return builder.finish()

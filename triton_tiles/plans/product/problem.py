@@ -10,7 +10,6 @@ import torch
 from ...epilogues.ir.primitives import FP8_TYPES
 from ...epilogues.ir.program import Output, Program
 from ..builder import PlanBuilder
-from ..column_groups.columns import as_columns
 from ..column_groups.kernel import launch_groups, through_workspace
 from ..copy import launch_copy
 from ..job import Job
@@ -237,7 +236,7 @@ def split_k(builder: PlanBuilder, problem: Problem, splits: int) -> Iterator[Sto
             results=(sums if splits > 1 else sums.select((1, 2)).broadcast_to(sums.shape[1:]),)
         )
         stores = [each.store for _, each in problem.segments]
-        parts = [_columns_of(sums, start, each) for start, each in problem.segments]
+        parts = [sums.narrowed(-1, start, each.mnk[1]) for start, each in problem.segments]
         launch_each(builder, stores, "each product's sum over K, then its epilogue", parts)
         return
     if splits == 1:
@@ -247,14 +246,6 @@ def split_k(builder: PlanBuilder, problem: Problem, splits: int) -> Iterator[Sto
     partials = tuple(padded(builder, (splits, *problem.store.shape), dtype) for _ in range(count))
     yield Store(Program((dtype,) * count, (), tuple(Output(index, dtype) for index in range(count))), (), partials)
     launch_pointwise(builder, problem.store, f"sum of {splits} parts of K, then the epilogue", partials)
-
-
-def _columns_of(sums: Strided, start: int, segment: Problem) -> Strided:
-    """A segment's columns, as its store counts them: with each group filled up to a power of two."""
-    store, columns = segment.store, sums.narrowed(-1, start, segment.mnk[1])
-    shape = (*columns.shape[:-1], segment.mnk[1] // store.filled, store.filled)
-    groups = columns._replace(shape=shape, strides=(*columns.strides[:-1], store.filled, 1))
-    return as_columns(groups, shape, store.group, 1)
 
 
 @contextmanager
