@@ -7,8 +7,12 @@ import torch
 
 from tests.nn.families import assert_agree, assert_train_alike, loss_and_gradients, tokens, twins, with_lora
 from tests.support import DEVICE, recording
+from triton_tiles.epilogues.ir.composition import identity
 from triton_tiles.ops.common import op, replay
 from triton_tiles.ops.common.token_axes import most_tokens, ranges_near
+from triton_tiles.ops.product.op import gemm
+from triton_tiles.plans.job import Job
+from triton_tiles.plans.strided import Strided
 from triton_tiles.runtime import device, execution
 from triton_tiles.runtime.compiler import Variant
 from triton_tiles.tuning.tuner import forget_plans
@@ -121,3 +125,19 @@ def test_nothing_compiles_after_the_second_range_of_lengths():
     ):
         for length in (41, 77, 203, 333):
             step(length)
+
+
+@pytest.mark.usefixtures("planning_for_hopper")
+def test_a_length_that_equals_the_number_of_heads_is_planned_like_its_neighbours():
+    model = wide_model(adapted=False)
+    planned(model, 40, WIDE["num_attention_heads"])
+    with counting_recordings() as record:
+        planned(model, 30, WIDE["num_attention_heads"] + 1)
+    assert not record.called
+
+
+def test_the_tuners_key_can_be_made_where_a_symbol_was_put_on_the_wrong_axis():
+    """On a GPU every plan asks for it, at the most tokens of its range."""
+    a, b = (Strided(slot, torch.bfloat16, shape, (shape[1], 1)) for slot, shape in enumerate([(2, 256), (32, 48)]))
+    job = Job(device.TARGETS["sm_90"], (a, b), (), identity(torch.float32, torch.bfloat16), (), None, False)
+    assert gemm.tuning_sizes(job)[1:] == (48, 256)

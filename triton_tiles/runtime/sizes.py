@@ -276,6 +276,6 @@ def _with_sizes(value_of: Callable[[Size], int], tree: Any) -> Any:
     return tree
 
 
-def grows_with_tokens(shape: Sequence[Any]) -> bool:
-    """Whether a size is a multiple of the symbols. One that is rounded up from them is not."""
-    return any(type(size) is Size and size.monomial is not None for size in shape)
+def growing_axis(shape: Sequence[Any]) -> int | None:
+    """The last whose size is a multiple of the symbols, if any. One that is rounded up from them is not."""
+    return max((axis for axis, x in enumerate(shape) if type(x) is Size and x.monomial is not None), default=None)

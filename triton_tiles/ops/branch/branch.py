@@ -156,11 +156,14 @@ class Branch:
         return dict(itertools.pairwise(self.steps)).get(step, ())
 
     @functools.cached_property
-    def with_tokens(self) -> frozenset[int]:
-        """The places of the tensors that have rows."""
+    def with_tokens(self) -> dict[int, int]:
+        """The places of the tensors that have rows, and for each the axis that is the last of the leading ones."""
         arguments = [x for step in self.steps for product in step for x in product.epilogue.arguments]
         index = [self.routing.experts] if self.routing else []
-        return frozenset([INPUT, *index, *(argument.place for argument in arguments if argument.has_rows)])
+        places = [INPUT, *index, *(argument.place for argument in arguments if argument.has_rows)]
+        last = max(self.leading_axes - 1, 0)
+        viewed = {place: view.order[last] for view in self.views for place in view.places if last < len(view.order)}
+        return {place: viewed.get(place, last) for place in places}
 
     @functools.cached_property
     def has_fp8(self) -> bool:

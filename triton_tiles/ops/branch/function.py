@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from ...runtime.sizes import grows_with_tokens
+from ...runtime.sizes import growing_axis
 from ..common import torch_private
 from ..common.replay import replay
 from ..fp8.recipe import LEAST_ROWS_WITHOUT_GRADIENTS
@@ -111,7 +111,7 @@ class _Saved(NamedTuple):
     """The `names` of the saved values, and the places of the backward pass's tensors that are `with_tokens`."""
 
     names: tuple[Hashable, ...]
-    with_tokens: frozenset[int]
+    with_tokens: dict[int, int]
 
 
 def _replay_forward(flow: Flow, tensors: Sequence[Tensor]) -> list[Any]:
@@ -126,7 +126,7 @@ def _forward(flow: Flow, tensors: Sequence[Any]) -> list[Any]:
     results = [x.detach() for x in forward.results()]
     saved = forward.saved() if flow.derivatives else {}
     given = [*tensors, *saved.values(), *results, tensors[INPUT]]
-    with_tokens = frozenset(place for place, x in enumerate(given) if grows_with_tokens(x.shape))
+    with_tokens = {place: axis for place, x in enumerate(given) if (axis := growing_axis(x.shape)) is not None}
     return [*results, *saved.values(), _Saved(tuple(saved), with_tokens)]
 
 

@@ -8,8 +8,9 @@ import contextlib
 import contextvars
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from operator import is_
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -71,12 +72,13 @@ def replay(
     function: Function,
     tensors: list[Any],
     leading: tuple[int, ...] = (),
-    with_tokens: Collection[int] = (),
+    with_tokens: Mapping[int, int] = MappingProxyType({}),
 ) -> list[Any]:
     """`function(tensors)`. The list may hold None, and is used up.
 
     `purpose` must decide the function, which may hold no tensor and no size that depends on the tokens. `leading` is
-    the tokens, or the batch size and the length, and `with_tokens` are the places of the tensors that have such axes.
+    the tokens, or the batch size and the length, and `with_tokens` has the places of the tensors with such axes,
+    each with the axis that is likeliest to hold the length.
     """
     if tuner.open_blocks or not is_plain_eager():
         return function(tensors)
@@ -162,16 +164,15 @@ _recording = threading.RLock()
 
 
 def _launches_for(
-    purpose: Hashable, function: Function, tensors: list[Any], settings: Any, with_tokens: Collection[int]
+    purpose: Hashable, function: Function, tensors: list[Any], settings: Any, with_tokens: Mapping[int, int]
 ) -> tuple[LaunchList | None, Sizes]:
     leading, constants, *global_settings = settings
     batch, length = (1, 1, *leading)[-2:]
     by_octaves, tokens = _by_octaves.get(), batch * length
     is_symbolic = len(leading) <= 2 and length > 1 and (by_octaves or tokens > MOST_TOKENS_PLANNED_EXACTLY)
+    symbolic = {place: (batch, length, axis) for place, axis in with_tokens.items() if is_symbolic}
     inputs = tuple(
-        None
-        if x is None
-        else _input(place, x, (batch, length) if is_symbolic and place in with_tokens else None, place in constants)
+        None if x is None else _input(place, x, symbolic.get(place), place in constants)
         for place, x in enumerate(tensors)
     )
     key = purpose, inputs, *global_settings
@@ -189,7 +190,7 @@ def _launches_for(
         return launches, Sizes(symbols, batch, length) if is_symbolic else NO_SIZES
 
 
-def _input(slot: int, x: Tensor, leading: tuple[int, int] | None = None, is_constant: bool = False) -> _Input:
+def _input(slot: int, x: Tensor, leading: tuple[int, int, int] | None = None, is_constant: bool = False) -> _Input:
     described = describe(slot, x)._replace(is_constant=is_constant)
     if not leading:
         return described, x.device

@@ -35,10 +35,13 @@ def ranges_near(tokens: int, count: int) -> list[int]:
 
 @functools.lru_cache(64)  # the tensors of a step have few layouts
 def symbolic_layout(
-    shape: Sequence[int], strides: Sequence[int], batch: int, length: int
+    shape: Sequence[int], strides: Sequence[int], batch: int, length: int, likeliest: int
 ) -> tuple[tuple[Monomial, ...], tuple[Monomial, ...]]:
-    """The sizes and the strides, in the batch size and the length. A batch of 1 is no symbol."""
-    sizes = _symbolic_shape(shape, batch, length)
+    """The sizes and the strides, in the batch size and the length. A batch of 1 is no symbol.
+
+    Where several axes could hold the length, as when it equals the number of heads, the `likeliest` does.
+    """
+    sizes = _symbolic_shape(shape, batch, length, likeliest)
     steps, inner = [Monomial(stride) for stride in strides], Monomial(1)
     for axis in sorted(range(len(shape)), key=lambda axis: (strides[axis], shape[axis])):
         if strides[axis] and strides[axis] % inner.at(batch, length) == 0:
@@ -49,12 +52,14 @@ def symbolic_layout(
     return tuple(sizes), tuple(steps)
 
 
-def _symbolic_shape(shape: Sequence[int], batch: int, length: int) -> list[Monomial]:
+def _symbolic_shape(shape: Sequence[int], batch: int, length: int, likeliest: int) -> list[Monomial]:
     """For (batch, ..., length, ..., columns), or for rows of which each token has as many."""
     sizes, tokens = [Monomial(size) for size in shape], batch * length
-    axes = range(max(len(shape) - 1, 1) if shape else 0)
-    if batch > 1 and len(shape) > 2 and shape[0] == batch and length in shape[1:-1]:
-        sizes[0], axes = Monomial(1, 1, 0), axes[1:]
+    axes = [*range(max(len(shape) - 1, 1) if shape else 0)]
+    if likeliest in axes and (shape[likeliest] == length or (likeliest == 0 and shape[0] % tokens == 0)):
+        axes = [likeliest]
+    if batch > 1 and len(shape) > 2 and shape[0] == batch and any(shape[axis] == length for axis in axes if axis):
+        sizes[0], axes = Monomial(1, 1, 0), [axis for axis in axes if axis]
     if along := [axis for axis in axes if shape[axis] == length]:
         sizes[along[-1]] = Monomial(1, 0, 1)
     elif along := [axis for axis in axes if shape[axis] and shape[axis] % tokens == 0]:

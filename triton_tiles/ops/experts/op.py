@@ -131,7 +131,7 @@ def _backward(*given: Any) -> list[Tensor]:
     tensors = layer.tensors
     # With the routing weights among them, the flow reads the pre-activation that was saved, whatever else it needs.
     flow = flow_of(branch, tuple(place in (WEIGHTS, *wanted) for place in range(len(tensors))), layer.x.dtype, None)
-    with_tokens = [*branch.with_tokens, *range(len(tensors) + 1, len(tensors) + len(SAVED) + 1)]
+    with_tokens = branch.with_tokens | dict.fromkeys(range(len(tensors) + 1, len(tensors) + len(SAVED) + 1), 0)
     tensors += [*(x.contiguous() for x in saved), gradient]
     found = replay((_backward, flow), partial(_backward_pass, flow), tensors, layer.x.shape[:1], with_tokens)
     turned = [x.weight for x in (up, down) if not x.is_transposed]

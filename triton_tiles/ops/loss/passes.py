@@ -39,7 +39,8 @@ def replay_pass(
     class_weights = None if spec.weight is None else spec.weight.to(spec.loss_type).contiguous()
     softcap = number(spec.softcap), number(spec.softcap and 1 / spec.softcap)
     tensors = [*rows, *gradients[1:], *others, spec.linear_weight, spec.linear_bias, class_weights, *softcap]
-    replay((function, *settings), partial(_with_head, function, settings), tensors, (count,), range(len(rows)))
+    along_rows = dict.fromkeys(range(len(rows)), 0)
+    replay((function, *settings), partial(_with_head, function, settings), tensors, (count,), along_rows)
 
 
 def _with_head(function: Callable[..., None], settings: tuple[Any, ...], tensors: Sequence[Any]) -> list[Tensor]:
@@ -94,7 +95,7 @@ def scale_in_place(gradients: Sequence[Tensor | None], factor: Tensor) -> None:
         replay(_scale, _scale, [factor, None, *others])
     else:
         rows = x_gradient.view(-1, x_gradient.shape[-1])
-        replay(_scale, _scale, [factor, rows, *others], rows.shape[:1], with_tokens=[1])
+        replay(_scale, _scale, [factor, rows, *others], rows.shape[:1], with_tokens={1: 0})
 
 
 def _scale(tensors: Sequence[Any]) -> list[Tensor]:

@@ -61,7 +61,9 @@ class Gemm(FusedOp):
     def tuning_sizes(self, job: Job) -> Sequence[int]:
         """Tokens are bucketed: the ragged axis, or M, or K where `a` is transposed as in a weight's gradient."""
         spec = spec_of(job)
-        (a, (b, *_)), (*leading, n), tokens = spec.terms[0], spec.shape, spec.ragged_axis
+        (a, (b, *_)), tokens = spec.terms[0], spec.ragged_axis
+        # At a range's most tokens the two Ks differ, if only one of them was taken to grow.
+        *leading, n = spec.shape if spec.groups else product_shape((*a.shape[:-1], b.shape[-2]), b.shape)
         if tokens is None:
             tokens = K if a.data.strides[-2] == 1 and a.data.strides[-1] != 1 else M
         sizes = [math.prod(leading), n, *(term.a.shape[-1] for term in spec.terms)]
