@@ -237,6 +237,7 @@ def split_k(builder: PlanBuilder, problem: Problem, splits: int) -> Iterator[Sto
         )
         stores = [each.store for _, each in problem.segments]
         parts = [sums.narrowed(-1, start, each.mnk[1]) for start, each in problem.segments]
+        parts = [x.broadcast_to(x.shape) for x in parts]  # which drops the strides of axes of size 1
         launch_each(builder, stores, "each product's sum over K, then its epilogue", parts)
         return
     if splits == 1:
