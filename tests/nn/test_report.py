@@ -114,6 +114,7 @@ def test_a_convolution_whose_weight_goes_to_torch_is_not_counted_as_ours(capsys)
         "linear_value_head_dim": 8,
     }
     kinds = ["linear_attention", "full_attention"]
+    torch.compile(torch.neg, backend="eager")(torch.ones(1))  # which patches the __init__ of activations made in a call
     model = tt.nn.convert(tiny("qwen3_5_text", layer_types=kinds, num_hidden_layers=2, **heads), report=True)
     before = capsys.readouterr().out
     with recording() as plans:

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import Function
 
-from ..ops.common.torch_private import GLOBAL_HOOKS, MODULE_HOOKS
+from ..ops.common.torch_private import GLOBAL_HOOKS, MODULE_HOOKS, PATCHER_OF_MODULE_INIT
 from .attributes import Attributes
 from .containers import WatchedDict, WatchedList, WatchedVariable
 from .graph import mapped
@@ -145,7 +145,7 @@ class Watcher:
     def _makes_an_activation(self, kind: type) -> bool:
         """Whether the class makes a module that is the same each time."""
         makers = [self.attributes.member(kind, name) for name in ("__new__", "__init__")]
-        is_torchs = getattr(makers[1], "__globals__", {}).get("__name__") in _STATELESS
+        is_torchs = getattr(makers[1], "__globals__", {}).get("__name__") in (*_STATELESS, PATCHER_OF_MODULE_INIT)
         return is_torchs and makers[0] is object.__new__ and not issubclass(kind, nn.PReLU)
 
     def _stand_in(self, value: Any) -> Any:

@@ -17,6 +17,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_HOOKS = tuple(f"_global{name}" for name in MODULE_HOOKS)  # in torch.nn.modules.module
+PATCHER_OF_MODULE_INIT = "torch._dynamo.mutation_guard"  # from a process's first torch.compile on
 
 # Unlike autograd.Function, it may be applied inside an op's autograd kernel, once for each level of torch.func.
 SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
