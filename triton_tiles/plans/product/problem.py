@@ -39,9 +39,8 @@ class Problem(NamedTuple):
     promotes: bool = False  # whether sums of fp8 products are moved to fp32 as they grow
     in_place: bool = False  # whether the result may be one of the arguments
     tf32: bool = False  # whether fp32 operands are rounded to TF32
-    segments: tuple[
-        tuple[int, "Problem"], ...
-    ] = ()  # if it is several products end to end: each after its first column
+    # If it is several products end to end: each one's first column, and its own problem.
+    segments: tuple[tuple[int, "Problem"], ...] = ()
 
     def rows(self, start: int, count: int) -> "Problem":
         store = self.store.reshaped(lambda tensor: tensor.narrowed(-2, start, count))
