@@ -141,9 +141,12 @@ def pass_turn() -> None:
 
 
 @gluon.constexpr_function
-def _multicast(parameter: str, block: list, bits: int, warps: int) -> str:
+def _multicast(parameter: str, block: list, bits: int, warps: int, distance: int, cluster: int) -> str:
     lines = [_own("block", 0), _own("mbar", 1), _first_thread(warps)]
-    lines.append(".reg .b64 map; .reg .b16 both; .reg .b32 column; mov.b16 both, 3;")
+    lines.append(f".reg .b64 map; .reg .b16 both; .reg .b32 column; mov.b16 both, {1 | 1 << distance};")
+    if cluster > 2:  # the mask moves up to the lower rank of this program's pair
+        lines.append(f".reg .b32 rank; mov.u32 rank, %cluster_ctarank; and.b32 rank, rank, {cluster - 1 - distance};")
+        lines.append("shl.b16 both, both, rank;")
     lines.append(f"mov.b64 map, {parameter}; cvta.param.u64 map, map;")
     box, outer = 1024 // bits, ", ".join(f"${number}" for number in range(len(block), 1, -1))
     for piece in range(block[-1] // box):  # a box is one swizzle wide
@@ -163,10 +166,19 @@ def _constraints(registers: int, scalars: int) -> str:
 
 @gluon.jit
 def multicast_load(
-    parameter: gl.constexpr, at: gl.tuple, full: gl.shared_memory_descriptor, target: gl.shared_memory_descriptor
+    parameter: gl.constexpr,
+    distance: gl.constexpr,
+    cluster: gl.constexpr,
+    at: gl.tuple,
+    full: gl.shared_memory_descriptor,
+    target: gl.shared_memory_descriptor,
 ) -> None:
-    """Load a block into both programs of a cluster. Its tensor map is the kernel's `parameter` of this name."""
-    text: gl.constexpr = _multicast(parameter, target.shape, target.dtype.primitive_bitwidth, gl.num_warps())
+    """Load a block into this program, and the one of its `cluster` whose rank differs in the bit `distance`.
+
+    Its tensor map is the kernel's `parameter` of this name.
+    """
+    bits: gl.constexpr = target.dtype.primitive_bitwidth
+    text: gl.constexpr = _multicast(parameter, target.shape, bits, gl.num_warps(), distance, cluster)
     _inline_asm(text, _constraints(0, len(at) + 2), (target, full) + at)  # noqa: RUF005 - Triton has no star here
 
 

@@ -200,8 +200,9 @@ def _fetch_time(device: Device, problem: Problem, config: HopperConfig, costs: F
     rows, columns = (rows, min(columns, m)) if config.swapped else (min(rows, m), columns)
     down, across = (getattr(costs, f"kilo_rows_at_{alignment}") for alignment in alignments)
     programs = min(_tiles(problem, config), device.multiprocessors)
-    if config.multicast:
-        across = max(across * costs.multicast_fetch, costs.kilo_rows_multicast)
+    if config.cluster > 1:
+        shared = [max(x * costs.multicast_fetch, costs.kilo_rows_multicast) for x in (down, across)]
+        down, across = shared[0] if config.multicast_rows else down, shared[1] if config.multicast else across
     elif config.stream_k:
         down, across = down * costs.stream_k_fetch, across * costs.stream_k_fetch
     elif alignments[1] == CACHE_LINE_BYTES and config.splits == 1 and config.shares_columns(device, problem, programs):
@@ -241,7 +242,8 @@ def _product_time(device: Device, problem: Problem, config: HopperConfig, costs:
     (m, n, k), itemsize, sms = problem.mean_mnk, problem.a.dtype.itemsize, device.multiprocessors * config.occupancy
     tiles, steps = _tiles(problem, config), k * itemsize / 128
     parts = 2 if config.uneven else config.splits
-    waves, in_use = ceil_div(tiles * config.splits, sms), min(tiles * parts / sms, 1)
+    wave = config.wave(device)
+    waves, in_use = ceil_div(tiles * config.splits, wave), min(tiles * parts, wave) / sms
     share = config.uneven / (config.uneven + 1) if config.uneven else 1 / parts  # of K, for a program's mean tile
     fixups = 0
     if config.stream_k:
@@ -264,7 +266,7 @@ def _product_time(device: Device, problem: Problem, config: HopperConfig, costs:
     gigaflops, busy = tiles * steps * config.rows * config.columns * 128 / 1e9, tiles / (waves * share * sms)
     power = costs.gigaflop * gigaflops * (1 + costs.idle_power * (1 / busy - 1))
     time = costs.launch + sum(limit**costs.overlap for limit in (program, l2, memory, power)) ** (1 / costs.overlap)
-    time += costs.cluster_start * config.multicast
+    time += costs.cluster_start * (config.multicast + config.multicast_rows)
     time += fixups * (costs.fixup + costs.fixup_kilo_element * config.rows * config.columns / 1000)
     if parts > 1:
         partials = parts * batches * m * n * len(problem.bs) * 4 / 1e6

@@ -14,6 +14,7 @@ WIDTH_STEP: int = TRIM_STEP.value
 TRIMMED_BLOCK: int = MOST_TRIMMED.value + WIDTH_STEP  # columns, of which a kernel in inline PTX can leave some out
 SWIZZLE_COLUMNS = 64  # of a 16-bit type. Where they are contiguous, TMA moves no fewer.
 MOST_WARP_MMA_TOKENS = 16
+_LOST_TO_CLUSTERS_OF_FOUR = 12  # multiprocessors, since a cluster lies within one GPC
 
 
 class HopperConfig(NamedTuple):
@@ -26,7 +27,8 @@ class HopperConfig(NamedTuple):
 
     With `swapped` operands the tile is transposed: its rows are the result's columns, and its columns the tokens.
     With `inline_ptx`, one wgmma spans the tile. Its width may then be any multiple of 32, or of 8 if it is swapped.
-    That pipeline can also `multicast` the operand along the tile's columns.
+    That pipeline can also `multicast` the operand along the tile's columns, to two tiles one above the other. With
+    `multicast_rows` two tiles side by side share the other operand, and with both a cluster has 2×2 tiles.
     With `stream_k`, the programs share the steps of a last, partial wave equally.
     With an `occupancy` of 2, two programs of one consumer warpgroup each share a multiprocessor.
     """
@@ -43,6 +45,7 @@ class HopperConfig(NamedTuple):
     multicast: bool = False
     stream_k: bool = False
     occupancy: int = 1
+    multicast_rows: bool = False
 
     @property
     def name(self) -> str:
@@ -52,6 +55,7 @@ class HopperConfig(NamedTuple):
             "swapped": self.swapped,
             "inline PTX": self.inline_ptx,
             "multicast": self.multicast,
+            "multicast of rows": self.multicast_rows,
             "stream-K": self.stream_k,
             f"{self.occupancy} to an SM": self.occupancy > 1,
             "split-K": self.splits > 1,
@@ -72,8 +76,13 @@ class HopperConfig(NamedTuple):
         return [width for width in (256, 128, 64, 32, 16, 8) if self.compiled_columns & width]
 
     @property
+    def cluster_shape(self) -> tuple[int, int]:
+        """In tiles, down and across."""
+        return 1 + self.multicast, 1 + self.multicast_rows
+
+    @property
     def cluster(self) -> int:
-        return 2 if self.multicast else 1
+        return math.prod(self.cluster_shape)
 
     @property
     def consumer_warps(self) -> int:
@@ -87,19 +96,21 @@ class HopperConfig(NamedTuple):
     @property
     def traits(self) -> list[str]:
         """Words for the kernel's name."""
-        words = {"swapped": self.swapped, "ptx": self.inline_ptx, "multicast": self.multicast, "streamk": self.stream_k}
+        multicast = "multicast{}x{}".format(*self.cluster_shape) if self.multicast_rows else "multicast"
+        words = {"swapped": self.swapped, "ptx": self.inline_ptx, multicast: self.cluster > 1, "streamk": self.stream_k}
         return [self.schedule, *filter(words.get, words)]
 
     def wave(self, device: Device) -> int:
         """How many programs run at once."""
-        return device.multiprocessors * self.occupancy // self.cluster * self.cluster
+        usable = device.multiprocessors - (_LOST_TO_CLUSTERS_OF_FOUR if self.cluster == 4 else 0)
+        return usable * self.occupancy // self.cluster * self.cluster
 
     def shares_columns(self, device: Device, problem: Problem, programs: int) -> bool:
         """Whether to launch clusters of two, so that the SMs of a TPC fetch the same columns.
 
         Only tiles of 64 rows wait for their fetches enough to gain by it.
         """
-        if self.rows != 64 or problem.groups or self.extent(problem)[0] <= 64:
+        if self.rows != 64 or self.multicast_rows or problem.groups or self.extent(problem)[0] <= 64:
             return False
         return 2 * programs > device.multiprocessors and programs % 2 == 0
 
@@ -120,8 +131,13 @@ class HopperConfig(NamedTuple):
 
     def tiles(self, problem: Problem) -> int:
         """How many tiles the programs compute, with those repeated to fill a cluster."""
-        (m, n), (rows, columns) = self.extent(problem), self.used_tile(problem)
-        return math.prod(problem.batch) * ceil_div(m, rows * self.cluster) * self.cluster * ceil_div(n, columns)
+        (m, n), (rows, columns), (down, across) = self.extent(problem), self.used_tile(problem), self.cluster_shape
+        return math.prod(problem.batch) * ceil_div(m, rows * down) * self.cluster * ceil_div(n, columns * across)
+
+    def repeats_tiles(self, problem: Problem) -> bool:
+        """Whether it computes some twice, to fill a cluster."""
+        sizes = zip(self.extent(problem), self.used_tile(problem), self.cluster_shape, strict=True)
+        return any(ceil_div(size, tile) % count for size, tile, count in sizes)
 
     def stage_bytes(self, problem: Problem) -> int:
         step = self.step_bytes(problem)

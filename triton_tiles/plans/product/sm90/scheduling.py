@@ -43,7 +43,7 @@ def plan_scheduler(builder: PlanBuilder, problem: Problem, config: HopperConfig)
     row, column = (Int(start, _CORNER_STEP) for start in _last_corner(problem, config))
     if width := trimmed_width(problem, config):
         column = Int(column.value, width.multiple_of)
-    whole = PersistentPartition((row, column), Int(depth), Int(depth), Int(0), False, config.cluster, width)
+    whole = PersistentPartition((row, column), Int(depth), Int(depth), Int(0), False, config.cluster_shape, width)
     if config.stream_k:
         waves, share, clusters = stream_k_shares(builder.device, problem, config)
         programs = clusters * config.cluster

@@ -6,7 +6,7 @@ from ....runtime import ptx
 from ....runtime.device import Device
 from ...builder import PlanBuilder
 from ...copy import launch_copy
-from ...strided import CACHE_LINE_BYTES, VECTOR_BYTES, Strided, ceil_div
+from ...strided import CACHE_LINE_BYTES, VECTOR_BYTES, Strided
 from ..problem import Problem, is_interleaved, padded
 from ..ragged import gathered
 from ..spec import K, M, N, Term
@@ -64,9 +64,9 @@ def obstacle_to_config(problem: Problem, config: HopperConfig) -> str | None:
         and (len(config.panel_widths) > 1 or config.inline_ptx or config.swapped != bool(problem.mixed)),
         "block fp8 takes one consumer, and at most 128 rows": problem.is_block_scaled
         and (config.consumers > 1 or config.rows > 128),
-        "multicast needs inline PTX": config.multicast and not config.inline_ptx,
+        "multicast needs inline PTX": config.cluster > 1 and not config.inline_ptx,
         "a tile repeated to fill a cluster would add twice in place": problem.in_place
-        and ceil_div(config.extent(problem)[0], config.tile(problem)[0]) % config.cluster,
+        and config.repeats_tiles(problem),
         "stream-K takes one consumer, and no other split of K": config.stream_k
         and (config.consumers > 1 or config.splits > 1 or config.uneven),
     }
