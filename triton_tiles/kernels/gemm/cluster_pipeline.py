@@ -98,7 +98,7 @@ def cluster_pipeline_of(
     barriers, address = ptx.allocate_barriers(2 * stages)
     for stage in gl.static_range(stages):
         mbarrier.init(barriers.index(stage), count=1)
-        mbarrier.init(barriers.index(stages + stage), count=gl.num_warps() * schedule.cluster)
+        mbarrier.init(barriers.index(stages + stage), count=gl.num_warps() * schedule.bands * schedule.cluster)
     return ClusterPipeline(a, bs, barriers, address, stages, stage_bytes, schedule.cluster)
 
 

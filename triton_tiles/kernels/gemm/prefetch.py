@@ -23,8 +23,9 @@ def prefetch(pointers: gl.tensor) -> None:
 
 
 @gluon.constexpr_function
-def _fetches_per_row(columns: int, step: int) -> int:
-    return 1 << max(columns // step - 1, 0).bit_length()
+def _fetches(length: int, step: int) -> int:
+    """How many steps cover a length, as a power of two."""
+    return 1 << max(length // step - 1, 0).bit_length()
 
 
 @aggregate
@@ -53,9 +54,9 @@ class Prefetcher:
     @gluon.jit
     def fetch(self, view: View, work: WorkTile, part: gl.tensor) -> None:
         step: gl.constexpr = FETCH_BITS // view.pointer.dtype.element_ty.primitive_bitwidth
-        count: gl.constexpr = _fetches_per_row(self.tile[1], step)
+        count: gl.constexpr = _fetches(self.tile[1], step)
         height: gl.constexpr = self.tile[0] // _PARTS
-        index = gl.arange(0, height * count, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+        index = gl.arange(0, _fetches(self.tile[0], _PARTS) * count, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
         rows = gl.minimum(work.row + part * height + index // count, self.extent[0] - 1)
         columns = gl.minimum(work.column + gl.minimum(index % count * step, self.tile[1] - 1), self.extent[1] - 1)
         prefetch(pointers_at(view, work.batch + (work.tile_row, work.tile_column, rows, columns)))

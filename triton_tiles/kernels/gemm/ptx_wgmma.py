@@ -34,6 +34,7 @@ def _main_loop(pipeline: ClusterPipeline, state: PipelineState, k_tiles: gl.tens
     first_a, first_b = ptx.matrix_start(a.blocks), ptx.matrix_start(b.blocks)
     if gl.num_warps() > 4:
         first_a += ptx.warpgroup() * ptx.SLAB
+    first_a += a.panel.start // 64 * ptx.SLAB
     dtype: gl.constexpr = a.blocks.dtype
     k_major: gl.constexpr = (a.panel.k_major, b.panel.k_major)
 

@@ -6,6 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from ...language import StoreStage
 from ...language.ordering import await_earlier_kernels_if
+from .bands import BAND_ROWS, band_of_pipeline, store_band
 from .concatenation import pipeline_for, within_segment
 from .parts import Parts
 from .pipeline import KernelSchedule, OrderBarrier, Panel, Pipeline, PipelineState, make_order_barrier
@@ -16,6 +17,7 @@ from .store_stage import Storer, make_storer
 from .stream_k import is_stream_k, store_or_publish
 
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = gl.constexpr(40), gl.constexpr(232)
+_PRODUCER_REGISTERS_WITH_BANDS, _BAND_REGISTERS = gl.constexpr(32), gl.constexpr(160)
 
 
 @gluon.jit
@@ -120,6 +122,23 @@ def _consume(
 
 
 @gluon.jit
+def _consume_band(
+    scheduler: PersistentScheduler, pipeline: Pipeline, parts: Parts, storer: Storer, band: gl.constexpr
+) -> None:
+    pipeline = band_of_pipeline(pipeline, band)
+    state, tiles_done = pipeline.consumer_start(), 0
+    for index in range(scheduler.start, scheduler.end(), scheduler.stride):
+        work = scheduler.work_tile(index)
+        _await_before(work, index == scheduler.start)
+        tile_storer, row = storer.within(work), work.row + band * BAND_ROWS
+        fetched = tile_storer.fetch(work.batch, row, work.column)
+        sums, last = parts.mma.start(pipeline, state, work)
+        store_band(tile_storer, parts.mma.finish(pipeline, last, sums), fetched, work, row, tiles_done)
+        state, tiles_done = state.advance(work.k_tiles), tiles_done + 1
+    tma.store_wait(0)
+
+
+@gluon.jit
 def hopper_gemm(
     a: Panel,
     loaded: gl.tensor,
@@ -139,15 +158,26 @@ def hopper_gemm(
     pipeline = parts.make_pipeline(a, loaded, b_panels, schedule)
     prefetcher = Prefetcher(stage.arguments[: staging.prefetched], (m, n), tile)
     order = make_order_barrier(schedule.consumers)
-    first = make_storer(stage, staging, tile[0], tile[1])
-    if schedule.consumers == 2:
-        second = make_storer(stage, staging, tile[0], tile[1])
+    storers: gl.tuple = ()
+    for _ in gl.static_range(schedule.consumers * schedule.bands):
+        storers += (make_storer(stage, staging, tile[0] // schedule.bands, tile[1]),)
     fence_async_shared()
     scheduler = parts.make_scheduler(batch, (m, n), partition, tile)
-    if schedule.consumers == 1:
+    if schedule.bands == 3:
         gl.warp_specialize(
             [
-                (_consume, (scheduler, pipeline, segments, parts, order, first, 0)),
+                (_consume_band, (scheduler, pipeline, parts, storers[0], 0)),
+                (_consume_band, (scheduler, pipeline, parts, storers[1], 1)),
+                (_consume_band, (scheduler, pipeline, parts, storers[2], 2)),
+                (_produce, (scheduler, pipeline, segments, parts, prefetcher, schedule.constant)),
+            ],
+            [gl.num_warps(), gl.num_warps(), schedule.producer_warps],
+            [_BAND_REGISTERS, _BAND_REGISTERS, _PRODUCER_REGISTERS_WITH_BANDS],
+        )
+    elif schedule.consumers == 1:
+        gl.warp_specialize(
+            [
+                (_consume, (scheduler, pipeline, segments, parts, order, storers[0], 0)),
                 (_produce, (scheduler, pipeline, segments, parts, prefetcher, schedule.constant)),
             ],
             [schedule.producer_warps],
@@ -156,8 +186,8 @@ def hopper_gemm(
     else:
         gl.warp_specialize(
             [
-                (_consume, (scheduler, pipeline, segments, parts, order, first, 0)),
-                (_consume, (scheduler, pipeline, segments, parts, order, second, 1)),
+                (_consume, (scheduler, pipeline, segments, parts, order, storers[0], 0)),
+                (_consume, (scheduler, pipeline, segments, parts, order, storers[1], 1)),
                 (_produce, (scheduler, pipeline, segments, parts, prefetcher, schedule.constant)),
             ],
             [gl.num_warps(), schedule.producer_warps],

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from ....kernels.gemm.bands import BAND_ROWS
 from ....kernels.gemm.ptx_wgmma import MOST_TRIMMED, TRIM_STEP
 from ....kernels.gemm.warp_mma import SHORTEST_RUN
 from ....runtime.device import Device
@@ -27,6 +28,7 @@ class HopperConfig(NamedTuple):
 
     With `swapped` operands the tile is transposed: its rows are the result's columns, and its columns the tokens.
     With `inline_ptx`, one wgmma spans the tile. Its width may then be any multiple of 32, or of 8 if it is swapped.
+    It may also have 192 rows, which three warpgroups share.
     That pipeline can also `multicast` the operand along the tile's columns, to two tiles one above the other. With
     `multicast_rows` two tiles side by side share the other operand, and with both a cluster has 2×2 tiles.
     With `stream_k`, the programs share the steps of a last, partial wave equally.
@@ -85,13 +87,23 @@ class HopperConfig(NamedTuple):
         return math.prod(self.cluster_shape)
 
     @property
+    def bands(self) -> int:
+        """Of the tile's rows, each with a consumer of its own."""
+        return 3 if self.rows == 3 * BAND_ROWS.value else 1
+
+    @property
+    def storers(self) -> int:
+        """How many store stages a program has."""
+        return self.consumers * self.bands
+
+    @property
     def consumer_warps(self) -> int:
-        return 8 if self.consumers == 1 and self.rows > 64 and self.occupancy == 1 else 4
+        return 8 if self.storers == 1 and self.rows > 64 and self.occupancy == 1 else 4
 
     @property
     def schedule(self) -> str:
         """CUTLASS's name for how the consumer warpgroups share the work. A lone warpgroup has none."""
-        return "pingpong" if self.consumers == 2 else "cooperative" if self.consumer_warps == 8 else ""
+        return "pingpong" if self.consumers == 2 else "cooperative" if self.consumer_warps * self.bands > 4 else ""
 
     @property
     def traits(self) -> list[str]:

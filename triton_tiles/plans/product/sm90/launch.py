@@ -102,17 +102,20 @@ def _launch_kernel(
     if problem.is_block_scaled:  # the stages' scales leave a gap before the next swizzled buffer
         shared_bytes -= _SWIZZLE_ALIGNMENT
     stage_bytes = config.stage_bytes(problem) + config.scale_bytes(problem)
-    memory = divide_memory(shared_bytes, store, config, tile, stage_bytes, problem.ragged_axis == M)
-    store, staging = staged(store, memory, config, tile, problem.ragged_axis == M, bs[0].trimmed_width)
+    band = (tile[0] // config.bands, *tile[1:])  # what one store stage sees of the tile
+    memory = divide_memory(shared_bytes, store, config, band, stage_bytes, problem.ragged_axis == M)
+    store, staging = staged(store, memory, config, band, problem.ragged_axis == M, bs[0].trimmed_width)
 
     # All of a cluster's warps must meet at the start, and a producer of one warp would leave three with no code.
     producer_warps = 4 if config.cluster > 1 or problem.gathered_side else 1
     is_early = problem.streams_constant_weights and config.cluster == 1
     constant = ((0,) if config.swapped else tuple(range(1, 1 + len(bs)))) if is_early else ()
-    schedule = KernelSchedule(tile, memory.stages, config.consumers, producer_warps, config.cluster, constant)
+    schedule = KernelSchedule(
+        tile, memory.stages, config.consumers, producer_warps, config.cluster, constant, config.bands
+    )
     cluster = 2 if splits == 1 and config.shares_columns(builder.device, problem, programs) else config.cluster
     options = {"num_warps": config.consumer_warps, **builder.overlap, **store.options}
-    if (warpgroups := config.occupancy * (config.consumer_warps * config.consumers // 4 + 1)) > 2:
+    if (warpgroups := config.occupancy * (config.consumer_warps * config.storers // 4 + 1)) > 2:
         options["maxnreg"] = _REGISTERS // warpgroups // 8 * 8  # an even share, until the producer gives most of its up
     elif is_early:
         options["maxnreg"] = _REGISTERS // 4  # which leaves half to the small kernels that it starts up behind
@@ -120,7 +123,7 @@ def _launch_kernel(
     traits = "splitk" * (splits > 1), "promoted" * (problem.promotes and not problem.groups), *problem.traits
     traits += ("early",) * is_early
     name = kernel_name("sm90_gemm", tile, *config.traits, *traits, program=store.program)
-    with store_stage(builder, store, stage_tile(store, config.used_tile(problem))) as stage:
+    with store_stage(builder, store, stage_tile(store, (band[0], config.used_tile(problem)[1]))) as stage:
         sizes = (tuple(map(Int, store.shape[:-2])), *map(Int, config.extent(problem)))
         arguments = (a, loaded, bs, segments, *sizes, partition, unstaged(stage, staging), staging, schedule, parts)
         builder.launch(hopper_gemm, programs, arguments, why, name=name, cluster=cluster, **options)

@@ -134,7 +134,11 @@ def _plain_panels(problem: Problem, config: HopperConfig) -> tuple[Panel, Int, t
         quarters = min(ceil_div(4 * m, config.rows), 4)
     elif problem.a.suits_tma and counts_bytes and (config.inline_ptx or len(config.panel_widths) == 1):
         columns = min(m, columns)
-    a = make_panel(down, ends, 0, config.rows, depth, config.rows * (quarters % 4) // 4)
+    if config.bands == 1:
+        a = make_panel(down, ends, 0, config.rows, depth, config.rows * (quarters % 4) // 4)
+    else:  # a block is a band. Where K is contiguous, one box moves all three.
+        moved = config.rows * quarters // 4 * is_k_major(down)
+        a = make_panel(down, ends, 0, config.rows // config.bands, depth, moved)._replace(width=config.rows)
     left_out = config.rows * (4 - quarters) // 4 + (config.compiled_columns - columns) * is_k_major(across)
     loaded = Int(config.stage_bytes(problem) - left_out * config.step_bytes(problem) if counts_bytes else quarters)
     if config.multicast_rows:

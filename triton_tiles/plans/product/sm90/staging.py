@@ -126,7 +126,7 @@ def divide_memory(
         ]
         scratch = chunk * max(rows * max(converted, default=0), config.consumer_warps * max(reduced, default=0))
         scratch = max(scratch, rows * _block_scratch(store, chunk))
-        left = available - _BARRIER_BYTES - config.consumers * (rows * per_row + scratch + 256 * vectors)
+        left = available - _BARRIER_BYTES - config.storers * (rows * per_row + scratch + 256 * vectors)
         return MemoryDivision(min(left // stage_bytes, _MOST_STAGES), [*arguments], [*results], chunk, block, slots)
 
     widest = min(_WIDEST_CHUNK, columns & -columns, stage_tile(store, (rows, columns))[1])

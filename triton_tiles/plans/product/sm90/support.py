@@ -64,6 +64,8 @@ def obstacle_to_config(problem: Problem, config: HopperConfig) -> str | None:
         and (len(config.panel_widths) > 1 or config.inline_ptx or config.swapped != bool(problem.mixed)),
         "block fp8 takes one consumer, and at most 128 rows": problem.is_block_scaled
         and (config.consumers > 1 or config.rows > 128),
+        "192 rows need inline PTX and one consumer, and take no stream-K, groups or swapped pair": config.bands > 1
+        and not _suits_bands(problem, config),
         "multicast needs inline PTX": config.cluster > 1 and not config.inline_ptx,
         "a tile repeated to fill a cluster would add twice in place": problem.in_place
         and config.repeats_tiles(problem),
@@ -71,6 +73,12 @@ def obstacle_to_config(problem: Problem, config: HopperConfig) -> str | None:
         and (config.consumers > 1 or config.splits > 1 or config.uneven),
     }
     return next(filter(rules.get, rules), None)
+
+
+def _suits_bands(problem: Problem, config: HopperConfig) -> bool:
+    if not config.inline_ptx or config.consumers > 1 or config.occupancy > 1 or config.stream_k:
+        return False
+    return not (problem.groups or problem.segments or (config.swapped and len(problem.bs) > 1))
 
 
 def _can_chain(problem: Problem) -> bool:
