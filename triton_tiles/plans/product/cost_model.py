@@ -66,7 +66,8 @@ class FittedCosts(NamedTuple):
     kilo_weights_warp_mma: float = 0.01
     promoted_kilo_element: float = 0.004  # of block fp8, at each step
     grouped_tile: float = 0.3  # to read it from the table
-    # And a factor on:
+    # And factors on:
+    lockstep_fetch: float = 0.95
     shared_multiprocessor: float = 1.6  # the step of a program that has half of one
 
 
@@ -207,6 +208,8 @@ def _fetch_time(device: Device, problem: Problem, config: HopperConfig, costs: F
         down, across = down * costs.stream_k_fetch, across * costs.stream_k_fetch
     elif alignments[1] == CACHE_LINE_BYTES and config.splits == 1 and config.shares_columns(device, problem, programs):
         across *= costs.shared_fetch
+    if config.lockstep > 1:
+        down, across = down * costs.lockstep_fetch, across * costs.lockstep_fetch
     return config.occupancy * (rows * down * _weight_share(problem) + columns * across) / 1000
 
 
@@ -247,8 +250,8 @@ def _product_time(device: Device, problem: Problem, config: HopperConfig, costs:
     share = config.uneven / (config.uneven + 1) if config.uneven else 1 / parts  # of K, for a program's mean tile
     fixups = 0
     if config.stream_k:
-        whole, taken, clusters = stream_k_shares(device, problem, config)
-        share, in_use = (whole + taken / k_tiles(problem, config)) / waves, clusters * config.cluster / sms
+        whole, taken, programs = stream_k_shares(device, problem, config)
+        share, in_use = (whole + taken / k_tiles(problem, config)) / waves, programs / sms
         fixups = 1 + (k_tiles(problem, config) - 1) // taken
 
     step, storing = _step_time(problem, config, costs), _store_time(problem, config, costs)

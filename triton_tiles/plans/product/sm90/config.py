@@ -31,7 +31,8 @@ class HopperConfig(NamedTuple):
     It may also have 192 rows, which three warpgroups share.
     That pipeline can also `multicast` the operand along the tile's columns, to two tiles one above the other. With
     `multicast_rows` two tiles side by side share the other operand, and with both a cluster has 2×2 tiles.
-    With `stream_k`, the programs share the steps of a last, partial wave equally.
+    With `stream_k`, the programs share the steps of a last, partial wave equally. Runs of `lockstep` clusters then
+    stay at the same place along K, in neighbouring tiles.
     With an `occupancy` of 2, two programs of one consumer warpgroup each share a multiprocessor.
     """
 
@@ -48,6 +49,7 @@ class HopperConfig(NamedTuple):
     stream_k: bool = False
     occupancy: int = 1
     multicast_rows: bool = False
+    lockstep: int = 1
 
     @property
     def name(self) -> str:
@@ -59,6 +61,7 @@ class HopperConfig(NamedTuple):
             "multicast": self.multicast,
             "multicast of rows": self.multicast_rows,
             "stream-K": self.stream_k,
+            f"{self.lockstep} in lockstep": self.lockstep > 1,
             f"{self.occupancy} to an SM": self.occupancy > 1,
             "split-K": self.splits > 1,
             "uneven split-K": self.uneven,
@@ -87,6 +90,10 @@ class HopperConfig(NamedTuple):
         return math.prod(self.cluster_shape)
 
     @property
+    def programs_in_lockstep(self) -> int:
+        return self.cluster * self.lockstep
+
+    @property
     def bands(self) -> int:
         """Of the tile's rows, each with a consumer of its own."""
         return 3 if self.rows == 3 * BAND_ROWS.value else 1
@@ -110,12 +117,13 @@ class HopperConfig(NamedTuple):
         """Words for the kernel's name."""
         multicast = "multicast{}x{}".format(*self.cluster_shape) if self.multicast_rows else "multicast"
         words = {"swapped": self.swapped, "ptx": self.inline_ptx, multicast: self.cluster > 1, "streamk": self.stream_k}
+        words[f"lockstep{self.lockstep}"] = self.lockstep > 1
         return [self.schedule, *filter(words.get, words)]
 
     def wave(self, device: Device) -> int:
         """How many programs run at once."""
         usable = device.multiprocessors - (_LOST_TO_CLUSTERS_OF_FOUR if self.cluster == 4 else 0)
-        return usable * self.occupancy // self.cluster * self.cluster
+        return usable * self.occupancy // self.programs_in_lockstep * self.programs_in_lockstep
 
     def shares_columns(self, device: Device, problem: Problem, programs: int) -> bool:
         """Whether to launch clusters of two, so that the SMs of a TPC fetch the same columns.

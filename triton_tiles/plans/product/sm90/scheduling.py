@@ -24,11 +24,12 @@ def k_tiles(problem: Problem, config: HopperConfig) -> int:
 
 
 def stream_k_shares(device: Device, problem: Problem, config: HopperConfig) -> tuple[int, int, int]:
-    """The whole waves, the steps that each cluster then takes, and how many clusters there are."""
-    clusters, depth = config.wave(device) // config.cluster, k_tiles(problem, config)
-    waves, left = divmod(config.tiles(problem) // config.cluster, clusters)
-    share = max(ceil_div(left * depth, clusters), ceil_div(depth, MOST_SHARES.value))
-    return waves, share, clusters if waves else ceil_div(left * depth, share)
+    """The whole waves, the steps that each program then takes, and how many programs there are."""
+    wave, together, depth = config.wave(device), config.programs_in_lockstep, k_tiles(problem, config)
+    waves, left = divmod(config.tiles(problem), wave)
+    steps = ceil_div(left, together) * depth
+    share = max(ceil_div(steps, wave // together), ceil_div(depth, MOST_SHARES.value))
+    return waves, share, wave if waves else ceil_div(steps, share) * together
 
 
 def plan_scheduler(builder: PlanBuilder, problem: Problem, config: HopperConfig) -> Scheduling:
@@ -45,11 +46,12 @@ def plan_scheduler(builder: PlanBuilder, problem: Problem, config: HopperConfig)
         column = Int(column.value, width.multiple_of)
     whole = PersistentPartition((row, column), Int(depth), Int(depth), Int(0), False, config.cluster_shape, width)
     if config.stream_k:
-        waves, share, clusters = stream_k_shares(builder.device, problem, config)
-        programs = clusters * config.cluster
+        waves, share, programs = stream_k_shares(builder.device, problem, config)
         partials = builder.workspace((programs, config.rows * config.compiled_columns), problem.accumulator)
         flags = builder.workspace((programs,), torch.int64)
-        stream = StreamK(whole, Int(waves), Int(share), partials.pointer(), flags.pointer(), config.cluster)
+        stream = StreamK(
+            whole, Int(waves), Int(share), partials.pointer(), flags.pointer(), config.programs_in_lockstep
+        )
         return Scheduling(make_stream_k_scheduler, stream, programs)
     if config.uneven and depth > config.uneven:
         other = depth // (config.uneven + 1)
