@@ -83,7 +83,34 @@ def int4_codes(words: gl.tensor, zero_points: gl.tensor, dtype: gl.constexpr) ->
     operands = (words,) + [_packed(x, x, dtype) * one for x in numbers]  # type: ignore[operator]
     constraints: gl.constexpr = "=h,=h,=h,=h,=h,=h,=h,=h,r,r,r,r,r,r,r"
     x = gl.inline_asm_elementwise(_int4_word_text(dtype), constraints, operands, _several(dtype, 8), True, 1)
+    return _joined(x)
+
+
+@gluon.jit
+def _joined(x: gl.tuple) -> gl.tensor:
+    """Eight tensors along three new axes, in their order."""
     return gl.join(gl.join(gl.join(x[0], x[4]), gl.join(x[2], x[6])), gl.join(gl.join(x[1], x[5]), gl.join(x[3], x[7])))
+
+
+@gluon.constexpr_function
+def _mxfp4_word_text() -> str:
+    pairs = [
+        f"and.b32 pair, {word}, {mask}; mul.lo.u32 pair, pair, {copies}; and.b32 pair, pair, 0x81C081C0;"
+        " mul.rn.bf16x2 pair, pair, $9;"
+        for word in ("$8", "upper")
+        for mask, copies in (("0x000F000F", "0x1040"), ("0x00F000F0", "0x0104"))
+    ]
+    moved = [f"{pair} mov.b32 {{${2 * index}, ${2 * index + 1}}}, pair;" for index, pair in enumerate(pairs)]
+    return f"{{ .reg .b32 upper, pair; shr.u32 upper, $8, 8; {' '.join(moved)} }}"
+
+
+@gluon.jit
+def mxfp4_codes(words: gl.tensor) -> gl.tensor:
+    """As `int4_codes`, in bf16. An integer product copies a nibble to the sign's place and to the exponent's."""
+    operands = (words, _packed(2.0**126, 2.0**126, gl.bfloat16) * gl.num_programs(2))
+    constraints: gl.constexpr = "=h,=h,=h,=h,=h,=h,=h,=h,r,r"
+    x = gl.inline_asm_elementwise(_mxfp4_word_text(), constraints, operands, _several(gl.bfloat16, 8), True, 1)
+    return _joined(x)
 
 
 @gluon.jit

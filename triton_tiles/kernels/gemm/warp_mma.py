@@ -1,4 +1,4 @@
-"""The MMA part for int4 weights and very few tokens, where instructions are the limit. Each warp runs `mma.sync`.
+"""The MMA part for 4-bit weights and very few tokens, where instructions are the limit. Each warp runs `mma.sync`.
 
 A sum over K may take any order. So a lane keeps a whole word of eight codes, which `mixed_input` would share among a
 quad, and takes them in the pairs that one mask gives. The tokens' elements are put in that order too:
@@ -6,23 +6,24 @@ quad, and takes them in the pairs that one mask gives. The tokens' elements are 
     word    7 6 5 4 3 2 1 0        pairs    (0, 4)  (1, 5)  (2, 6)  (3, 7)
 
 The codes are multiplied as they are. Each run of K that shares a scale has a sum of its own, which is scaled in fp32.
-That leaves 2¼ instructions for a pair, where dequantising takes 4.
+That leaves 2¼ instructions for a pair, where dequantising takes 4. In MXFP4 it leaves 4¼ of 7.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
-from ...language.formats import decode_scales
+from ...language.formats import INT4, decode_scales
 from ...runtime.gluon import reinterpret
 from .block_scales import BlockScales, first_k, load_blocks, run_length
-from .numeric_conversion import int4_codes, int4_gain
+from .numeric_conversion import int4_codes, int4_gain, mxfp4_codes
 from .pipeline import PanelBuffer, Pipeline, PipelineState
 from .schedulers import WorkTile
 from .wgmma import Mma, accumulator_layout
 
 _WORD = gl.constexpr(8)  # elements
-SHORTEST_RUN = 64  # elements. With shorter ones, scaling their sums costs more than it saves.
+QUAD_RUN = 32  # elements: a word in each lane of a quad, which one MMA sums over
+SHORTEST_RUN = 64  # elements of int4. With shorter ones, scaling their sums costs more than it saves.
 
 
 @gluon.constexpr_function
@@ -66,7 +67,8 @@ def _load_codes(
     if len(zero_points.shape) > 0:
         zero_points = gl.convert_layout(zero_points, gl.SliceLayout(2, words.type.layout), assert_trivial=True)
         zero_points = zero_points[:, :, None]
-    codes = int4_codes(words, zero_points, dtype).reshape(runs, shape[1], shape[2] // runs * _WORD)
+    codes = int4_codes(words, zero_points, dtype) if weights.panel.scales[0].format == INT4 else mxfp4_codes(words)
+    codes = codes.reshape(runs, shape[1], shape[2] // runs * _WORD)
     return gl.convert_layout(codes, gl.DotOperandLayout(0, _mma_layout(gl.num_warps(), 3), _WORD), assert_trivial=True)
 
 
@@ -105,7 +107,7 @@ def _start(pipeline: Pipeline, state: PipelineState, work: WorkTile) -> gl.tuple
 def _finish(pipeline: Pipeline, state: PipelineState, sums: gl.tuple) -> gl.tuple:
     pipeline.consumer_sync()
     pipeline.consumer_release(state)
-    gain: gl.constexpr = int4_gain(pipeline.bs[0].blocks.dtype)
+    gain: gl.constexpr = int4_gain(pipeline.bs[0].blocks.dtype) if pipeline.a.panel.scales[0].format == INT4 else 1.0
     layout: gl.constexpr = accumulator_layout(sums[0].shape[1], gl.num_warps())
     return [gl.convert_layout(each * gain, layout, assert_trivial=True) for each in sums]
 

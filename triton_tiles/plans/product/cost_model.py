@@ -64,6 +64,7 @@ class FittedCosts(NamedTuple):
     kilo_weights_mxfp4: float = 0.016
     kilo_weights_fp8: float = 0.012
     kilo_weights_warp_mma: float = 0.01
+    kilo_weights_warp_mma_mxfp4: float = 0.014
     promoted_kilo_element: float = 0.004  # of block fp8, at each step
     grouped_tile: float = 0.3  # to read it from the table
     # And factors on:
@@ -152,7 +153,8 @@ def _step_time(problem: Problem, config: HopperConfig, costs: FittedCosts) -> fl
     widths = [config.columns] if config.inline_ptx else config.panel_widths
     kib = (config.rows // 64 * sum(64 + width for width in widths) + rows + config.columns) / 8
     if config.has_warp_mma(problem):
-        busy = costs.kilo_weights_warp_mma * config.rows * 64 / 1000
+        per_kilo = costs.kilo_weights_warp_mma_mxfp4 if config.warp_mma else costs.kilo_weights_warp_mma
+        busy = per_kilo * config.rows * 64 / 1000
     elif problem.mixed:  # wgmma takes the weights from registers
         busy = costs.shared_kib * (config.rows // 64 + 1) * config.columns / 8
         busy += getattr(costs, f"kilo_weights_{problem.mixed.name}") * config.rows * 64 / 1000

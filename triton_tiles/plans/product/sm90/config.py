@@ -3,9 +3,11 @@
 import math
 from typing import NamedTuple
 
+import torch
+
 from ....kernels.gemm.bands import BAND_ROWS
 from ....kernels.gemm.ptx_wgmma import MOST_TRIMMED, TRIM_STEP
-from ....kernels.gemm.warp_mma import SHORTEST_RUN
+from ....kernels.gemm.warp_mma import QUAD_RUN, SHORTEST_RUN
 from ....runtime.device import Device
 from ...strided import ceil_div
 from ..problem import Problem
@@ -34,6 +36,7 @@ class HopperConfig(NamedTuple):
     With `stream_k`, the programs share the steps of a last, partial wave equally. Runs of `lockstep` clusters then
     stay at the same place along K, in neighbouring tiles.
     With an `occupancy` of 2, two programs of one consumer warpgroup each share a multiprocessor.
+    With `warp_mma`, MXFP4 weights take the loop of `mma.sync` that int4 takes unasked.
     """
 
     rows: int
@@ -50,6 +53,7 @@ class HopperConfig(NamedTuple):
     occupancy: int = 1
     multicast_rows: bool = False
     lockstep: int = 1
+    warp_mma: bool = False
 
     @property
     def name(self) -> str:
@@ -62,6 +66,7 @@ class HopperConfig(NamedTuple):
             "multicast of rows": self.multicast_rows,
             "stream-K": self.stream_k,
             f"{self.lockstep} in lockstep": self.lockstep > 1,
+            "mma.sync": self.warp_mma,
             f"{self.occupancy} to an SM": self.occupancy > 1,
             "split-K": self.splits > 1,
             "uneven split-K": self.uneven,
@@ -118,6 +123,7 @@ class HopperConfig(NamedTuple):
         multicast = "multicast{}x{}".format(*self.cluster_shape) if self.multicast_rows else "multicast"
         words = {"swapped": self.swapped, "ptx": self.inline_ptx, multicast: self.cluster > 1, "streamk": self.stream_k}
         words[f"lockstep{self.lockstep}"] = self.lockstep > 1
+        words["warpmma"] = self.warp_mma
         return [self.schedule, *filter(words.get, words)]
 
     def wave(self, device: Device) -> int:
@@ -177,11 +183,14 @@ class HopperConfig(NamedTuple):
         return ceil_div(self.columns, SWIZZLE_COLUMNS) * SWIZZLE_COLUMNS if is_padded else self.compiled_columns
 
     def has_warp_mma(self, problem: Problem) -> bool:
-        """Whether it multiplies int4 weights by `mma.sync`, for which every warp loads all the tokens."""
+        """Whether it multiplies 4-bit weights by `mma.sync`, for which every warp loads all the tokens."""
         storage = problem.mixed
-        if not storage or storage.name != "int4" or storage.block_columns % SHORTEST_RUN:
+        if not storage or self.columns > MOST_WARP_MMA_TOKENS:
             return False
-        return self.columns <= MOST_WARP_MMA_TOKENS
+        if storage.name == "int4":
+            return storage.block_columns % SHORTEST_RUN == 0
+        is_standard = storage.name == "mxfp4" and storage.block_columns % QUAD_RUN == 0 and not storage.has_zero_points
+        return self.warp_mma and is_standard and problem.a.dtype == torch.bfloat16
 
     def step_bytes(self, problem: Problem) -> int:
         """How far one step goes along K, in bytes of `a`."""
