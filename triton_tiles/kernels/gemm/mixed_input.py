@@ -44,7 +44,7 @@ def _layout(shape: tuple, warps: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def _load_scales(of: BlockScales, work: WorkTile, k: gl.tensor, rows: gl.constexpr, depth: gl.constexpr) -> gl.tuple:
+def load_scales(of: BlockScales, work: WorkTile, k: gl.tensor, rows: gl.constexpr, depth: gl.constexpr) -> gl.tuple:
     """The scales and the zero points of one step."""
     run: gl.constexpr = run_length(of.block[1], depth)
     layout: gl.constexpr = _layout((rows, depth // run), gl.num_warps())
@@ -105,13 +105,13 @@ def _start(pipeline: Pipeline, state: PipelineState, work: WorkTile) -> gl.tuple
     layout: gl.constexpr = accumulator_layout(tokens.panel.width, gl.num_warps())
     sums = [gl.zeros((rows, tokens.panel.width), gl.float32, layout) for _ in a.panel.scales]
     k = first_k(work)
-    upcoming = [_load_scales(each, work, k, rows, depth) for each in a.panel.scales]
+    upcoming = [load_scales(each, work, k, rows, depth) for each in a.panel.scales]
     gl.assume(work.k_tiles > 0)  # with a path around the loop, ptxas may read the sums before the last wait
     for step in range(work.k_tiles):
         previous, scales = state, upcoming
         if step > 0:
             state = state.next()
-        upcoming = [_load_scales(each, work, k + (step + 1) * depth, rows, depth) for each in a.panel.scales]
+        upcoming = [load_scales(each, work, k + (step + 1) * depth, rows, depth) for each in a.panel.scales]
         pipeline.consumer_wait(state)
         loaded: gl.tuple = ()
         for weight in gl.static_range(len(sums)):

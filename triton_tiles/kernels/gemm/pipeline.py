@@ -17,7 +17,7 @@ class KernelSchedule(NamedTuple):
     One consumer is a warpgroup, or two cooperative ones that share a tile. Two consumers are a ping-pong: they take
     alternate tiles, and one's store stage overlaps the other's main loop.
 
-    A tile of 192 rows is no tensor, so it is cut into three `bands`, each with a warpgroup and a store stage of its own.
+    A tile of 192 rows is cut into three `bands`, each with a warpgroup and a store stage of its own.
 
     The operands that are `constant` are loaded before earlier kernels have ended: 0 is A, and the panels of B follow.
     """

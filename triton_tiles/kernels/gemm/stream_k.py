@@ -24,8 +24,9 @@ _LOADED_REGISTERS = 64
 
 
 class StreamK(NamedTuple):
-    """Besides `waves` of whole tiles, each `lockstep` programs take a `share` of the steps that are left, at most one tile's.
+    """Besides `waves` of whole tiles, each program takes a `share` of the steps that are left, at most one tile's.
 
+    Runs of `lockstep` programs take the same steps of neighbouring tiles.
     Each program has room for a tile in `partials`, and an int64 in `flags`.
     """
 

@@ -13,9 +13,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
-from ...language.formats import INT4, decode_scales
+from ...language.formats import INT4
 from ...runtime.gluon import reinterpret
-from .block_scales import BlockScales, first_k, load_blocks, run_length
+from .block_scales import first_k, run_length
+from .mixed_input import load_scales
 from .numeric_conversion import int4_codes, int4_gain, mxfp4_codes
 from .pipeline import PanelBuffer, Pipeline, PipelineState
 from .schedulers import WorkTile
@@ -34,15 +35,23 @@ def _mma_layout(warps: int, rank: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.jit
-def _load_scales(of: BlockScales, work: WorkTile, k: gl.tensor, rows: gl.constexpr, depth: gl.constexpr) -> gl.tuple:
-    """The scales and the zero points of one step, as (runs, rows)."""
-    run: gl.constexpr = run_length(of.block[1], depth)
-    layout: gl.constexpr = gl.SliceLayout(2, _mma_layout(gl.num_warps(), 3))
-    each_row = work.row + gl.arange(0, rows, gl.SliceLayout(0, layout))[None, :]
-    runs = k // depth * (depth // run) + gl.arange(0, depth // run, gl.SliceLayout(1, layout))[:, None]
-    columns = runs if run == of.block[1] else runs // (of.block[1] // run)
-    scales = load_blocks(of, of.scales, work.operand_batch, each_row, columns)
-    return scales, load_blocks(of, of.zero_points, work.operand_batch, each_row, columns)
+def _by_runs(x: gl.tensor) -> gl.tensor:
+    """Scales or zero points as (runs, rows). They are loaded the other way, in which a row's make one vector."""
+    if len(x.shape) == 0:
+        return x
+    else:
+        layout: gl.constexpr = gl.SliceLayout(2, _mma_layout(gl.num_warps(), 3))
+        return gl.convert_layout(x.permute(1, 0), layout, assert_trivial=True)
+
+
+@gluon.jit
+def _in_fp32(scales: gl.tensor) -> gl.tensor:
+    """As `decode_scales`, in fewer instructions. Adding zero times the scale turns only Inf into NaN."""
+    if scales.dtype == gl.uint8:
+        powers = gl.maximum(scales.to(gl.int32) << 23, 1 << 22).to(gl.float32, bitcast=True)
+        return gl.inline_asm_elementwise("fma.rn.f32 $0, $1, 0f00000000, $1;", "=f,f", (powers,), gl.float32, True, 1)
+    else:
+        return scales.to(gl.float32)
 
 
 @gluon.jit
@@ -83,22 +92,22 @@ def _start(pipeline: Pipeline, state: PipelineState, work: WorkTile) -> gl.tuple
     layout: gl.constexpr = _mma_layout(gl.num_warps(), 3)
     sums = [gl.zeros((rows, width), gl.float32, gl.SliceLayout(0, layout)) for _ in a.panel.scales]
     k = first_k(work)
-    upcoming = [_load_scales(each, work, k, rows, depth) for each in a.panel.scales]
+    upcoming = [load_scales(each, work, k, rows, depth) for each in a.panel.scales]
     for step in range(work.k_tiles):
         current = upcoming
         if step > 0:
             pipeline.consumer_sync()
             pipeline.consumer_release(state)
             state = state.next()
-        upcoming = [_load_scales(each, work, k + (step + 1) * depth, rows, depth) for each in a.panel.scales]
+        upcoming = [load_scales(each, work, k + (step + 1) * depth, rows, depth) for each in a.panel.scales]
         pipeline.consumer_wait(state)
         x = _load_tokens(tokens, state.stage, runs)
         added: gl.tuple = ()
         for weight in gl.static_range(len(sums)):
-            scales, zero_points = current[weight]
+            scales, zero_points = _by_runs(current[weight][0]), _by_runs(current[weight][1])
             codes = _load_codes(a, state.stage * a.blocks_per_stage + weight, runs, zero_points, x.dtype)
             products = mma_v2(codes, x, gl.zeros((runs, rows, width), gl.float32, layout))
-            added += (sums[weight] + gl.sum(products * decode_scales(scales)[:, :, None], 0),)
+            added += (sums[weight] + gl.sum(products * _in_fp32(scales)[:, :, None], 0),)
         sums = added
     return sums, state
 

@@ -16,6 +16,7 @@ from .quantized import obstacle_to_quantized
 
 # Copying an operand to an aligned pitch pays when there is this much work, and each copied element is reused.
 _LEAST_MULTIPLIES, _LEAST_REUSE = 2**27, 64
+_WIDEST_BAND = 192  # ptxas wants each wgmma to fit in the 128 registers that the program starts with
 
 
 def obstacle_to_hopper(device: Device, problem: Problem) -> str | None:
@@ -66,6 +67,7 @@ def obstacle_to_config(problem: Problem, config: HopperConfig) -> str | None:
         and (config.consumers > 1 or config.rows > 128),
         "192 rows need inline PTX and one consumer, and take no stream-K, groups or swapped pair": config.bands > 1
         and not _suits_bands(problem, config),
+        "three warpgroups have registers for 192 columns": config.bands > 1 and config.columns > _WIDEST_BAND,
         "multicast needs inline PTX": config.cluster > 1 and not config.inline_ptx,
         "a tile repeated to fill a cluster would add twice in place": problem.in_place
         and config.repeats_tiles(problem),
