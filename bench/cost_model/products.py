@@ -157,6 +157,7 @@ FAMILIES: dict[str, Callable[[random.Random, int], Draws]] = {
     "activations": partial(_layers, ["bias+gelu", "swiglu", "rotary"], 300, 8192),
     "loading-epilogues": partial(_layers, ["residual+squares", "swiglu backward", "bias+silu+residual"], 300, 8192),
     "quantised": partial(_layers, list(quantized.BLOCKS), 1, 1024),
+    "quantised-decoding": partial(_layers, ["mxfp4", "int4", "mxfp4"], 1, 16),
     "block-fp8": partial(_layers, ["block fp8"], 32, 8192),
     "grouped": _grouped,
 }

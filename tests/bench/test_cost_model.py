@@ -81,6 +81,14 @@ def test_every_kind_of_configuration_is_timed():
     assert {(x.swapped, x.multicast, x.stream_k) for x in configs} == set(itertools.product([False, True], repeat=3))
 
 
+@pytest.mark.usefixtures("_with_inline_ptx")
+def test_what_no_rule_offers_is_timed_too():
+    configs = [x for each in products(5, H100) for x in worth_timing(each, 8)]
+    assert {x.cluster_shape for x in configs} == {(1, 1), (2, 1), (1, 2), (2, 2)}
+    assert all(any(getattr(x, name) > 1 for x in configs) for name in ("bands", "lockstep"))
+    assert any(x.warp_mma for x in configs)
+
+
 @pytest.mark.parametrize("has_ptx", [False, True])
 def test_every_configuration_to_time_has_a_plan_and_the_default_is_first(has_ptx, monkeypatch):
     monkeypatch.setattr(ptx, "AVAILABLE", has_ptx)

@@ -1,0 +1,84 @@
+"""Tiles that fetch less: multicast of either operand, 192 rows, and stream-K in lockstep. The values are exact."""
+
+import pytest
+import torch
+
+import triton_tiles as tt
+from tests.kernels.gemm import test_chained as chained
+from tests.kernels.gemm.test_sm90 import operand, run
+from tests.kernels.gemm.test_sm90_parts import K, M, N, assert_exact_statistics, needing
+from tests.kernels.test_compile_targets import compile_all, empty, waits_after_each_wgmma
+from tests.support import configured, laid_out, planning_for, quarters
+from triton_tiles.plans.product.sm90.config import HopperConfig
+from triton_tiles.runtime.compiler import resources
+
+ROWS = {"inline_ptx": True, "multicast_rows": True}
+BOTH = ROWS | {"multicast": True}
+SQUARE_CLUSTER, BANDS = HopperConfig(128, 256, **BOTH), HopperConfig(192, 192, inline_ptx=True)
+LOCKSTEP = HopperConfig(128, 128, stream_k=True, lockstep=12)
+CONFIGS = [
+    SQUARE_CLUSTER,
+    HopperConfig(256, 152, swapped=True, **ROWS),
+    BANDS,
+    HopperConfig(192, 104, swapped=True, **BOTH),
+    LOCKSTEP,
+    HopperConfig(128, 192, stream_k=True, lockstep=3, **BOTH),
+]
+EACH_CONFIG = pytest.mark.parametrize("config", [*map(needing, CONFIGS)])
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("layouts", ["nt", "tn"])
+@EACH_CONFIG
+def test_ragged(config, layouts):
+    """The smaller ones repeat tiles to fill a cluster, leave bands below the matrix, and programs with no work."""
+    for m, n, k in [(M, N, K), (328, 648, K), (72, 264, 136), (8, 8, 8)]:
+        a, b = operand(layouts[0], m, k), operand(layouts[1], k, n)
+        assert torch.equal(run(config, a, b), (a.double() @ b.double()).bfloat16()), (m, n, k)
+
+
+@pytest.mark.hopper
+@EACH_CONFIG
+def test_arguments_and_reductions(config):
+    a, b, args = operand("n", M + 3, K), operand("t", K, N), (quarters(N), operand("n", M + 3, N))
+    assert_exact_statistics(config, a, b, args)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("config", [*map(needing, [SQUARE_CLUSTER, BANDS, LOCKSTEP])])
+def test_broadcast_batches_with_an_odd_width(config):
+    a, b = quarters(2, 1, 201, 136, dtype=torch.float16), laid_out("t", quarters(2, 136, 267, dtype=torch.float16))
+    assert torch.equal(run(config, a, b), (a.double() @ b.double()).half())
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("config", [*map(needing, [SQUARE_CLUSTER, BANDS, LOCKSTEP])])
+def test_in_place(config):
+    a, b, c = operand("n", 504, K), operand("t", K, 504), operand("n", 504, 504)
+    expected = (c.double() + a.double() @ b.double()).bfloat16()
+    with configured(config):
+        assert torch.equal(tt.addmm(c, a, b, out=c), expected)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("config", [*map(needing, [SQUARE_CLUSTER, BANDS._replace(columns=128)])])
+def test_a_chained_pair(config):
+    chained.a_pair_with_terms_of_its_own(config)
+
+
+@pytest.mark.triton_version
+@pytest.mark.parametrize("config", [*map(needing, [SQUARE_CLUSTER, BANDS, CONFIGS[-1]])])
+def test_machine_code(config):
+    with planning_for("sm_90") as plans, configured(config):
+        tt.linear(empty(2048, 512), empty(2304, 512))
+    kernel = compile_all(plans, "sm_90")["hopper_gemm"]
+    assert kernel.asm["sass"].count("UTMALDG.2D.MULTICAST") == config.multicast + config.multicast_rows
+    assert not waits_after_each_wgmma(kernel)
+    assert resources(kernel).spilled_bytes == 0
+
+
+@pytest.mark.parametrize("config", [needing(HopperConfig(128, 256, **ROWS))])
+def test_a_column_of_tiles_is_not_repeated_in_place(config):
+    c = empty(256, 768)
+    with planning_for("sm_90"), configured(config), pytest.raises(ValueError, match="add twice in place"):
+        tt.addmm(c, empty(256, 64), empty(64, 768), out=c)
