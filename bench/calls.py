@@ -45,7 +45,7 @@ class Run:
         return suite.resident or self._baseline is not None
 
     def _worker(self, stack: ExitStack, imports: Path | None = None) -> Worker:
-        return stack.enter_context(closing(Worker(self._package, self._options.timeout, imports=imports)))
+        return stack.enter_context(closing(Worker(self._package, self._options.timeout, imports=[imports])))
 
     def _homes(self, suites: list[Suite], count: int, stack: ExitStack, imports: Path | None) -> Homes:
         cases = [(suite.name, case.name) for suite in suites for case in suite.cases]

@@ -19,7 +19,7 @@ from bench.catalogue import named_suite
 from bench.generation import run as generation
 from bench.generation.cases import GenerationCase
 from bench.race import Race
-from bench.results import RESULTS, Result, Row, describe_environment
+from bench.results import RESULTS, Result, Row, describe_environment, triton_in
 from bench.steps import run as steps
 from bench.steps.batches import MOST_ROUNDS
 from bench.steps.cases import LIBRARIES, StepCase
@@ -45,6 +45,8 @@ def main(argv: Sequence[str] | None = None, package: str = "bench.suites") -> in
     if not console.is_terminal:
         console.width = 200
     environment = describe_environment(options.commit)
+    if options.triton:
+        environment |= {"triton": str(triton_in(options.triton)), "triton of the peers": environment["triton"]}
     results = {
         suite.name: Result(suite.name, suite.about, suite.unit, environment, len(suites[suite.name].cases))
         for suite in chosen
@@ -136,6 +138,7 @@ def _measure_models(
         tiny=options.tiny,
         caches=options.caches and options.caches.resolve(),
         baseline=baseline,
+        triton=options.triton and options.triton.resolve(),
         profile=keep_profile if options.profile else None,
     )
     steps.measure(cases, settings, progress)
@@ -181,6 +184,7 @@ def _parser(suites: dict[str, Suite]) -> argparse.ArgumentParser:
     add(
         "--caches", type=Path, metavar="DIR", help="keep compiled kernels here between runs; times no first step or job"
     )
+    add("--triton", type=Path, metavar="DIR", help="a folder with another Triton, for all but the peers")
     add("--profile", action="store_true", help="write kernels, and our host functions, to profiles.txt")
     add("--tiny", action="store_true", help="tiny models, to try the command; needs no GPU")
     return parser
@@ -222,11 +226,14 @@ def _check_setup(parser: argparse.ArgumentParser, options: argparse.Namespace, s
             parser.error(f"--{name.replace('_', '-')} must be from 1 to {most}, not {count}")
     if options.baseline and not (options.baseline / "triton_tiles" / "__init__.py").is_file():
         parser.error(f"--baseline must be a folder that holds the package triton_tiles, and {options.baseline} is not")
+    if options.triton and not triton_in(options.triton):
+        parser.error(f"--triton must be a folder in which Triton is installed, and {options.triton} is not")
     for suite in suites:
         if options.baseline and not all(isinstance(case, Race | StepCase) for case in suite.cases):
             parser.error(f"the suite {suite.name!r} cannot take a --baseline")
-        if options.tiny and not _has_models(suite):
-            parser.error(f"--tiny is for suites of whole models, and {suite.name!r} is none")
+        for name in ("tiny", "triton"):
+            if getattr(options, name) and not _has_models(suite):
+                parser.error(f"--{name} is for suites of whole models, and {suite.name!r} is none")
     if not 0 < options.timeout <= 86_400:
         parser.error(f"--timeout must be above 0 and at most a day, not {options.timeout:g}")
     if not (options.tiny or torch.cuda.is_available()):

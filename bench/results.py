@@ -6,7 +6,7 @@ import statistics
 import subprocess
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
-from importlib.metadata import version
+from importlib.metadata import distributions, version
 from pathlib import Path
 from typing import Any
 
@@ -123,6 +123,11 @@ def describe_environment(commit: str | None) -> dict[str, str]:
         "commit": commit or current_commit(Path(__file__).parent),
         "date": datetime.now(UTC).date().isoformat(),
     }
+
+
+def triton_in(folder: Path) -> str | None:
+    """The version that is installed there."""
+    return next((each.version for each in distributions(name="triton", path=[str(folder)])), None)
 
 
 def current_commit(directory: Path) -> str:

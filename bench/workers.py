@@ -54,14 +54,14 @@ class Worker:
         setup: Any,
         timeout: float,
         serve: Callable[[Any, Connection], None] | None = None,
-        imports: Path | None = None,
+        imports: Sequence[Path | None] = (),
     ) -> None:
         """The process runs `serve(setup, pipe)`. By default it serves `Job`s, and `setup` is the suites' package.
 
         It looks for its modules in `imports` first.
         """
         self._setup, self._timeout, self._serve = setup, timeout, serve or _serve
-        self._imports = [str(imports)] if imports else []
+        self._imports = [str(folder) for folder in imports if folder]
         self._start()
 
     def do(self, job: object) -> Outcome:

@@ -41,6 +41,8 @@ class Settings:
     """Kept between runs, in place of empty ones."""
     baseline: Path | None = None
     """The folder that the baseline imports its package from."""
+    triton: Path | None = None
+    """The folder that all but the peers import Triton from. Inductor is made for torch's own."""
     profile: Callable[[str], None] | None = None
     """Takes the text of each profile of ours."""
 
@@ -126,7 +128,8 @@ class Wave:
             settings.job_steps,
             settings.rounds,
         )
-        worker = Worker(setup, settings.timeout, serve, settings.baseline if contender == BASELINE else None)
+        package = settings.baseline if contender == BASELINE else None
+        worker = Worker(setup, settings.timeout, serve, [package, None if contender in PEERS else settings.triton])
         own_cases = [(case, row) for case, row in cases if contender in row.entries]
         return Process(self._stack.enter_context(closing(worker)), contender, own_cases)
 

@@ -89,6 +89,7 @@ def test_a_case_that_hangs_is_given_up():
         (["--baseline", "docs"], "--baseline must be a folder that holds the package"),
         (["steady", "--baseline", str(ROOT)], "'steady' cannot take a --baseline"),
         (["steady", "--tiny"], "--tiny is for suites of whole models"),
+        (["--triton", "docs"], "--triton must be a folder in which Triton is installed"),
         (["--rounds", "0"], "--rounds must be from 1 to"),
         (["--at-once", "0"], "--at-once must be 1 or more"),
         (["--jobs", "-1"], "--jobs must be 0 or more"),

@@ -5,6 +5,7 @@ from statistics import mean, median
 
 import pytest
 import torch
+import triton
 from torch._dynamo.utils import counters
 from torch._functorch import config as autograd_config
 
@@ -156,7 +157,7 @@ def scripted(bench, monkeypatch):
 
     class ScriptedWorker(WorkerHere):
         def __init__(self, setup, timeout, serve, imports):
-            self.contender, self.imports = setup.contender, imports
+            self.contender, self.imports = setup.contender, any(imports)
 
         def do(self, request):
             requests.append((self.contender, *request))
@@ -183,6 +184,21 @@ def test_contenders_and_the_baseline_take_rounds_in_turn(bench, scripted):
     assert [request[-1] for request in scripted[0] if request[1] == "sample"] == [0, 0, 0, 1, 1, 1]
     assert result.rows[0].measurement.beside == {"baseline": 20.0}
     assert result.rows[0].measurement.figures == {"memory / eager": 1.0, "memory / baseline": 0.25}
+
+
+def test_only_ours_imports_another_triton(bench, scripted, monkeypatch, tmp_path):
+    (tmp_path / "triton-9.9.dist-info").mkdir()
+    (tmp_path / "triton-9.9.dist-info" / "METADATA").write_text("Name: triton\nVersion: 9.9\n")
+    folders, worker = {}, run.Worker
+
+    def watched(setup, timeout, serve, imports):
+        folders[setup.contender] = [folder for folder in imports if folder]
+        return worker(setup, timeout, serve, imports)
+
+    monkeypatch.setattr(run, "Worker", watched)
+    _, result = bench("fine-tuning", "--only=BERT", "--contenders=compiled", f"--triton={tmp_path}")
+    assert folders == {"ours": [tmp_path], "compiled": []}
+    assert (result.environment["triton"], result.environment["triton of the peers"]) == ("9.9", triton.__version__)
 
 
 def test_a_failed_peer_loses_nothing_else_and_one_out_of_memory_tries_again_alone(bench, scripted):
