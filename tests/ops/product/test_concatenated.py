@@ -91,6 +91,14 @@ def test_groups_that_are_no_power_of_two_read_no_weight_past_its_end():
     assert {call.args[2].shape[-1] for call in made.call_args_list} == set(WIDTHS)
 
 
+def test_a_store_that_is_wider_than_its_weight_is_refused():
+    with (
+        mock.patch.object(plan, "_why_not_in_a_tile", return_value=None),
+        pytest.raises(ValueError, match="no product's store stage takes groups of 12 columns"),
+    ):
+        check(None, group=12)
+
+
 HOPPER = [
     (HopperConfig(64, 64), {"m": 1}),
     (HopperConfig(64, 128, splits=3), {"form": "columns of one matrix"}),

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ...epilogues.ir.program import Output, Program
 from ...plans.strided import view_strides
+from ..common.call_builder import in_groups
 from ..fp8.matrix import BLOCK, Fp8Matrix
 from .adapters import adapter_of
 from .branch import (
@@ -31,7 +32,7 @@ from .derivatives import adding_last
 from .flow import FP8_WEIGHTS, Derivative, Flow
 from .parameter_gradients import ParameterGradients
 from .pointwise_each import Part, run_each
-from .sums import Sum, as_matrix, computed, evaluate, evaluate_into, in_groups
+from .sums import Sum, as_matrix, computed, evaluate, evaluate_into
 
 
 class Backward(ParameterGradients):

@@ -8,10 +8,11 @@ from ...epilogues.ir.composition import adding_first
 from ...epilogues.ir.program import Program
 from ...plans.product.concatenation import ProductSettings, plan_concatenated
 from ...runtime.sizes import at_longest
+from ..common.call_builder import in_groups
 from ..common.op import Call, UntunedOp
 from .branch import Product, Step, width_of
 from .flow import Flow
-from .sums import Sum, as_matrix, in_groups, spec_of
+from .sums import Sum, as_matrix, spec_of
 
 _MOST_ELEMENTS = 5 * 2**19  # of all results. Larger ones fill the card apart, with no trip through memory for the sums.
 

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from ...epilogues.ir.composition import from_values
 from ...epilogues.ir.program import Output
+from ..common.call_builder import in_groups
 from .branch import Layer, Product, Step, layers_of
 from .flow import Flow
 from .forward import Forward
-from .sums import Sum, as_matrix, computed, evaluate, in_groups
+from .sums import Sum, as_matrix, computed, evaluate
 
 NO_SECOND_DERIVATIVE = "an expert layer has no second derivative, so create_graph=True cannot be used with it"
 

@@ -19,6 +19,7 @@ from ...plans.product.spec import GemmSpec, Groups, Operand, Term
 from ...plans.routing import plan_sum_rows
 from ...plans.strided import view_strides
 from ..common.arguments import accumulator_type
+from ..common.call_builder import in_groups
 from ..common.op import Call, FusedOp, UntunedOp
 from ..common.pointwise import pointwise
 from ..fp8.matrix import BLOCK, Fp8Matrix, Scaled
@@ -168,10 +169,6 @@ def sum_rows(rows: Tensor, positions: Tensor, dtype: torch.dtype) -> Tensor:
 def fits_in_a_tile(program: Program, accumulators: int) -> bool:
     """Otherwise the product stores its rounded sums, which is half of what the op's own second kernel would read."""
     return program.group <= widest_group(accumulators, promotes=False) and program.group & (program.group - 1) == 0
-
-
-def in_groups(x: Tensor, program: Program) -> Tensor:
-    return x.view(program.in_groups(x.shape)) if program.group else x
 
 
 def reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:

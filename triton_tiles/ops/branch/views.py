@@ -10,9 +10,10 @@ from ...epilogues.ir.primitives import computed_in
 from ...epilogues.ir.program import Output, Program
 from ...plans.strided import view_strides
 from ..common.arguments import accumulator_type
+from ..common.call_builder import in_groups
 from .flow import Flow
 from .pointwise_each import Part
-from .sums import Sum, evaluate, in_groups, reshaped
+from .sums import Sum, evaluate, reshaped
 
 _GROUP = 16  # columns
 

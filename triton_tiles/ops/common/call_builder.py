@@ -48,6 +48,10 @@ def view_as(x: Tensor, shape: Sequence[int], transposed: bool = False) -> Tensor
     return x if x.ndim == len(shape) and x.shape == tuple(shape) else x.reshape(shape)
 
 
+def in_groups(x: Tensor, program: Program) -> Tensor:
+    return x.view(program.in_groups(x.shape)) if program.group else x
+
+
 class ViewedCall(NamedTuple):
     """What a public function comes to: one call of `op`, whose tensors are views of the `inputs`.
 

@@ -20,6 +20,7 @@ from ...epilogues.ir.program import Program
 from ...plans.product.casting import BLOCK, fp8_storage, orientation
 from ...plans.product.spec import Operand
 from ...plans.strided import ceil_div
+from ..common.call_builder import in_groups
 
 
 class Forms(NamedTuple):
@@ -107,23 +108,20 @@ class Fp8Matrix(NamedTuple):
     def storing(self, program: Program, output: int) -> tuple[Program, list[Tensor]]:
         """The program with results for all its forms in place of the one numbered `output`, and their tensors."""
         wanted, tensors = [], []
-
-        def in_groups(x: Tensor) -> Tensor:
-            return x.view(program.in_groups(x.shape)) if program.group else x
-
         if self.rowwise:
             data, scales = self.as_left.tensors
             wanted.append(orientation(self.rowwise.block_rows, is_transposed=False))
-            tensors += [in_groups(data), scales]
+            tensors += [in_groups(data, program), scales]
         if self.columnwise:
             data, scales = (x.mT for x in self.mT.as_left.tensors)
             wanted.append(orientation(self.columnwise.block_rows, is_transposed=True))
-            tensors += [in_groups(data), in_groups(scales) if self.columnwise.block_rows == 1 else scales]
+            scales = in_groups(scales, program) if self.columnwise.block_rows == 1 else scales
+            tensors += [in_groups(data, program), scales]
         if self.plain is not None:
             outputs = program.outputs
             plain = outputs[output]._replace(dtype=self.plain.dtype)
             program, output = program.giving([*outputs[:output], plain, *outputs[output:]]), output + 1
-            tensors.insert(0, in_groups(self.plain))
+            tensors.insert(0, in_groups(self.plain, program))
         return with_fp8_results(program, output, tuple(wanted), BLOCK), tensors
 
 

@@ -7,15 +7,15 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
-from ...epilogues.ir.composition import adding_first, identity
+from ...epilogues.ir.composition import identity
 from ...epilogues.ir.program import Program
 from ...runtime.plan import Plan
 from ..builder import PlanBuilder
 from ..job import Job
 from ..store import Store, allocate_results, store_into
 from ..strided import VECTOR_BYTES, Strided, ceil_div, dense_strides
-from .backends import choose, is_supported
-from .plan import launch_product
+from .backends import choose
+from .plan import launch_product, runs_as_a_chain, with_one_term
 from .problem import NO_SLOT, Problem, make_problem
 from .sm90.config import HopperConfig
 from .spec import GemmSpec
@@ -29,30 +29,19 @@ class ProductSettings(NamedTuple):
     program: Program
 
 
-class _Product(NamedTuple):
-    spec: GemmSpec
-    program: Program
-    arguments: tuple[Strided, ...]
-    results: list[Strided]
-
-    @property
-    def store(self) -> Store:
-        return store_into(self.results, self.program, self.spec.shape, self.arguments)
-
-
 def plan_concatenated(job: Job) -> Plan:
     """The job has each product's operands, arguments and `ProductSettings` in turn. All are matrices, with one `a`."""
     builder = PlanBuilder(job.device, job.slots)
     products = list(_products(builder, job))
     # A store that fills its groups up to a power of two is wider than the weight.
-    are_filled_up = any(each.store.group != each.store.filled for each in products)
-    if are_filled_up or not _are_alike([each.spec for each in products]):
-        for each in products:
-            launch_product(builder, job, each.spec, each.store)
+    are_filled_up = any(store.group != store.filled for _, store in products)
+    if are_filled_up or not _are_alike([spec for spec, _ in products]):
+        for spec, store in products:
+            launch_product(builder, job, spec, store)
         return builder.finish()
-    if not all(_runs_as_a_chain(job, each) for each in products):
-        products = [_with_one_term(builder, job, each) for each in products]
-    segments = [make_problem(job, each.spec, each.store) for each in products]
+    if not all(len(spec.terms) == 1 or runs_as_a_chain(job, spec, store) for spec, store in products):
+        products = [with_one_term(builder, job, spec, store, spec.dtype) for spec, store in products]
+    segments = [make_problem(job, spec, store) for spec, store in products]
     backend, configs, why = choose(job.device, _end_to_end(segments, 1))
     config = next(filter(_keeps_to_one_segment, configs))
     problem = _end_to_end(segments, _tile_columns(config, segments[0]))
@@ -60,12 +49,12 @@ def plan_concatenated(job: Job) -> Plan:
     return builder.finish()
 
 
-def _products(builder: PlanBuilder, job: Job) -> Iterator[_Product]:
+def _products(builder: PlanBuilder, job: Job) -> Iterator[tuple[GemmSpec, Store]]:
     operands, arguments = iter(job.operands), iter(job.arguments)
     for count, settings, program in job.settings:
         spec = GemmSpec.decode(islice(operands, count), settings)
         own = tuple(islice(arguments, len(program.inputs) - 1))
-        yield _Product(spec, program, own, allocate_results(builder, program, spec.shape))
+        yield spec, store_into(allocate_results(builder, program, spec.shape), program, spec.shape, own)
 
 
 def _are_alike(specs: Sequence[GemmSpec]) -> bool:
@@ -75,26 +64,6 @@ def _are_alike(specs: Sequence[GemmSpec]) -> bool:
     if len(forms) > 1 or not a.is_plain or any(b.shape[-1] % VECTOR_BYTES for b in weights):
         return False
     return a.data.suits_tma and (weights[0].data.suits_tma or weights[0].data.transposed().suits_tma)
-
-
-def _runs_as_a_chain(job: Job, product: _Product) -> bool:
-    if len(product.spec.terms) == 1:
-        return True
-    are_plain = all(x.is_plain for x in product.spec.operands)
-    return are_plain and is_supported(job.device, make_problem(job, product.spec, product.store))
-
-
-def _with_one_term(builder: PlanBuilder, job: Job, product: _Product) -> _Product:
-    """Launch the sum of the other terms, and have the epilogue add that."""
-    spec, program, arguments, results = product
-    if len(spec.terms) == 1:
-        return product
-    total = builder.workspace(spec.shape, spec.dtype)
-    into_total = store_into([total], identity(program.inputs[0], spec.dtype), spec.shape, ())
-    launch_product(builder, job, spec._replace(terms=spec.terms[1:]), into_total)
-    shape = program.in_groups(spec.shape)
-    addend = total._replace(shape=shape, strides=dense_strides(shape))
-    return _Product(spec._replace(terms=spec.terms[:1]), adding_first(program, (1,)), (addend, *arguments), results)
 
 
 def _end_to_end(segments: Sequence[Problem], tile_columns: int) -> Problem:

@@ -84,8 +84,8 @@ def _reduced_to_one_problem(builder: PlanBuilder, job: Job, spec: GemmSpec, stor
     with second_kernel(builder, store, spec.ragged_axis, _why_not_in_a_tile(spec, store)) as store:
         if later and spec.terms[0].a.is_plain and not spec.groups and spec.shape[-2] >= _ROWS_FOR_A_COPY:
             spec = _with_dense_weights(builder, spec)  # so that the terms can be chained
-        if later and not _runs_as_a_chain(job, spec, store):
-            spec, store = _with_one_term(builder, job, spec, store, partial_type)
+        if later and not runs_as_a_chain(job, spec, store):
+            spec, store = with_one_term(builder, job, spec, store, partial_type)
         problem = make_problem(job, spec, store)
         if _takes_a_copy(job, problem):
             problem = make_problem(job, _with_dense_weights(builder, spec), store)
@@ -119,7 +119,7 @@ def _why_not_in_a_tile(spec: GemmSpec, store: Store) -> str | None:
     return None
 
 
-def _runs_as_a_chain(job: Job, spec: GemmSpec, store: Store) -> bool:
+def runs_as_a_chain(job: Job, spec: GemmSpec, store: Store) -> bool:
     """Whether one main loop can run through each term's K in turn: `[a1 a2] @ [b1; b2]`, uncopied."""
     terms = spec.terms[1:] if spec.terms[0].a.storage else spec.terms  # 16-bit terms may follow one in block fp8
     are_alike = all(x.is_plain and x.data.dtype == spec.dtype for term in terms for x in term.operands)
@@ -127,10 +127,12 @@ def _runs_as_a_chain(job: Job, spec: GemmSpec, store: Store) -> bool:
     return are_alike and are_matrices and is_supported(job.device, make_problem(job, spec, store))
 
 
-def _with_one_term(
+def with_one_term(
     builder: PlanBuilder, job: Job, spec: GemmSpec, store: Store, dtype: torch.dtype
 ) -> tuple[GemmSpec, Store]:
     """Launch the sum of the other terms for each accumulator, in `dtype`, and have the store add those."""
+    if len(spec.terms) == 1:
+        return spec, store
     accumulator, counts, addends = store.program.inputs[0], [], list[Strided]()
     groups = spec.groups and spec.groups._replace(biases=())
     for index in range(store.accumulators):
