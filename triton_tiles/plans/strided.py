@@ -73,6 +73,8 @@ class Strided(NamedTuple):
         return reach >= 2**31
 
     def pointer(self) -> Pointer | Number | Counting:
+        if self.slot == COUNTING and self.grouping and not (self.offset or any(self.strides[:-1])):
+            return Counting(0)  # a constant, so that the compiler knows the number of each register's column
         if self.slot == COUNTING:
             return Counting(Int(self.offset // self.dtype.itemsize, wide=self.needs_64_bits))
         if not self.alignment:
