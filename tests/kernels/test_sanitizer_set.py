@@ -17,6 +17,7 @@ from tests.epilogues.blocks import test_fp8_results as casts
 from tests.kernels.gemm import test_block_scaled_sm90 as block_scaled
 from tests.kernels.gemm import test_chained as chained
 from tests.kernels.gemm import test_early_loads as early
+from tests.kernels.gemm import test_padded_groups as padded
 from tests.kernels.gemm import test_quantized_sm90 as quantized
 from tests.kernels.gemm import test_sm90_parts as parts
 from tests.nn.fp8 import test_blocks as fp8_blocks
@@ -222,6 +223,7 @@ CASES = [
     case("ping-pong, plain stores", "hopper_gemm", fused_product, HopperConfig(128, 128, consumers=2), 267, 136),
     case("a gated pair with biases", "hopper_gemm", gated_pair),
     case("groups in the store stage", "hopper_gemm", groups, HopperConfig(128, 128), 64),
+    case("padded groups, narrow tables", "hopper_gemm", padded.check, padded.rotated_by_halves, 96),
     case("groups in a second kernel", "pointwise pointwise_down_rows", groups, None, 24),
     case("casts to fp8", "pointwise", casts.test_every_orientation, (130, 200)),
     case("a norm and its casts", "pointwise", casts.test_a_norm, 200, casts.BOTH),

@@ -54,6 +54,10 @@ class Store(NamedTuple):
         return self.group > 1 or any(x.grouping for x in self.tensors)
 
     @property
+    def is_padded(self) -> bool:
+        return self.filled < self.group
+
+    @property
     def block(self) -> tuple[int, int]:
         return self.program.block
 

@@ -32,3 +32,34 @@ def join_columns(chunks: gl.tuple) -> gl.tensor:
         left, right = join_columns(chunks[: len(chunks) // 2]), join_columns(chunks[len(chunks) // 2 :])
         both = gl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])
         return gl.convert_layout(both, accumulator_layout(both.shape[1], gl.num_warps()), assert_trivial=True)
+
+
+@gluon.constexpr_function
+def _common_width(filled: int) -> int:
+    """The largest power of two that divides it."""
+    return filled & -filled
+
+
+@gluon.jit
+def cut_into_chunks(panels: gl.tuple, filled: gl.constexpr, columns: gl.constexpr) -> gl.tuple:
+    """Chunks of so many `columns`. Each starts with the panels' next `filled` columns, and ends in zeros."""
+    width: gl.constexpr = _common_width(filled)
+    pieces: gl.tuple = ()
+    for index in gl.static_range(len(panels)):
+        pieces += split_columns(panels[index], width)
+    chunks: gl.tuple = ()
+    for first in gl.static_range(0, len(pieces), filled // width):
+        own = pieces[first : first + filled // width]
+        for _ in gl.static_range((columns - filled) // width):
+            own += (gl.zeros_like(pieces[0]),)
+        chunks += (join_columns(own),)
+    return chunks
+
+
+@gluon.jit
+def repeat_columns(x: gl.tensor, columns: gl.constexpr) -> gl.tensor:
+    """Copies of `x` side by side, up to so many columns."""
+    if x.shape[1] == columns:
+        return x
+    else:
+        return repeat_columns(join_columns((x, x)), columns)

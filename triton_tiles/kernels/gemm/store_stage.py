@@ -16,7 +16,7 @@ from ...language.view import read, write
 from ...runtime.frontend import aggregate, inspecting, is_none, is_tuple, length
 from ...runtime.gluon import barrier, reinterpret, tma_load, tma_store
 from .block_store import coordinates_of, is_transposed, store_blocks, write_column
-from .chunks import split_columns, split_rows
+from .chunks import cut_into_chunks, repeat_columns, split_columns, split_rows
 from .schedulers import WorkTile, clipped
 from .shared_memory import block_at, bytes_of, make_barriers, matrix_layout, ragged_block_at
 from .staging import Staging, allocate_blocks, allocate_vector, is_vector, vector_size
@@ -69,6 +69,27 @@ class Storer:
         return (column, row) if self.staging.transposed else (row, column)
 
     @gluon.jit
+    def padded(self, column: gl.tensor) -> gl.tensor:
+        """The store stage's column, for the product's column at which a chunk starts."""
+        if self.staging.filled_columns < self.staging.chunk_columns:
+            column = column // self.staging.filled_columns * self.staging.chunk_columns
+        return column
+
+    @gluon.jit
+    def unpadded(self, column: gl.tensor) -> gl.tensor:
+        if self.staging.filled_columns < self.staging.chunk_columns:
+            column = column // self.staging.chunk_columns * self.staging.filled_columns
+        return column
+
+    @gluon.jit
+    def load_staged(self, blocks: gl.shared_memory_descriptor, chunk: gl.constexpr) -> gl.tensor:
+        """A chunk of an argument that TMA has moved."""
+        block = self.as_matrix(blocks, chunk % blocks.shape[0])
+        return repeat_columns(
+            block.load(accumulator_layout(block.shape[1], gl.num_warps())), self.staging.chunk_columns
+        )
+
+    @gluon.jit
     def place(self, matrix: gl.tuple, row: gl.tensor, column: gl.tensor) -> gl.tuple:
         """The store stage's coordinates up to those of the elements."""
         width = self.staging.span * self.staging.chunk_columns
@@ -85,6 +106,7 @@ class Storer:
     @gluon.jit
     def fetch(self, matrix: gl.tuple, row: gl.tensor, column: gl.tensor) -> gl.tuple:
         """Start loading the tile's arguments. Those that stay in registers meanwhile are returned."""
+        column = self.padded(column)
         if len(self.argument_buffers) > 0:
             fence_async_shared()
             barrier()  # every warp has read the last tile's
@@ -148,13 +170,11 @@ class Storer:
         """Run the epilogue on a tile's accumulators, and store its results. This consumer has stored `done` tiles."""
         width: gl.constexpr = self.staging.chunk_columns
         layout: gl.constexpr = accumulator_layout(width, gl.num_warps())
-        chunks: gl.tuple = ()
         totals: gl.tuple = ()
         held: gl.tuple = ()
         if panels[0].shape[0] > self.rows:  # a swapped pair of weights, one above the other
             panels = [split_rows(panel)[0] for panel in panels] + [split_rows(panel)[1] for panel in panels]
-        for index in gl.static_range(len(panels)):
-            chunks += split_columns(panels[index], width)
+        chunks, column = cut_into_chunks(panels, self.staging.filled_columns, width), self.padded(column)
         ahead: gl.tuple = ()
         for chunk in gl.static_range(self.staging.lookahead):
             ahead += (self.load_prefetched(matrix, row, column + chunk * width),)
@@ -165,7 +185,7 @@ class Storer:
                 ahead += (self.load_prefetched(matrix, row, column + self.staging.lookahead * width),)
             # A gated pair has twice the chunks: the first weight's, and then the second's.
             inputs = chunks[chunk :: self.chunks]
-            inputs += [self.as_matrix(x, chunk % x.shape[0]).load(layout) for x in self.argument_buffers]
+            inputs += [self.load_staged(x, chunk) for x in self.argument_buffers]
             inputs += ahead[chunk]
             for index in gl.static_range(self.staging.prefetched, len(fetched)):
                 inputs += (self.argument(index, fetched[index], chunk, self.coordinates(matrix, row, column, layout)),)
@@ -194,6 +214,7 @@ class Storer:
             shaped = gl.zeros((self.rows, self.staging.chunk_columns), gl.int1, layout)
             width: gl.constexpr = self.staging.block_columns
             blocks = [split_columns(gl.broadcast(value, shaped)[0], width) for value in values[:count]]
+            blocks, column = [each[: self.staging.filled_columns // width] for each in blocks], self.unpadded(column)
             for block in gl.static_range(len(blocks[0])):
                 slot = ((done * self.chunks + chunk) * len(blocks[0]) + block) % self.staging.slots
                 at = matrix + self.in_memory(row, column + block * width)
@@ -257,10 +278,10 @@ class Storer:
 
 @gluon.jit
 def make_storer(stage: StoreStage, staging: Staging, rows: gl.constexpr, columns: gl.constexpr) -> Storer:
-    chunks: gl.constexpr = columns // staging.chunk_columns
+    chunks: gl.constexpr = columns // staging.filled_columns
     arguments = [allocate_blocks(descriptor, 1) for descriptor in staging.arguments[: staging.shared]]
     arguments += [allocate_blocks(descriptor, chunks) for descriptor in staging.arguments[staging.shared :]]
-    vectors = [allocate_vector(view, columns) for view in stage.arguments]
+    vectors = [allocate_vector(view, chunks * staging.chunk_columns) for view in stage.arguments]
     results = [allocate_blocks(descriptor, staging.slots) for descriptor in staging.results]
     arrived = make_barriers(1) if len(arguments) > 0 else 0
     return Storer(stage, staging, arguments, vectors, results, arrived, rows, chunks)

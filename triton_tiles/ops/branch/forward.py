@@ -226,7 +226,7 @@ class Forward(Pass):
             return result
         saved = dict(derivative.saved) if derivative else {}
         registers = program.group * (2 if saved else 1)
-        if product.columns and not (fits_in_a_tile(program, len(sums)) and registers <= _WIDEST_UNSPILLED_GROUP):
+        if product.columns and not (fits_in_a_tile(program, sums) and registers <= _WIDEST_UNSPILLED_GROUP):
             rounded = [computed(each, self.dtype) for each in sums]
             sums = [Sum.of(each) for each in rounded]
             for index, accumulator in enumerate(rounded):

@@ -13,6 +13,7 @@ from torch import Tensor
 from ...epilogues.ir.composition import adding_first, identity
 from ...epilogues.ir.fp8 import with_fp8_input
 from ...epilogues.ir.program import Program
+from ...plans.column_groups.padding import suits_a_padded_tile
 from ...plans.product.casting import plan_pointwise_into, plan_product_into
 from ...plans.product.plan import widest_group
 from ...plans.product.spec import GemmSpec, Groups, Operand, Term
@@ -20,7 +21,7 @@ from ...plans.routing import plan_sum_rows
 from ...plans.strided import view_strides
 from ..common.arguments import accumulator_type
 from ..common.call_builder import in_groups
-from ..common.op import Call, FusedOp, UntunedOp
+from ..common.op import Call, FusedOp, UntunedOp, planned_for
 from ..common.pointwise import pointwise
 from ..fp8.matrix import BLOCK, Fp8Matrix, Scaled
 from ..product.op import call_of, gemm
@@ -127,7 +128,7 @@ def _call(sums: Sequence[Sum], program: Program, args: Sequence[Any], multiple_o
     for index in reversed([index for index, x in enumerate(args) if isinstance(x, Scaled)]):
         program = with_fp8_input(program, len(sums) + index, BLOCK)
         args = [*args[:index], *args[index], *args[index + 1 :]]
-    if sums[0].terms and not fits_in_a_tile(program, len(sums)):
+    if sums[0].terms and not fits_in_a_tile(program, sums):
         sums = [Sum.of(computed(each, spec_of([each]).dtype)) for each in sums]
     # Without terms, each sum's first addend takes the accumulator's place.
     addends = [each.addends if each.terms else each.addends[1:] for each in sums]
@@ -166,9 +167,12 @@ def sum_rows(rows: Tensor, positions: Tensor, dtype: torch.dtype) -> Tensor:
     return _sum_rows.run(Call([rows, positions], [], identity(dtype)))[0]
 
 
-def fits_in_a_tile(program: Program, accumulators: int) -> bool:
+def fits_in_a_tile(program: Program, sums: Sequence[Sum]) -> bool:
     """Otherwise the product stores its rounded sums, which is half of what the op's own second kernel would read."""
-    return program.group <= widest_group(accumulators, promotes=False) and program.group & (program.group - 1) == 0
+    if program.group & (program.group - 1) == 0:
+        return program.group <= widest_group(len(sums), promotes=False)
+    spec = spec_of(sums)
+    return suits_a_padded_tile(planned_for(spec.terms[0].a.data.device), spec, program.group)
 
 
 def reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:

@@ -12,7 +12,7 @@ from ...epilogues.ir.program import Program
 from ...epilogues.ir.serialization import parse, serialize
 from ...plans.job import Job
 from ...plans.strided import Strided
-from ...runtime.device import INTERPRETER, describe_device
+from ...runtime.device import INTERPRETER, Device, describe_device
 from ...runtime.execution import Executable
 from ...runtime.plan import Plan
 from ...runtime.sizes import at_longest
@@ -224,7 +224,7 @@ def job_of(call: Call, out: Tensor | None) -> Job:
     ]
     device = first.device  # only `explain` plans meta tensors
     return Job(
-        INTERPRETER if device.type == "meta" else describe_device(device, torch_private.sm_carve_out() or 0),
+        planned_for(device),
         tuple(map(describe, range(count), call.operands)),
         tuple(arguments),
         call.program,
@@ -232,3 +232,8 @@ def job_of(call: Call, out: Tensor | None) -> Job:
         None if out is None else describe(count + len(arguments), out),
         first.dtype == torch.float32 and torch_private.tf32_is_allowed(),
     )
+
+
+def planned_for(device: torch.device) -> Device:
+    """The machine that plans for tensors on this device are made for."""
+    return INTERPRETER if device.type == "meta" else describe_device(device, torch_private.sm_carve_out() or 0)

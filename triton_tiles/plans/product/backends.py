@@ -47,7 +47,7 @@ def is_supported(device: Device, problem: Problem) -> bool:
 def choose(device: Device, problem: Problem, config: Any = None) -> BackendChoice:
     """`config` where its backend can run the problem, and otherwise the candidates of the first backend that can."""
     for each in (problem, *(segment for _, segment in problem.segments)):
-        if each.store.group != each.store.filled:  # the loaders would read past the weights' end
+        if each.store.is_padded and (problem.segments or not is_supported(device, each)):
             raise ValueError(f"no product's store stage takes groups of {each.store.filled} columns")
     obstacles = [backend.obstacle(device, problem) for backend in BACKENDS]
     first, *slower = (backend for backend, obstacle in zip(BACKENDS, obstacles, strict=True) if not obstacle)

@@ -11,6 +11,7 @@ from ...epilogues.ir.program import Program
 from ...runtime.plan import Plan
 from ..blocks import fits_one_kernel
 from ..builder import PlanBuilder
+from ..column_groups.padding import suits_a_padded_tile, suits_padding
 from ..job import Job
 from ..routing import launch_sum_rows
 from ..store import Store, allocate_results, plan_empty, store_into
@@ -81,7 +82,7 @@ def _reduced_to_one_problem(builder: PlanBuilder, job: Job, spec: GemmSpec, stor
     partial_type = store.program.inputs[0] if first.a.storage or spec.dtype.itemsize == 1 else spec.dtype
     if first.a.storage and not is_supported(job.device, make_problem(job, spec._replace(terms=(first,)), store)):
         spec = _with_dense_first_term(builder, spec)
-    with second_kernel(builder, store, spec.ragged_axis, _why_not_in_a_tile(spec, store)) as store:
+    with second_kernel(builder, store, spec.ragged_axis, _why_not_in_a_tile(job, spec, store)) as store:
         if later and spec.terms[0].a.is_plain and not spec.groups and spec.shape[-2] >= _ROWS_FOR_A_COPY:
             spec = _with_dense_weights(builder, spec)  # so that the terms can be chained
         if later and not runs_as_a_chain(job, spec, store):
@@ -101,8 +102,10 @@ def _with_readable_operands(builder: PlanBuilder, spec: GemmSpec) -> GemmSpec:
     return spec._replace(terms=tuple(terms))
 
 
-def _why_not_in_a_tile(spec: GemmSpec, store: Store) -> str | None:
+def _why_not_in_a_tile(job: Job, spec: GemmSpec, store: Store) -> str | None:
     """Why the product's own store stage cannot run the epilogue, if it cannot."""
+    if _takes_a_padded_tile(job, spec, store):
+        return None
     axis = spec.ragged_axis
     widest = 1 if axis == N else widest_group(store.accumulators, promotes(spec))
     if axis != N and spec.terms[0].a.storage:  # a slice, of which each weight of a pair has its own
@@ -117,6 +120,11 @@ def _why_not_in_a_tile(spec: GemmSpec, store: Store) -> str | None:
     if axis in (M, N) and any(output.reduction and not result.strides[axis - 2] for output, result in outputs):
         return "it reduces along the ragged axis"
     return None
+
+
+def _takes_a_padded_tile(job: Job, spec: GemmSpec, store: Store) -> bool:
+    suits = suits_a_padded_tile(job.device, spec, store.filled) and suits_padding(store)
+    return suits and is_supported(job.device, make_problem(job, spec, store))
 
 
 def runs_as_a_chain(job: Job, spec: GemmSpec, store: Store) -> bool:

@@ -189,8 +189,8 @@ def _as_batch(x: Strided) -> Strided:
 
 def _with_merged_axes(a: Strided, bs: Sequence[Strided], store: Store) -> tuple[Strided, tuple[Strided, ...], Store]:
     """Fold into M every leading axis that the weights do not vary along, and merge the other batch axes."""
-    *batch, m, n = store.shape
-    k = a.shape[-1]
+    *batch, m, _ = store.shape
+    k, n = a.shape[-1], bs[0].shape[-1] if store.is_padded else store.shape[-1]
     if store.has_blocks:  # which are counted from each matrix's first row
         return a.broadcast_to((*batch, m, k)), tuple(b.broadcast_to((*batch, k, n)) for b in bs), store
     # Each tensor as (*batch, M, ...), so that its last one or two axes can be set aside.

@@ -25,6 +25,8 @@ class PortableConfig(NamedTuple):
 
 
 def obstacle_to_portable(device: Device, problem: Problem) -> str | None:
+    if problem.store.is_padded:
+        return "its groups of columns must be a power of two"
     return "it takes one term, whose `a` is not quantised" if problem.later or problem.is_block_scaled else None
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from ....runtime import ptx
 from ....runtime.device import Device
 from ...builder import PlanBuilder
+from ...column_groups import padding
 from ...strided import power_of_two
 from ..cost_model import FITTED, FITTED_WITH_PTX, FittedCosts, estimate, is_nearly_plain
 from ..problem import Problem
@@ -47,6 +48,8 @@ def _likeliest_first(device: Device, problem: Problem) -> list[HopperConfig]:
         return quantized_configs(device, problem)
     if problem.groups:
         return _grouped_configs(problem)
+    if problem.store.is_padded:
+        return [HopperConfig(padding.TILE_ROWS, padding.tile_columns(problem.store.filled))]
     # The estimates are for the operands as the kernel will find them. These copies go into no plan.
     configs = ranked_hopper_configs(device, realigned(PlanBuilder(device, 0), problem))
     return list(dict.fromkeys([*_for_streaming(device, problem), *configs]))

@@ -82,5 +82,6 @@ def _last_corner(problem: Problem, config: HopperConfig) -> tuple[int, ...]:
         start = (size - 1) // tile * tile
         moves &= not (problem.quantized and axis == -1)  # it would straddle two blocks of scales
         moves &= problem.store.block[axis] == 1  # or two of the epilogue's
+        moves &= not (problem.store.is_padded and axis == -1)  # or start inside a group
         starts.append(least(start, greatest(ceil_div(size - tile, step) * step, 0)) if moves else start)
     return tuple(starts)

@@ -3,6 +3,7 @@
 The store stage's buffers and the pipeline's stages compete for the same memory.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from ....epilogues.ir.splitting import block_programs, results_from_blocks
 from ....kernels.gemm.staging import Staging
 from ....language import StoreStage
 from ....runtime.plan import Descriptor, Int
+from ...column_groups.padding import without_padding
 from ...store import Store
 from ...strided import COUNTING, VECTOR_BYTES, Strided
 from .config import HopperConfig
@@ -22,6 +24,7 @@ _MOST_BLOCK_SCRATCH = 64 * 1024  # bytes, which leave the largest tile three sta
 _LOOKAHEAD_REGISTERS = 32  # of a consumer's 232, beside an accumulator of 128
 _FEWEST_STAGES, _MOST_STAGES = 3, 8
 _NARROWEST_CHUNK, _WIDEST_CHUNK = 32, 64  # columns, unless a group has more
+_NARROWEST_TABLE = 16  # columns
 
 
 class MemoryDivision(NamedTuple):
@@ -47,10 +50,19 @@ def _is_stageable(tensor: Strided, transposed: bool = False) -> bool:
 def _one_group(tensor: Strided) -> Strided | None:
     """If every group of a row reads the same elements and TMA can move them, just those."""
     grouping = tensor.grouping
-    if not grouping or grouping.between or grouping.width != grouping.size or grouping.size < _NARROWEST_CHUNK:
+    if not grouping or grouping.between or grouping.repeat > 1 or grouping.size < _NARROWEST_CHUNK:
         return None
-    group = tensor._replace(shape=(*tensor.shape[:-1], grouping.size), grouping=None)
-    return group if _is_stageable(group) else None
+    group = tensor._replace(shape=(*tensor.shape[:-1], grouping.width), grouping=None)
+    return group if _is_stageable(group) and grouping.period >= _NARROWEST_TABLE else None
+
+
+def _moved_columns(argument: Strided, otherwise: int) -> int:
+    return argument.grouping.period if argument.grouping else otherwise
+
+
+def _as_stored(store: Store, result: Strided) -> Strided:
+    """As TMA sees a result, which is without the columns that pad its groups."""
+    return (without_padding(result) or result) if store.is_padded else result
 
 
 def _ends_at_a_vector(result: Strided, transposed: bool) -> bool:
@@ -81,7 +93,7 @@ def holds_several_blocks(store: Store) -> bool:
 
 def stage_tile(store: Store, tile: tuple[int, int]) -> tuple[int, int]:
     """What the `StoreStage` takes for a tile."""
-    return (tile[0], store.block[1]) if store.block[1] > 1 else tile
+    return tile[0], store.block[1] if store.block[1] > 1 else tile[1] // store.filled * store.group
 
 
 def _block_scratch(store: Store, chunk: int) -> int:
@@ -102,20 +114,20 @@ def divide_memory(
     rows, columns, _ = tile
     full_size = [index for index, output in enumerate(store.program.outputs) if not output.reduction]
     later = results_from_blocks(store.program)
-    full_size = [index for index in full_size if not store.results[index].grouping and index not in later]
+    stored = [_as_stored(store, result) for result in store.results]
+    full_size = [index for index in full_size if not stored[index].grouping and index not in later]
     shared = [index for index, argument in enumerate(store.arguments) if _one_group(argument)]
     arguments = shared + [index for index, x in enumerate(store.arguments) if _is_stageable(x, config.swapped)]
     vectors = sum(x.dtype.itemsize for x in store.arguments if x.alignment and x.strides[-1] and not x.strides[-2])
     # Only a row-major descriptor is cut off at a group's last row, and only an untransposed one is trimmed.
     ways = [config.swapped] if is_ragged or config.swapped or config.inline_ptx else [False, True]
-    results = [index for index in full_size if any(_ends_at_a_vector(store.results[index], way) for way in ways)]
+    results = [index for index in full_size if any(_ends_at_a_vector(stored[index], way) for way in ways)]
 
     def with_buffers(block: int, slots: int) -> MemoryDivision:
-        chunk = store.group if shared else max(block, store.group)
-        block = min(block, chunk)
-        per_row = sum(
-            (chunk if index in shared else columns) * store.arguments[index].dtype.itemsize for index in arguments
-        )
+        chunk = store.group if shared or store.is_padded else max(block, store.group)
+        block = math.gcd(block, store.filled if store.is_padded else chunk)
+        moved = [store.arguments[index] for index in arguments]
+        per_row = sum(_moved_columns(x, columns) * x.dtype.itemsize for x in moved)
         per_row += slots * block * sum(store.results[index].dtype.itemsize for index in results)
         # The compiler takes scratch memory to change a layout, and to reduce across warps.
         converted = [store.results[index].dtype.itemsize for index in full_size if index not in results]
@@ -177,13 +189,15 @@ def staged(
         )
 
     moved = store.arguments[: len(memory.arguments)]
-    arguments = tuple(described(_one_group(x) or x, memory.chunk_columns) for x in moved)
-    results = tuple(described(x, memory.block_columns, ragged_rows) for x in store.results[: len(memory.results)])
+    arguments = tuple(described(_one_group(x) or x, _moved_columns(x, memory.chunk_columns)) for x in moved)
+    stored = [_as_stored(store, x) for x in store.results[: len(memory.results)]]
+    results = tuple(described(x, memory.block_columns, ragged_rows) for x in stored)
     last_block = memory.block_columns - (config.compiled_columns - config.columns)
     last_results = tuple(replace(x, rows_moved=last_block) for x in results if trimmed_width)
     shared = sum(x.grouping is not None for x in moved)
-    sizes = memory.chunk_columns, memory.block_columns, memory.slots, shared, len(prefetched), lookahead
-    crosswise = tuple(not (config.swapped or _has_rows(x)) for x in store.results[: len(results)])
+    filled = store.filled if store.is_padded else memory.chunk_columns
+    sizes = memory.chunk_columns, filled, memory.block_columns, memory.slots, shared, len(prefetched), lookahead
+    crosswise = tuple(not (config.swapped or _has_rows(x)) for x in stored)
     span = stage_tile(store, (rows, columns))[1] // memory.chunk_columns
     return store, Staging(
         arguments, results, *sizes, ragged_rows, config.swapped, trimmed_width, last_results, crosswise, span

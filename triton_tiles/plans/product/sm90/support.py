@@ -68,6 +68,8 @@ def obstacle_to_config(problem: Problem, config: HopperConfig) -> str | None:
         "192 rows need inline PTX and one consumer, and take no stream-K, groups or swapped pair": config.bands > 1
         and not _suits_bands(problem, config),
         "three warpgroups have registers for 192 columns": config.bands > 1 and config.columns > _WIDEST_BAND,
+        "padded groups take a plain tile of whole groups": problem.store.is_padded
+        and (config != HopperConfig(config.rows, config.columns) or config.columns % problem.store.filled),
         "multicast needs inline PTX": config.cluster > 1 and not config.inline_ptx,
         "a tile repeated to fill a cluster would add twice in place": problem.in_place
         and config.repeats_tiles(problem),
