@@ -80,6 +80,7 @@ class Run:
                 else:
                     outcome = home.do(job)
                     row = Row(case.name, outcome.measurement, outcome.failure)
+                row.group = case.group
                 result.rows.append(row)
                 result.save(self._options.output)
                 step(case.name + (f": {row.ratio:.2f}" if row.ratio else ""), row.failure)

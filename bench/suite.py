@@ -32,6 +32,8 @@ class Case(ABC):
     """A case that one process measures. Those of whole models take several: see `bench.steps`."""
 
     name: str
+    group: str = field(default="", kw_only=True)
+    """A suite's summary takes each group of cases by itself."""
 
     @abstractmethod
     def measure(self) -> Measurement: ...

@@ -1,6 +1,8 @@
 """A linear layer with quantised weights, against cuBLAS in bf16 and against torch's own quantised products."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -15,8 +17,22 @@ from bench.timing import SAMPLE_US, Inputs
 
 Shape = tuple[int, int, int]
 
-LAYERS = [(4096, 4096), (28672, 4096), (4096, 14336), (7168, 7168)]
-SHAPES = [(m, n, k) for n, k in LAYERS for m in (1, 16, 64, 256, 4096)]
+# Of Qwen3-32B, Qwen2.5-7B and Llama-3-70B, with 105 to 470 MB in bf16. No tile was chosen on them.
+LAYERS = [(10240, 5120), (3584, 18944), (37888, 3584), (8192, 28672)]
+SMALL_LAYER = (4096, 4096)
+
+
+def _on_each_layer(*tokens: int) -> list[Shape]:
+    return [(m, n, k) for n, k in LAYERS for m in tokens]
+
+
+WEIGHT_ONLY_SHAPES = {
+    "up to 16 tokens": _on_each_layer(1, 16),
+    "64 tokens": _on_each_layer(64),
+    "more tokens": [(256, *LAYERS[1]), (4096, *LAYERS[0])],
+    "a small weight": [(m, *SMALL_LAYER) for m in (1, 64)],
+}
+BLOCK_FP8_SHAPES = {"large weights": _on_each_layer(16, 64, 256, 4096), "a small weight": [(64, *SMALL_LAYER)]}
 FEW_ROWS = 64  # up to which reading the weight is most of the work
 BLOCKS = {"int4": (1, 128), "mxfp4": (1, 32), "fp8": (128, 128)}
 ACTIVATION_BLOCK = (1, 128)
@@ -119,30 +135,26 @@ def block_fp8_race(shape: Shape) -> Race:
     return replace(race, inputs=inputs, ours=ours, peers={SCALED_MM: scaled_mm}, beside={BF16: in_bf16})
 
 
-def _about(weights: str) -> str:
-    return (
+def _in_groups(race: Callable[[Shape], Race], shapes: Mapping[str, list[Shape]]) -> list[Race]:
+    return [replace(race(shape), group=group) for group in shapes for shape in shapes[group]]
+
+
+def _weight_only_suite(name: str, weights: str, race: Callable[[Shape], Race]) -> Suite:
+    about = (
         f"`x @ W.T` at M×N×K with a bf16 activation and {weights}. The ratio is against the same weights in bf16, "
-        "where all but 4096×4096 are over 100 MB."
+        "where all but the small one are over 100 MB."
     )
+    return Suite(name, about, _in_groups(race, WEIGHT_ONLY_SHAPES))
 
 
 SUITES = [
-    Suite(
-        "int4",
-        _about("int4 weights in blocks of 1×128") + " int4pack is `torch._weight_int4pack_mm`, packed beforehand.",
-        [int4_race(shape) for shape in SHAPES],
-    ),
-    Suite("mxfp4", _about("MXFP4 weights"), [weight_only_race(shape, "mxfp4") for shape in SHAPES]),
-    Suite(
-        "fp8-weights",
-        _about("fp8 weights in blocks of 128×128"),
-        [weight_only_race(shape, "fp8") for shape in SHAPES],
-    ),
+    _weight_only_suite("int4", "int4 weights in blocks of 1×128, which torch's int4pack gets repacked", int4_race),
+    _weight_only_suite("mxfp4", "MXFP4 weights", partial(weight_only_race, format="mxfp4")),
+    _weight_only_suite("fp8-weights", "fp8 weights in blocks of 128×128", partial(weight_only_race, format="fp8")),
     Suite(
         "block-fp8",
         "`x @ W.T` at M×N×K in fp8, with a scale for each 1×128 of `x` and each 128×128 of `W`, both quantised "
-        "beforehand. The peer is `torch._scaled_mm`. It takes rows in fours, so at M = 1 it gets three rows of zeros "
-        "too, at no charge for the padding.",
-        [block_fp8_race(shape) for shape in SHAPES],
+        "beforehand. The peer is `torch._scaled_mm`. The large weights are over 100 MB in bf16.",
+        _in_groups(block_fp8_race, BLOCK_FP8_SHAPES),
     ),
 ]
