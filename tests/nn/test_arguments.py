@@ -1,4 +1,4 @@
-"""A block may read its arguments' attributes and items, and set a dictionary's items."""
+"""A block may read its arguments' attributes and items, and set them."""
 
 import collections
 import copy
@@ -7,6 +7,7 @@ import inspect
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import triton_tiles as tt
 from tests.nn.families import assert_agree, assert_train_alike, fused_steps, tiny, tokens
@@ -79,7 +80,7 @@ def storing_what_the_trace_does_not(self, x, items):
 
 @pytest.mark.parametrize(
     ("body", "why"),
-    [(storing, None), (counting, "that it may have changed"), (storing_what_the_trace_does_not, "stores other values")],
+    [(storing, None), (counting, None), (storing_what_the_trace_does_not, "stores other values")],
 )
 def test_an_item_is_set_once_for_each_call(body, why):
     ours, theirs = twins(body)
@@ -88,6 +89,52 @@ def test_an_item_is_set_once_for_each_call(body, why):
         assert_agree([ours(x, mine)], [theirs(x, its)])
         torch.testing.assert_close(mine, its, atol=1e-4, rtol=1e-4)
         assert why in reason(ours) if why else fused_steps(ours)
+
+
+@dataclasses.dataclass
+class Past:
+    keys: torch.Tensor | None = None
+    values: torch.Tensor | None = None
+
+
+def attending(self, x, past):
+    """Returns the keys and values so far, too."""
+    q = self.mlp(x).tanh().unflatten(-1, (2, -1)).transpose(1, 2)
+    k, v = q.sin(), q.cos()
+    if past is not None:
+        k, v = torch.cat([past[0], k], 2), torch.cat([past[1], v], 2)
+    return F.scaled_dot_product_attention(q, k, v), (k, v)
+
+
+def with_attributes(self, x, past):
+    heads = self.mlp(x).tanh().unflatten(-1, (2, -1)).transpose(1, 2)
+    past.keys = heads if past.keys is None else torch.cat([past.keys, heads], 2)
+    past.values = heads.cos() if past.values is None else torch.cat([past.values, heads.cos()], 2)
+    return F.scaled_dot_product_attention(heads, past.keys, past.values), past
+
+
+@pytest.mark.parametrize(("body", "empty"), [(attending, lambda: None), (with_attributes, Past)])
+@torch.no_grad()
+def test_a_cache_of_ones_own_grows(body, empty):
+    (ours, theirs), mine, its = twins(body), empty(), empty()
+    for length in (4, 1, 1, 3):
+        x = randn(2, length, WIDTH)
+        (found, mine), (expected, its) = ours(x, mine), theirs(x, its)
+        assert_agree([found], [expected])
+        assert fused_steps(ours), reason(ours)
+    assert ours._traces.count == 2
+
+
+def test_a_short_table_is_cut_to_the_tokens():
+    ours, theirs = twins(lambda self, x: self.mlp(x) * self.positions[None, : x.shape[1]])
+    for block in (ours, theirs):
+        block.register_buffer("positions", torch.linspace(1, 2, 6 * WIDTH, device=DEVICE).view(6, WIDTH))
+    for length in (3, 6):
+        assert_alike(ours, theirs, randn(2, length, WIDTH))
+        assert fused_steps(ours), reason(ours)
+    assert ours._traces.count == 1
+    with pytest.raises(RuntimeError, match="must match"):
+        ours(randn(2, 7, WIDTH))
 
 
 class Overwriting:

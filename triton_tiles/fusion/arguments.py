@@ -1,11 +1,11 @@
 """Stand-ins for a call's arguments, and for what the `forward` reads out of them, such as a cache's parts.
 
 What is read becomes one more argument, which each call reads anew before the block runs. So nothing may be read out of
-an object once the block may have changed it.
+an object once the block may have changed it, other than by setting an item or an attribute.
 """
 
 import operator
-from collections import OrderedDict, UserDict
+from collections import OrderedDict, UserDict, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .guards import Getter, first_places, is_plain_tensor
-from .signature import Read, Reads, Shapes, described, symbolic_shape, with_values
+from .signature import Read, Reads, Shapes, axis_of_heads, described, symbolic_shape, with_values
 from .stand_ins import StandIn, class_of, look_into, maker, real, refuse
 from .tape import Marker, TapeValue
 
@@ -30,7 +30,7 @@ class Opaque(StandIn):
 
 
 class Readable(Opaque):
-    """One whose plain attributes and items can be read too. A cache can be updated, and a dictionary's item set."""
+    """One whose plain attributes and items can be read too. Those can be set, and a cache can be updated."""
 
     def __getattribute__(self, name: str) -> Any:
         tracer, kind = maker(self), class_of(self)
@@ -41,17 +41,25 @@ class Readable(Opaque):
         if name == "get" and _is_dict(self):
             return lambda key, default=None: self[key] if key in self else default  # noqa: SIM401
         if _is_plain_attribute(tracer.inputs[real(self)], name):
-            return tracer.arguments.read(self, operator.attrgetter(name))
+            return tracer.arguments.read_part(self, name, operator.attrgetter(name))
         if is_cache(kind) and name != "__class__":
             refuse(f"uses the {name} of a {kind.__name__}", "In training, pass use_cache=False")
         return Opaque.__getattribute__(self, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        tracer, kind = maker(self), class_of(self)
+        is_plain = kind.__setattr__ is object.__setattr__ and _is_plain_attribute(tracer.inputs[real(self)], name)
+        if not is_plain or issubclass(kind, tuple | dict) or is_cache(kind):
+            StandIn.__setattr__(self, name, value)
+        tracer.set_item(tracer.arguments.read(self, vars), name, value)
+
     def __getitem__(self, key: Any) -> Any:
         items = self if _is_sequence(self) and type(key) is int else _as_dict(self, key)
-        return maker(self).arguments.read(items, operator.itemgetter(key))
+        return maker(self).arguments.read_part(items, key, operator.itemgetter(key))
 
     def __contains__(self, key: Any) -> bool:
-        return maker(self).arguments.read(_as_dict(self, key), operator.methodcaller("__contains__", key))
+        arguments, items = maker(self).arguments, _as_dict(self, key)
+        return arguments.read(items, operator.methodcaller("__contains__", key)) or key in arguments.stored_in(items)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         maker(self).set_item(_as_dict(self, key), key, value)
@@ -62,7 +70,9 @@ class Readable(Opaque):
     def __bool__(self) -> bool:
         if not (_is_sequence(self) or _is_dict(self) or is_cache(class_of(self))):
             look_into(self)
-        return maker(self).arguments.read(self, bool, is_of_its_parts=True)
+        arguments = maker(self).arguments
+        items = self.data if issubclass(class_of(self), UserDict) else self
+        return arguments.read(self, bool, is_of_its_parts=True) or bool(arguments.stored_in(items))
 
 
 def is_cache(kind: type) -> bool:
@@ -117,6 +127,7 @@ class Arguments:
         self._holders: dict[TapeValue, set[TapeValue]] = {}  # of each value, itself included
         self.changed: set[TapeValue] = set()
         self._gave_tensors: set[TapeValue] = set()
+        self._stored: defaultdict[int, dict[Any, Any]] = defaultdict(dict)  # by the id of a real dictionary
 
     def add(self, values: Sequence[Any], shapes: Shapes) -> Iterator[Any]:
         """Their stand-ins. An object that comes twice has one."""
@@ -127,9 +138,7 @@ class Arguments:
 
     def read(self, holder: Readable, getter: Getter, is_of_its_parts: bool = False) -> Any:
         result = real(holder)
-        parts = {x for x, holders in self._holders.items() if is_of_its_parts and result in holders}
-        if self.changed & (self._holders[result] | parts):
-            refuse(f"reads a {class_of(holder).__name__} that it may have changed", "Read it first")
+        self._check_unchanged(holder, is_of_its_parts)
         try:
             found = getter(self._tracer.inputs[result])
         except LookupError:
@@ -145,6 +154,24 @@ class Arguments:
             if type(each) is Readable:
                 self._holders[real(each)] |= self._holders[result]
         return with_values(found, iter(stand_ins))
+
+    def read_part(self, holder: Readable, key: Any, getter: Getter) -> Any:
+        """An item or an attribute, which is what the `forward` has set it to, if it has."""
+        if key not in (stored := self.stored_in(holder)):
+            return self.read(holder, getter)
+        self._check_unchanged(holder, is_of_its_parts=False)
+        return stored[key]
+
+    def stored_in(self, holder: Readable) -> dict[Any, Any]:
+        """The items of a dictionary, or the attributes of another object, that the `forward` has set."""
+        x = self._tracer.inputs[real(holder)]
+        return self._stored[id(x if type(x) in _DICTS else getattr(x, "__dict__", x))]
+
+    def _check_unchanged(self, holder: Readable, is_of_its_parts: bool) -> None:
+        result = real(holder)
+        parts = {x for x, holders in self._holders.items() if is_of_its_parts and result in holders}
+        if self.changed & (self._holders[result] | parts):
+            refuse(f"reads a {class_of(holder).__name__} that it may have changed", "Read it first")
 
     def note_passed(self, result: TapeValue) -> None:
         """To a call that may change it."""
@@ -162,7 +189,7 @@ class Arguments:
         """A head's size divides a weight's, as a mask's length seldom does."""
         widths = self._tracer.widths
         has_features = x.is_floating_point() and x.ndim > 0 and any(n % max(x.shape[-1], 1) == 0 for n in widths)
-        shape = symbolic_shape(x, self._sizes, has_features, fixes_ones=False)
+        shape = symbolic_shape(x, self._sizes, has_features, fixes_ones=False, heads=axis_of_heads(x, widths))
         self._tracer.tape.symbols.extend_to(len(self._sizes))
         return shape
 

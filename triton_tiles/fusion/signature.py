@@ -1,7 +1,7 @@
 """What a trace may assume about a call's arguments. One trace serves all calls that differ only in leading sizes."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from enum import EnumType
 from typing import Any, NamedTuple
 
@@ -90,14 +90,17 @@ class Guess(NamedTuple):
     fixes_ones: bool = False  # which may broadcast, or be the length of one token
     fixes_few: bool = False  # the short axes of other tensors than the first, as of a patch's two coordinates
     fixes_streams: bool = False  # of a first tensor that is (batch, tokens, a few residual streams, features)
+    fixes_heads: bool = False  # of keys and values from earlier calls
 
 
 GUESSES: tuple[Guess, ...] = Guess(), Guess(True), Guess(True, True), Guess(True, False, True)
-GUESSES += Guess(fixes_streams=True), Guess(True, fixes_streams=True)
+GUESSES += Guess(fixes_streams=True), Guess(True, fixes_streams=True), Guess(True, fixes_heads=True)
 _FEW = 9
 
 
-def symbolic_shapes(tensors: Sequence[Tensor], takes_images: bool, guess: Guess) -> tuple[Shapes, list[int]]:
+def symbolic_shapes(
+    tensors: Sequence[Tensor], takes_images: bool, widths: Collection[int], guess: Guess
+) -> tuple[Shapes, list[int]]:
     """The shapes, and the symbols' values. The first tensor is the block's input, whose features are fixed."""
     first = tensors[0].shape
     features = 1 if takes_images and len(first) == 4 else len(first) - 1
@@ -111,7 +114,10 @@ def symbolic_shapes(tensors: Sequence[Tensor], takes_images: bool, guess: Guess)
         is_table = guess.fixes_tables and _may_be_a_table(x, tokens, first[features])
         has_features = is_table or (x.is_floating_point() and x.ndim in (2, 3))
         most_fixed = _FEW if guess.fixes_few else 0
-        return leading if x.shape == first else symbolic_shape(x, sizes, has_features, guess.fixes_ones, most_fixed)
+        if x.shape == first:
+            return leading
+        heads = axis_of_heads(x, widths) if guess.fixes_heads else None
+        return symbolic_shape(x, sizes, has_features or heads is not None, guess.fixes_ones, most_fixed, heads)
 
     return tuple(map(symbolic, tensors)), sizes
 
@@ -124,13 +130,23 @@ def _may_be_a_table(x: Tensor, tokens: int, features: int) -> bool:
     return features % x.shape[-1] == 0 and not is_like_a_mask
 
 
+def axis_of_heads(x: Tensor, widths: Collection[int]) -> int | None:
+    """Of what may be keys or values, whose heads together are as wide as a weight, or else as a part of one."""
+    if x.ndim != 4 or not x.is_floating_point() or not x.numel():
+        return None
+    spans = {axis: x.shape[axis] * x.shape[-1] for axis in (1, 2)}
+    exact = [axis for axis, span in spans.items() if span in widths]
+    parts = [axis for axis, span in spans.items() if any(width % span == 0 for width in widths)]
+    return next(iter(exact or parts), None)
+
+
 def symbolic_shape(
-    x: Tensor, sizes: list[int], has_features: bool, fixes_ones: bool, most_fixed: int = 0
+    x: Tensor, sizes: list[int], has_features: bool, fixes_ones: bool, most_fixed: int = 0, heads: int | None = None
 ) -> tuple[int, ...]:
-    """An axis shares the symbol of an equal size, or gets a new one. Only features and broadcast axes are fixed."""
+    """An axis shares the symbol of an equal size, or gets a new one. Features, `heads` and broadcast axes stay."""
     shape = list(x.shape)
     for axis in range(x.ndim - has_features):
-        if fixes_ones and shape[axis] == 1:
+        if axis == heads or (fixes_ones and shape[axis] == 1):
             continue
         if axis < len(sizes) and shape[axis] == sizes[axis]:
             shape[axis] = ~axis

@@ -92,16 +92,27 @@ def fake_result(function: Any, name: str, args: Any, kwargs: Any, tape: Tape) ->
     return result.view_as(result) if may_copy else result
 
 
-def check_slices(x: Tensor, index: Any, sizes: TracedSizes) -> None:
-    """A slice up to a symbolic size has that size only while the axis is long enough, in the fake tensor too."""
+def sliced_axes(x: Tensor, index: Any, sizes: TracedSizes) -> dict[int, int]:
+    """The axes that are cut to a symbolic size, with that size. A slice has it only while the axis is long enough."""
     items = [item for item in (index if type(index) is tuple else (index,)) if item is not None]
+    stops = {}
     for place, item in enumerate(items):
         if type(item) is slice and SymbolicInt in map(type, leaves(item)):
             is_from_the_end = any(each is ... for each in items[:place])
-            length, stop = x.shape[place - len(items) if is_from_the_end else place], item.stop
-            is_prefix = not item.start and item.step is None and 0 < stop <= length
-            if not (is_prefix and sizes.compare(operator.le, sizes.size(int(stop)), sizes.size(length))):
+            axis, stop = place - len(items) if is_from_the_end else place, item.stop
+            is_prefix = not item.start and item.step is None and stop > 0
+            if not (is_prefix and sizes.compare(operator.le, sizes.size(int(stop)), sizes.size(x.shape[axis]))):
                 refuse("slices by the number of tokens", MAKE_A_STEP)
+            stops[axis] = int(stop)
+    return stops
+
+
+def fake_slice(function: Any, x: Tensor, index: Any, stops: dict[int, int], tape: Tape) -> Any:
+    """A table that is long enough for the real tokens may be shorter than their prime, so it is stretched first."""
+    shape = list(x.shape)
+    for axis, stop in stops.items():
+        shape[axis] = stop
+    return fake_result(function, "__getitem__", (x.as_strided(shape, x.stride()), index), {}, tape)
 
 
 def check_copies(x: Tensor, tape: Tape) -> None:

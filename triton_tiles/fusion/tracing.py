@@ -52,7 +52,8 @@ class BlockCall(NamedTuple):
     def symbolic_shapes(self) -> dict[Shapes, list[int]]:
         """The ways to trace it, from the most general, each with the symbols' values."""
         tensors, takes_images = [x for x in self.values if is_plain_tensor(x)], _takes_images(self.block)
-        return dict(symbolic_shapes(tensors, takes_images, guess) for guess in GUESSES)
+        widths = _widths(self.block)
+        return dict(symbolic_shapes(tensors, takes_images, widths, guess) for guess in GUESSES)
 
 
 class Tracer(TorchFunctionMode):
@@ -61,7 +62,7 @@ class Tracer(TorchFunctionMode):
     def __init__(self, call: BlockCall, shapes: Shapes, sizes: list[int], whole: Collection[FunctionType] = ()) -> None:
         super().__init__()
         self.arguments = Arguments(self, shapes, sizes)
-        self.widths = {size for x in call.block.parameters() for size in x.shape}
+        self.widths = _widths(call.block)
         fixed = {size for shape in shapes for size in shape if size > 0}
         symbols = Primes(len(sizes), fixed | self.widths)
         self.call, self.sizes, self.modes = call, TracedSizes(symbols, sizes), Modes.current()
@@ -184,11 +185,11 @@ class Tracer(TorchFunctionMode):
         if name == "contiguous" and self.modes.records_gradients and not torch.is_grad_enabled():
             torch_calls.check_copies(args[0], self.tape)
         joint = joint_call(name, args, kwargs, self.sizes)
-        if name == "__getitem__" and not joint:
-            torch_calls.check_slices(args[0], args[1], self.sizes)
         if name in torch_calls.FACTORIES and not name.startswith("new_") and kwargs.get("device") is None:
             self.object(device := self.watcher.call(torch.get_default_device), str(device))
         compute = partial(torch_calls.fake_result, function, name, args, kwargs, self.tape)
+        if name == "__getitem__" and not joint and (stops := torch_calls.sliced_axes(args[0], args[1], self.sizes)):
+            compute = partial(torch_calls.fake_slice, function, args[0], args[1], stops, self.tape)
         call = TapeCall(function, *mapped(self.recorded, (tuple(args), kwargs)))
         if function is F.pad and (padded := pad_tokens(self, call, *args, **kwargs)) is not None:
             return padded
@@ -232,7 +233,8 @@ class Tracer(TorchFunctionMode):
     def set_item(self, items: Readable, key: Any, value: Any) -> None:
         if not _is_frozen(value):  # the `forward` could go on to change it
             refuse(f"stores a {class_of(value).__name__} in an argument", "Store a tensor, or a tuple of them")
-        self.add(TapeCall(operator.setitem, mapped(self.passed, (items, key, value)), {}), lambda: None)
+        self.add(TapeCall(operator.setitem, (real(items), *mapped(self.passed, (key, value))), {}), lambda: None)
+        self.arguments.stored_in(items)[key] = value
 
     def add(self, call: TapeCall, compute: Any, sizes: Hashable = None) -> TapeValue:
         if len(self.tape.steps) >= MOST_STEPS:
@@ -294,6 +296,10 @@ def _failure(error: Exception) -> Untraceable:
     if isinstance(error, RuntimeError) and re.search(r"\d{4}", how):
         how += " (the large sizes stand for the batch size and the length)"
     return Misfit(explained(how, frames=[*reversed(frames), *traceback.walk_stack(frames[0][0])]))
+
+
+def _widths(block: nn.Module) -> set[int]:
+    return {size for x in block.parameters() for size in x.shape}
 
 
 def _takes_images(block: nn.Module) -> bool:
