@@ -1,4 +1,4 @@
-"""Hopper instructions that Gluon cannot express, as inline PTX. Those on tensors and clusters need Triton 3.9.
+"""Hopper instructions that Gluon cannot express, as inline PTX.
 
 Gluon's wgmma takes whole tensors, whose sizes are powers of two. Its multicast wants every layout in the kernel spread
 over the cluster, and its barriers make all of a partition's warps meet. The compiler orders nothing around these.
@@ -14,26 +14,18 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from .gluon import barrier, reinterpret
 
 AVAILABLE = hasattr(gl, "inline_asm")
+HAS_ADDRESSES = gl.constexpr(hasattr(gl, "inline_asm"))  # whether a kernel can ask where a buffer lies, as from 3.9 on
 _inline_asm: Any = getattr(gl, "inline_asm", None)
 
 # Every operand has a swizzle of 128 bytes, which is also how far a stage goes along K. A matrix descriptor counts in
 # units of 16 bytes, and 64 rows of a stage take this many, whichever axis is contiguous.
 SLAB = gl.constexpr(512)
-_HAS_ADDRESSES = gl.constexpr(AVAILABLE)
 PAGE_BYTES = gl.constexpr(1024)  # the alignment of any buffer with a swizzle of 128 bytes
 
 
 @gluon.constexpr_function
 def _scoped(*lines: str) -> str:
     return "\n".join(["{", *lines, "}"])
-
-
-@gluon.constexpr_function
-def _own(name: str, operand: int) -> str:
-    """Declares an operand's address in this program's shared memory. Triton clears the bits that name the program."""
-    return f"""
-        .reg .b32 {name};
-        mov.u32 {name}, global_smem; and.b32 {name}, {name}, 0xFF000000; or.b32 {name}, {name}, ${operand};"""
 
 
 @gluon.constexpr_function
@@ -47,7 +39,7 @@ def _first_thread(warps: int) -> str:
 
 @gluon.jit
 def _run(text: gl.constexpr, constraints: gl.constexpr, scalars: gl.tuple) -> gl.tensor:
-    """Inline PTX in any Triton. It must have a result, `$0`, whether or not it sets it."""
+    """Inline PTX on scalars. It must have a result, `$0`, whether or not it sets it."""
     return gl.inline_asm_elementwise(text, constraints, scalars, gl.int32, is_pure=False, pack=1)
 
 
@@ -63,28 +55,41 @@ def _marking(threads: int) -> str:
 
 
 @gluon.jit
+def address_of(buffer: gl.shared_memory_descriptor) -> gl.tensor:
+    """Where a buffer lies in the cluster's shared memory. Call it after `allocate_barriers`, before the buffer is used.
+
+    Before Triton 3.9 a kernel cannot ask. It reads the mark at the buffer's start, which must be that of a page.
+    """
+    if HAS_ADDRESSES:  # Triton clears the bits that name the program
+        text: gl.constexpr = "mov.u32 own, global_smem; and.b32 own, own, 0xFF000000; or.b32 $0, own, $1;"
+        return _inline_asm(_scoped(".reg .b32 own;", text), "=r,r", (buffer,), gl.int32)
+    else:
+        count: gl.constexpr = buffer.numel * buffer.dtype.primitive_bitwidth // 32
+        words = reinterpret(buffer, gl.int32, [count, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+        return gl.max(words.index(0).load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0)
+
+
+@gluon.jit
 def allocate_barriers(count: gl.constexpr) -> gl.tuple:
     """Room for mbarriers, and its address. Call it before anything else is written to shared memory.
 
-    Before Triton 3.9 a kernel cannot ask where a buffer lies. So it takes a whole page, and reads that page's mark.
+    Before Triton 3.9 it marks every page for `address_of`, and takes a whole one.
     """
-    if _HAS_ADDRESSES:
+    if HAS_ADDRESSES:
         barriers = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
-        return barriers, _inline_asm(_scoped(_own("start", 1), "mov.u32 $0, start;"), "=r,r", (barriers,), gl.int32)
+        return barriers, address_of(barriers)
     else:
         page = gl.allocate_shared_memory(gl.int32, [8, PAGE_BYTES // 32], gl.NVMMASharedLayout(128, 32))
         _run(_marking(32 * gl.num_warps()), "=r", ())
         barrier()
-        words = reinterpret(page, gl.int32, [PAGE_BYTES // 4, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-        mark = words.index(0).load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-        return reinterpret(page, gl.int64, [PAGE_BYTES // 8, 1], mbarrier.MBarrierLayout()), gl.max(mark, 0)
+        return reinterpret(page, gl.int64, [PAGE_BYTES // 8, 1], mbarrier.MBarrierLayout()), address_of(page)
 
 
 @gluon.jit
 def cluster_barrier() -> None:
     """Every warp of the cluster must come here, whatever its partition. It orders only the making of mbarriers."""
-    fence: gl.constexpr = "fence.mbarrier_init.release.cluster;"
-    _inline_asm(_scoped(fence, "barrier.cluster.arrive.relaxed.aligned;", "barrier.cluster.wait.aligned;"))
+    fence: gl.constexpr = "fence.mbarrier_init.release.cluster; // $0"
+    _run(_scoped(fence, "barrier.cluster.arrive.relaxed.aligned;", "barrier.cluster.wait.aligned;"), "=r", ())
 
 
 @gluon.jit
@@ -142,26 +147,25 @@ def pass_turn() -> None:
 
 @gluon.constexpr_function
 def _multicast(parameter: str, block: list, bits: int, warps: int, distance: int, cluster: int) -> str:
-    lines = [_own("block", 0), _own("mbar", 1), _first_thread(warps)]
+    lines = [_first_thread(warps), "// $0"]
     lines.append(f".reg .b64 map; .reg .b16 both; .reg .b32 column; mov.b16 both, {1 | 1 << distance};")
     if cluster > 2:  # the mask moves up to the lower rank of this program's pair
         lines.append(f".reg .b32 rank; mov.u32 rank, %cluster_ctarank; and.b32 rank, rank, {cluster - 1 - distance};")
         lines.append("shl.b16 both, both, rank;")
     lines.append(f"mov.b64 map, {parameter}; cvta.param.u64 map, map;")
-    box, outer = 1024 // bits, ", ".join(f"${number}" for number in range(len(block), 1, -1))
+    box, outer = 1024 // bits, ", ".join(f"${number}" for number in range(len(block) + 1, 2, -1))
     for piece in range(block[-1] // box):  # a box is one swizzle wide
-        lines.append(f"add.s32 column, ${len(block) + 1}, {piece * box};")
+        lines.append(f"add.s32 column, ${len(block) + 2}, {piece * box};")
         lines.append(
             f"@first cp.async.bulk.tensor.{len(block)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-            f".multicast::cluster [block+{piece * block[-2] * 128}], [map, {{column, {outer}}}], [mbar], both;"
+            f".multicast::cluster [$1+{piece * block[-2] * 128}], [map, {{column, {outer}}}], [$2], both;"
         )
     return _scoped(*lines)
 
 
 @gluon.constexpr_function
-def _constraints(registers: int, scalars: int) -> str:
-    """For floats that change in place, and then integers."""
-    return ",".join([*["=f"] * registers, *map(str, range(registers)), *"r" * scalars])
+def _on_scalars(count: int) -> str:
+    return "=r" + ",r" * count
 
 
 @gluon.jit
@@ -170,66 +174,84 @@ def multicast_load(
     distance: gl.constexpr,
     cluster: gl.constexpr,
     at: gl.tuple,
-    full: gl.shared_memory_descriptor,
-    target: gl.shared_memory_descriptor,
+    target: gl.tensor,
+    full: gl.tensor,
+    like: gl.shared_memory_descriptor,
 ) -> None:
     """Load a block into this program, and the one of its `cluster` whose rank differs in the bit `distance`.
 
-    Its tensor map is the kernel's `parameter` of this name.
+    Its tensor map is the kernel's `parameter` of this name. `target` and `full` are addresses, and the block has the
+    shape and the type of `like`.
     """
-    bits: gl.constexpr = target.dtype.primitive_bitwidth
-    text: gl.constexpr = _multicast(parameter, target.shape, bits, gl.num_warps(), distance, cluster)
-    _inline_asm(text, _constraints(0, len(at) + 2), (target, full) + at)  # noqa: RUF005 - Triton has no star here
+    bits: gl.constexpr = like.dtype.primitive_bitwidth
+    text: gl.constexpr = _multicast(parameter, like.shape, bits, gl.num_warps(), distance, cluster)
+    _run(text, _on_scalars(len(at) + 2), (target, full) + at)  # noqa: RUF005 - Triton has no star here
 
 
 @gluon.jit
-def matrix_start(memory: gl.shared_memory_descriptor) -> gl.tensor:
-    """Where some shared memory starts, as a matrix descriptor counts."""
-    return _inline_asm("bfe.u32 $0, $1, 4, 14;", "=r,r", (memory,), gl.int32)
+def matrix_start(address: gl.tensor) -> gl.tensor:
+    """An address as a matrix descriptor counts. The shuffle tells ptxas that a warp's lanes agree on it."""
+    return _run("bfe.u32 $0, $1, 4, 14; shfl.sync.idx.b32 $0, $0, 0, 31, -1;", "=r,r", (address,))
 
 
 @gluon.jit
 def opaque(value: gl.tensor) -> gl.tensor:
     """The same int32, of which LLVM knows nothing. It does not unroll a loop that counts with it."""
-    return _inline_asm("mov.b32 $0, $1;", "=r,r", (value,), gl.int32)
+    return _run("mov.b32 $0, $1;", "=r,r", (value,))
 
 
 @gluon.jit
 def warpgroup() -> gl.tensor:
-    """The warpgroup's number in the program. The shuffle tells ptxas that a warp's lanes agree on it."""
-    text: gl.constexpr = "mov.u32 $0, %tid.x; shr.u32 $0, $0, 7; shfl.sync.idx.b32 $0, $0, 0, 31, -1;"
-    return _inline_asm(text, "=r", (), gl.int32)
+    """The warpgroup's number in the program, with the same shuffle."""
+    return _run("mov.u32 $0, %tid.x; shr.u32 $0, $0, 7; shfl.sync.idx.b32 $0, $0, 0, 31, -1;", "=r", ())
 
 
 @gluon.constexpr_function
-def _registers(sums: tuple, warps: int) -> int:
-    return sum(int(x.numel) for x in sums) // (32 * warps)
+def _registers(tensor: gl.tensor, warps: int) -> int:
+    return int(tensor.numel) // (32 * warps)
+
+
+@gluon.constexpr_function
+def _in_place(registers: int, others: int) -> str:
+    """The constraints for floats that change in place, and then for integers."""
+    return ",".join([*["=f"] * registers, *map(str, range(registers)), *"r" * others])
+
+
+@gluon.constexpr_function
+def _types(sums: tuple) -> tuple:
+    return tuple(x.dtype for x in sums)
+
+
+@gluon.jit
+def _on_accumulators(text: gl.constexpr, sums: gl.tuple, scalars: gl.tuple) -> gl.tuple:
+    """Inline PTX that sees all of a lane's elements at once, as one pack of each tensor. The `sums` have one shape.
+
+    Its operands are their registers as results, the same as inputs, and a pack of copies of each scalar.
+    """
+    pack: gl.constexpr = _registers(sums[0], gl.num_warps())
+    constraints: gl.constexpr = _in_place(len(sums) * pack, len(scalars) * pack)
+    return gl.inline_asm_elementwise(text, constraints, sums + scalars, _types(sums), is_pure=False, pack=pack)
 
 
 @gluon.constexpr_function
 def _wgmmas(sums: tuple, warps: int, dtype: gl.dtype, k_major: tuple, width: int) -> str:
     bands = int(sums[0].shape[0]) // (16 * warps)  # of rows, each of which the warpgroups cover once
-    counts = [int(x.shape[1]) // 2 for x in sums]  # of registers, in each band
-    starts = [bands * start for start in itertools.accumulate(counts, initial=0)]
+    count = int(sums[0].shape[1]) // 2  # of a tensor's registers, in each band
+    pack = bands * count
     kind, transposes = "bf16" if dtype.is_bf16() else "f16", ", ".join("0" if x else "1" for x in k_major)
     lines = [".reg .b32 low; .reg .b64 a, b;", "wgmma.fence.sync.aligned;"]
     for step, band in itertools.product(range(4), range(bands)):
         for index, name in enumerate("ab"):
             skipped = band * warps // 4 * SLAB.value if name == "a" else 0
             low = skipped + (2 * step if k_major[index] else SLAB.value // 4 * step + (SLAB.value << 16))
-            lines.append(f"add.s32 low, ${2 * starts[-1] + index}, {low};")
+            lines.append(f"add.s32 low, ${(2 * len(sums) + index) * pack}, {low};")
             lines.append(f"mov.b64 {name}, {{low, 0x40000040}};")  # the swizzle, and the stride of eight rows
-        own = [f"${at + band * count + i}" for at, count in zip(starts, counts, strict=False) for i in range(count)]
+        own = [f"${tensor * pack + band * count + i}" for tensor in range(len(sums)) for i in range(count)]
         lines.append(
             f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} {{{', '.join(own[: width // 2])}}}, "
             f"a, b, 1, 1, 1, {transposes};"
         )
     return _scoped(*lines, "wgmma.commit_group.sync.aligned;")
-
-
-@gluon.constexpr_function
-def _types(sums: tuple) -> tuple:
-    return tuple(x.type for x in sums)
 
 
 @gluon.jit
@@ -244,15 +266,14 @@ def wgmma(
 
     `starts` and `k_major` have an entry for A and one for B. A starts at this warpgroup's first slab.
     """
-    text: gl.constexpr = _wgmmas(sums, gl.num_warps(), dtype, k_major, width)
-    return _inline_asm(text, _constraints(_registers(sums, gl.num_warps()), 2), sums + starts, _types(sums))
+    return _on_accumulators(_wgmmas(sums, gl.num_warps(), dtype, k_major, width), sums, starts)
 
 
 @gluon.jit
-def wgmma_wait(pending: gl.constexpr, sums: gl.tuple, label: gl.constexpr = "") -> gl.tuple:
+def wgmma_wait(pending: gl.constexpr, sums: gl.tuple, label: gl.constexpr = 0) -> gl.tuple:
     """Wait for all but the last `pending` calls of `wgmma`.
 
     LLVM merges the like waits of two branches, and ptxas then serialises their wgmmas. A `label` keeps them apart.
     """
     text: gl.constexpr = f"wgmma.wait_group.sync.aligned {pending}; // {label}"
-    return _inline_asm(text, _constraints(_registers(sums, gl.num_warps()), 0), sums, _types(sums))
+    return _on_accumulators(text, sums, ())

@@ -10,11 +10,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ...runtime import ptx
-from ...runtime.frontend import aggregate
+from ...runtime.frontend import aggregate, rearranging, replaced
 from ...runtime.gluon import barrier
-from .pipeline import KernelSchedule, Panel, PanelBuffer, PipelineState, make_buffer
-
-_BARRIER_BYTES = gl.constexpr(8)
+from .pipeline import BARRIER_BYTES, KernelSchedule, Panel, PanelBuffer, PipelineState, make_buffer
 
 
 @aggregate
@@ -34,11 +32,11 @@ class ClusterPipeline:
 
     @gluon.jit
     def full(self, state: PipelineState) -> gl.tensor:
-        return self.address + state.stage * _BARRIER_BYTES
+        return self.address + state.stage * BARRIER_BYTES
 
     @gluon.jit
     def empty(self, state: PipelineState) -> gl.tensor:
-        return self.full(state) + self.stages * _BARRIER_BYTES
+        return self.full(state) + self.stages * BARRIER_BYTES
 
     @gluon.jit
     def start(self, phase: gl.constexpr) -> PipelineState:
@@ -102,9 +100,22 @@ def cluster_pipeline_of(
     return ClusterPipeline(a, bs, barriers, address, stages, stage_bytes, schedule.cluster)
 
 
+@rearranging
+def _with_field(fields: Any, name: Any, value: Any) -> Any:
+    return replaced(fields, getattr(name, "value", name), value)
+
+
+@gluon.jit
+def located(buffer: PanelBuffer, pipeline: ClusterPipeline) -> PanelBuffer:
+    """One of a new pipeline's buffers with its `addresses`, which a wgmma in inline PTX and multicast need."""
+    return _with_field(buffer, "addresses", (ptx.address_of(buffer.blocks), pipeline.address))
+
+
 @gluon.jit
 def make_cluster_pipeline(
     a: Panel, stage_bytes: gl.tensor, b_panels: gl.tuple, schedule: KernelSchedule
 ) -> ClusterPipeline:
     a_buffer, b_buffers = make_buffer(a, schedule.stages), [make_buffer(panel, schedule.stages) for panel in b_panels]
-    return cluster_pipeline_of(a_buffer, b_buffers, stage_bytes, schedule)
+    pipeline = cluster_pipeline_of(a_buffer, b_buffers, stage_bytes, schedule)
+    pipeline = _with_field(pipeline, "a", located(a_buffer, pipeline))
+    return _with_field(pipeline, "bs", [located(buffer, pipeline) for buffer in b_buffers])

@@ -13,7 +13,7 @@ from ...language import View, make_tile_iterator
 from ...language.iterator import TileIterator
 from ...language.view import pointers_at
 from ...runtime import ptx
-from ...runtime.frontend import aggregate, is_tuple
+from ...runtime.frontend import aggregate, is_tuple, length
 from ...runtime.gluon import tma_load
 from .pipeline import Link, PanelBuffer
 from .schedulers import WorkTile
@@ -56,7 +56,7 @@ class TmaTileIterator:
     @gluon.jit
     def load(self, stage: gl.tensor, full: gl.shared_memory_descriptor) -> None:
         """Start copying the current tile into a stage, with zeros outside the matrix. Its bytes count at `full`."""
-        for index in gl.static_range(len(self.buffer.panel.descriptors)):
+        for index in gl.static_range(length(self.buffer.panel.descriptors)):
             self.load_block(self.buffer.panel.descriptors[index], index, self.k, stage, full)
 
     @gluon.jit
@@ -65,7 +65,7 @@ class TmaTileIterator:
     ) -> None:
         """One descriptor's part of the panel. Along a strided axis, one box may span several blocks."""
         count: gl.constexpr = self.buffer.blocks_per_stage
-        for piece in gl.static_range(1 if self.buffer.panel.k_major else count // len(self.buffer.panel.descriptors)):
+        for piece in gl.static_range(1 if self.buffer.panel.k_major else count // length(self.buffer.panel.descriptors)):
             start = self.start + piece * self.buffer.blocks.shape[-1]
             row, column = (start, k) if self.buffer.panel.k_major else (k, start)
             target = self.buffer.blocks.index(stage * count + index + piece)
@@ -73,7 +73,8 @@ class TmaTileIterator:
                 tma_load(source, block_at(source, self.batch, row, column), full, target)
             elif (stage + gl.program_id(0) // source.distance) % 2 == 0:  # a `Multicast`, at which the two take turns
                 at = block_at(source.descriptor, self.batch, row, column)
-                ptx.multicast_load(source.parameter, source.distance, source.cluster, at, full, target)
+                place = self.buffer.addresses_of(stage * count + index + piece, stage)
+                ptx.multicast_load(source.parameter, source.distance, source.cluster, at, *place, target)
 
     @gluon.jit
     def next(self) -> "TmaTileIterator":
@@ -114,7 +115,7 @@ class ChainedTileIterator:
     @gluon.jit
     def load_link(self, number: gl.constexpr, stage: gl.tensor, full: gl.shared_memory_descriptor) -> None:
         """From link `number`, or a later one."""
-        if number + 1 == len(self.first.buffer.panel.links):  # noqa: SIM114 - this one is decided when compiling
+        if number + 1 == length(self.first.buffer.panel.links):  # noqa: SIM114 - this one is decided when compiling
             self.load_blocks(self.first.buffer.panel.links[number], stage, full)
         elif self.first.k < self.first.buffer.panel.links[number + 1].k_start:
             self.load_blocks(self.first.buffer.panel.links[number], stage, full)
@@ -123,7 +124,7 @@ class ChainedTileIterator:
 
     @gluon.jit
     def load_blocks(self, link: Link, stage: gl.tensor, full: gl.shared_memory_descriptor) -> None:
-        for index in gl.static_range(len(link.descriptors)):
+        for index in gl.static_range(length(link.descriptors)):
             k = gl.to_tensor(_OUTSIDE) if link.absent[index] else self.first.k - link.k_start
             self.first.load_block(link.descriptors[index], index, k, stage, full)
 

@@ -10,6 +10,8 @@ from ...runtime.frontend import aggregate, inspecting, is_none, is_tuple
 from ...runtime.gluon import barrier, reinterpret
 from .shared_memory import bytes_of, make_barriers, matrix_layout, stacked
 
+BARRIER_BYTES = gl.constexpr(8)
+
 
 class KernelSchedule(NamedTuple):
     """The tile, the pipeline's depth, the number of consumers, the producer's warps, and the programs that multicast.
@@ -82,12 +84,16 @@ def _blocks_in(width: int, block: list, k_major: bool) -> int:
 
 @aggregate
 class PanelBuffer:
-    """One panel's share of every stage: as TMA's blocks, and the same memory as wgmma's operands."""
+    """One panel's share of every stage: as TMA's blocks, and the same memory as wgmma's operands.
+
+    Only a `ClusterPipeline` finds its `addresses`, for inline PTX: its own, and that of the first stage's barrier.
+    """
 
     panel: Panel
     blocks: gl.shared_memory_descriptor
     operands: gl.shared_memory_descriptor
     blocks_per_stage: gl.constexpr
+    addresses: gl.tuple
 
     @gluon.jit
     def operand(self, stage: gl.tensor, k_last: gl.constexpr) -> gl.shared_memory_descriptor:
@@ -96,6 +102,12 @@ class PanelBuffer:
         else:
             return self.operands.index(stage).permute((1, 0))
 
+    @gluon.jit
+    def addresses_of(self, block: gl.tensor, stage: gl.tensor) -> gl.tuple:
+        """Of one of the `blocks`, and of the barrier that says that its stage is full."""
+        block_bytes: gl.constexpr = bytes_of((self.blocks,)) // self.blocks.shape[0]
+        return self.addresses[0] + block * block_bytes, self.addresses[1] + stage * BARRIER_BYTES
+
 
 @gluon.jit
 def make_buffer(panel: Panel, stages: gl.constexpr) -> PanelBuffer:
@@ -103,10 +115,11 @@ def make_buffer(panel: Panel, stages: gl.constexpr) -> PanelBuffer:
     count: gl.constexpr = _blocks_in(panel.width, source.block_shape, panel.k_major)
     blocks = gl.allocate_shared_memory(source.dtype, stacked(stages * count, source.block_shape), source.layout)
     if panel.width & (panel.width - 1) != 0:  # no tensor has that width
-        return PanelBuffer(panel, blocks, blocks, count)
+        return PanelBuffer(panel, blocks, blocks, count, ())
     else:
         shape: gl.constexpr = stacked(stages, _operand_shape(source.block_shape, panel.width, panel.k_major))
-        return PanelBuffer(panel, blocks, reinterpret(blocks, source.dtype, shape, matrix_layout(source.layout)), count)
+        operands = reinterpret(blocks, source.dtype, shape, matrix_layout(source.layout))
+        return PanelBuffer(panel, blocks, operands, count, ())
 
 
 @inspecting

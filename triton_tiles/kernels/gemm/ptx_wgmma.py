@@ -14,11 +14,11 @@ TRIM_STEP, MOST_TRIMMED = gl.constexpr(8), gl.constexpr(24)  # columns
 
 @gluon.jit
 def _zeros(rows: gl.constexpr, columns: gl.constexpr) -> gl.tuple:
-    """Accumulators of powers of two that have so many columns together, the widest first."""
+    """Accumulators of one width, the largest power of two that can be, that have so many columns together."""
+    width: gl.constexpr = columns & -columns
     sums: gl.tuple = ()
-    for bit in gl.static_range(8, 2, -1):
-        if columns & (1 << bit) != 0:
-            sums += (gl.zeros((rows, 1 << bit), gl.float32, accumulator_layout(1 << bit, gl.num_warps())),)
+    for _ in gl.static_range(columns // width):
+        sums += (gl.zeros((rows, width), gl.float32, accumulator_layout(width, gl.num_warps())),)
     return sums
 
 
@@ -31,7 +31,7 @@ def _at(buffer: PanelBuffer, first: gl.tensor, state: PipelineState) -> gl.tenso
 @gluon.jit
 def _main_loop(pipeline: ClusterPipeline, state: PipelineState, k_tiles: gl.tensor, width: gl.constexpr) -> gl.tuple:
     a, b = pipeline.a, pipeline.bs[0]
-    first_a, first_b = ptx.matrix_start(a.blocks), ptx.matrix_start(b.blocks)
+    first_a, first_b = ptx.matrix_start(a.addresses[0]), ptx.matrix_start(b.addresses[0])
     if gl.num_warps() > 4:
         first_a += ptx.warpgroup() * ptx.SLAB
     first_a += a.panel.start // 64 * ptx.SLAB

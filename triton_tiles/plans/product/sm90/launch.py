@@ -15,7 +15,7 @@ from ....kernels.gemm.loaders import (
 )
 from ....kernels.gemm.mixed_input import MIXED_INPUT, packed_a_tiles
 from ....kernels.gemm.parts import Parts
-from ....kernels.gemm.pipeline import KernelSchedule
+from ....kernels.gemm.pipeline import KernelSchedule, make_pipeline
 from ....kernels.gemm.scaled_loaders import scaled_a_tiles, scaled_b_tiles
 from ....kernels.gemm.sm90 import hopper_gemm
 from ....kernels.gemm.warp_mma import WARP_MMA
@@ -97,7 +97,7 @@ def _launch_kernel(
     segments = make_segments(problem, config)
     store = store.reshaped(Strided.transposed) if config.swapped else store
     shared_bytes = (builder.device.shared_bytes + _RESERVED_BYTES) // config.occupancy - _RESERVED_BYTES
-    if problem.is_block_scaled and not ptx.AVAILABLE:
+    if parts.make_pipeline is not make_pipeline and not ptx.HAS_ADDRESSES:
         shared_bytes -= ptx.PAGE_BYTES.value
     if problem.is_block_scaled:  # the stages' scales leave a gap before the next swizzled buffer
         shared_bytes -= _SWIZZLE_ALIGNMENT

@@ -59,8 +59,8 @@ def pipeline_maker(problem: Problem, config: HopperConfig) -> Any:
     """
     if problem.is_block_scaled:
         return make_scaled_pipeline
-    gains = config.inline_ptx or config.swapped or problem.quantized
-    return make_cluster_pipeline if gains and ptx.AVAILABLE else make_pipeline
+    gains = config.swapped or problem.quantized
+    return make_cluster_pipeline if config.inline_ptx or (gains and ptx.AVAILABLE) else make_pipeline
 
 
 def make_panels(problem: Problem, config: HopperConfig) -> tuple[Panel, Int | None, tuple[Panel, ...]]:

@@ -2,7 +2,6 @@
 
 import torch
 
-from ....runtime import ptx
 from ....runtime.device import Device
 from ...builder import PlanBuilder
 from ...copy import launch_copy
@@ -57,7 +56,6 @@ def obstacle_to_config(problem: Problem, config: HopperConfig) -> str | None:
     rules = {
         "a swapped pair of weights needs 16 rows of each for every warp": config.swapped
         and config.tile(problem)[0] < 16 * config.consumer_warps,
-        "inline PTX needs Triton 3.9": config.inline_ptx and not ptx.AVAILABLE,
         "inline PTX multiplies only 16-bit types": config.inline_ptx and problem.a.dtype.itemsize != 2,
         f"these operands do not make a wgmma of {config.columns} columns": config.inline_ptx
         and (config.columns % step or config.columns > 256 or not is_trimmable),
