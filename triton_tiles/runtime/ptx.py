@@ -86,6 +86,13 @@ def allocate_barriers(count: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
+def keep_alive(buffers: gl.tuple) -> None:
+    """The compiler would give away the memory of a buffer that only inline PTX uses, through its address."""
+    for index in gl.static_range(len(buffers)):
+        buffers[index]._keep_alive()
+
+
+@gluon.jit
 def cluster_barrier() -> None:
     """Every warp of the cluster must come here, whatever its partition. It orders only the making of mbarriers."""
     fence: gl.constexpr = "fence.mbarrier_init.release.cluster; // $0"

@@ -74,6 +74,7 @@ class ClusterPipeline:
             for _ in range(self.stages):
                 self.await_empty(state)
                 state = state.next()
+            ptx.keep_alive((self.a.blocks, self.bs[0].blocks, self.barriers))
 
     @gluon.jit
     def consumer_wait(self, state: PipelineState) -> None:

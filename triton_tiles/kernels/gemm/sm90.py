@@ -1,11 +1,15 @@
 """Persistent, warp-specialised matrix multiply: a producer loads, and consumer warpgroups multiply and store."""
 
+from typing import Any
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from ...language import StoreStage
 from ...language.ordering import await_earlier_kernels_if
+from ...runtime import ptx
+from ...runtime.frontend import rearranging
 from .bands import BAND_ROWS, band_of_pipeline, store_band
 from .concatenation import pipeline_for, within_segment
 from .parts import Parts
@@ -15,9 +19,6 @@ from .schedulers import PersistentPartition, PersistentScheduler, WorkTile
 from .staging import Staging
 from .store_stage import Storer, make_storer
 from .stream_k import is_stream_k, store_or_publish
-
-_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = gl.constexpr(40), gl.constexpr(232)
-_PRODUCER_REGISTERS_WITH_BANDS, _BAND_REGISTERS = gl.constexpr(32), gl.constexpr(160)
 
 
 @gluon.jit
@@ -123,7 +124,13 @@ def _consume(
 
 @gluon.jit
 def _consume_band(
-    scheduler: PersistentScheduler, pipeline: Pipeline, parts: Parts, storer: Storer, band: gl.constexpr
+    scheduler: PersistentScheduler,
+    pipeline: Pipeline,
+    segments: gl.tuple,
+    parts: Parts,
+    order: OrderBarrier,
+    storer: Storer,
+    band: gl.constexpr,
 ) -> None:
     pipeline = band_of_pipeline(pipeline, band)
     state, tiles_done = pipeline.consumer_start(), 0
@@ -136,6 +143,33 @@ def _consume_band(
         store_band(tile_storer, parts.mma.finish(pipeline, last, sums), fetched, work, row, tiles_done)
         state, tiles_done = state.advance(work.k_tiles), tiles_done + 1
     tma.store_wait(0)
+
+
+@gluon.jit
+def _join_cluster() -> None:
+    """All of a cluster's warps must meet at the start, also those that fill up the producer's warpgroup."""
+    ptx.cluster_barrier()
+
+
+@rearranging
+def _partitions(consumer: Any, storers: Any, others: Any, workers: Any) -> list[tuple[Any, Any]]:
+    """Each partition's function and arguments. A consumer's end with its storer and its number."""
+    consume, shared = consumer
+    consumers = [(consume.value, (*shared, storer, gl.constexpr(index))) for index, storer in enumerate(storers)]
+    return [*consumers, *others][: 1 + int(workers)]
+
+
+@gluon.constexpr_function
+def _worker_warps(consumers: int, consumer_warps: int, producer_warps: int, cluster: int) -> list:
+    """Of each partition after the first. Partitions come in powers of two, so three spare warps make two."""
+    return [consumer_warps] * (consumers - 1) + [producer_warps] + [1, 2] * (cluster > 1)
+
+
+@gluon.constexpr_function
+def _worker_registers(consumers: int, workers: int) -> list:
+    """The producer's warpgroup gives most of its share to the consumers."""
+    consumer, producer = (160, 32) if consumers == 3 else (232, 40)
+    return [consumer] * (consumers - 1) + [producer] * (workers - consumers + 1)
 
 
 @gluon.jit
@@ -163,33 +197,19 @@ def hopper_gemm(
         storers += (make_storer(stage, staging, tile[0] // schedule.bands, tile[1]),)
     fence_async_shared()
     scheduler = parts.make_scheduler(batch, (m, n), partition, tile)
-    if schedule.bands == 3:
-        gl.warp_specialize(
+    consume: gl.constexpr = _consume_band if schedule.bands > 1 else _consume
+    warps: gl.constexpr = _worker_warps(len(storers), gl.num_warps(), schedule.producer_warps, schedule.cluster)
+    gl.warp_specialize(
+        _partitions(
+            (consume, (scheduler, pipeline, segments, parts, order)),
+            storers,
             [
-                (_consume_band, (scheduler, pipeline, parts, storers[0], 0)),
-                (_consume_band, (scheduler, pipeline, parts, storers[1], 1)),
-                (_consume_band, (scheduler, pipeline, parts, storers[2], 2)),
                 (_produce, (scheduler, pipeline, segments, parts, prefetcher, schedule.constant)),
+                (_join_cluster, ()),
+                (_join_cluster, ()),
             ],
-            [gl.num_warps(), gl.num_warps(), schedule.producer_warps],
-            [_BAND_REGISTERS, _BAND_REGISTERS, _PRODUCER_REGISTERS_WITH_BANDS],
-        )
-    elif schedule.consumers == 1:
-        gl.warp_specialize(
-            [
-                (_consume, (scheduler, pipeline, segments, parts, order, storers[0], 0)),
-                (_produce, (scheduler, pipeline, segments, parts, prefetcher, schedule.constant)),
-            ],
-            [schedule.producer_warps],
-            [_PRODUCER_REGISTERS],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_consume, (scheduler, pipeline, segments, parts, order, storers[0], 0)),
-                (_consume, (scheduler, pipeline, segments, parts, order, storers[1], 1)),
-                (_produce, (scheduler, pipeline, segments, parts, prefetcher, schedule.constant)),
-            ],
-            [gl.num_warps(), schedule.producer_warps],
-            [_CONSUMER_REGISTERS, _PRODUCER_REGISTERS],
-        )
+            len(warps),
+        ),
+        warps,
+        _worker_registers(len(storers), len(warps)),
+    )

@@ -106,8 +106,7 @@ def _launch_kernel(
     memory = divide_memory(shared_bytes, store, config, band, stage_bytes, problem.ragged_axis == M)
     store, staging = staged(store, memory, config, band, problem.ragged_axis == M, bs[0].trimmed_width)
 
-    # All of a cluster's warps must meet at the start, and a producer of one warp would leave three with no code.
-    producer_warps = 4 if config.cluster > 1 or problem.gathered_side else 1
+    producer_warps = 4 if problem.gathered_side else 1
     is_early = problem.streams_constant_weights and config.cluster == 1
     constant = ((0,) if config.swapped else tuple(range(1, 1 + len(bs)))) if is_early else ()
     schedule = KernelSchedule(

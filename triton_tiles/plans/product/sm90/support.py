@@ -69,6 +69,8 @@ def obstacle_to_config(problem: Problem, config: HopperConfig) -> str | None:
         "padded groups take a plain tile of whole groups": problem.store.is_padded
         and (config != HopperConfig(config.rows, config.columns) or config.columns % problem.store.filled),
         "multicast needs inline PTX": config.cluster > 1 and not config.inline_ptx,
+        "a cluster's tiles would lie in different groups or segments": config.cluster > 1
+        and (problem.groups or problem.segments),
         "a tile repeated to fill a cluster would add twice in place": problem.in_place
         and config.repeats_tiles(problem),
         "mma.sync takes MXFP4 only for up to 16 tokens in bf16": config.warp_mma and not config.has_warp_mma(problem),
