@@ -137,6 +137,56 @@ def test_calls_without_targets_and_in_eval_mode_are_as_before(kind):
     torch.testing.assert_close(twin.eval()(tokens, targets), model(tokens, targets), rtol=0, atol=0)
 
 
+def scaled_in_place(logits, targets):
+    logits /= 3
+    logits.mul_(2)
+    return mean_loss(logits, targets)
+
+
+def scaled_behind_a_view(logits, targets):
+    rows = logits.flatten(0, 1)
+    logits *= 3
+    return F.cross_entropy(rows, targets.flatten(), ignore_index=-1)
+
+
+ENDINGS = {
+    "in place": scaled_in_place,
+    "a shift before a cap": lambda z, y: mean_loss(3 * torch.sigmoid((z.type(torch.float32) + 1).div(0.5)) - 2, y),
+    "a mask": lambda z, y: F.cross_entropy(torch.div(z, 2)[y >= 0], y[y >= 0]),
+    "the last token": lambda z, y: F.cross_entropy(z[:, -1], y[:, -1]),
+    "one sample": lambda z, y: F.cross_entropy(z[:1].squeeze(0), y[0], ignore_index=-1),
+    "movedim": lambda z, y: F.cross_entropy(z.movedim(-1, 1), y, ignore_index=-1),
+}
+
+
+class Ending(Backbone):
+    def __init__(self, ending):
+        super().__init__()
+        self.ending = ending
+
+    def forward(self, tokens, targets):
+        return None, self.ending(self.head(self.hidden(tokens)), targets, F.cross_entropy)
+
+
+@pytest.mark.parametrize("name", ENDINGS)
+def test_other_ways_from_the_head_to_the_loss(name):
+    model = Ending(lambda logits, targets, _: ENDINGS[name](logits, targets))
+    assert_same_training(fused_twin(model), model)
+
+
+def test_a_change_in_place_reaches_an_earlier_view():
+    model = Ending(lambda logits, targets, _: scaled_behind_a_view(logits, targets))
+    with pytest.warns(UserWarning, match="its logits are needed"):
+        assert_same_training(fused_twin(model), model, fuses=False)
+
+
+def test_the_report_does_not_blame_the_user_for_the_deferred_head(capsys):
+    model = tt.nn.convert(GPT(), fuse_loss=True)
+    model(*batch())
+    tt.nn.convert(model, fuse_loss=True, report=True)
+    assert "calls the head of the fused loss" in capsys.readouterr().out
+
+
 class Pair(NamedTuple):
     logits: Any
     loss: Any

@@ -22,6 +22,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import Function
 
+from ..integrations.deferring_forward import DeferringForward
 from ..ops.common.torch_private import GLOBAL_HOOKS, MODULE_HOOKS, PATCHER_OF_MODULE_INIT
 from .attributes import Attributes
 from .containers import WatchedDict, WatchedList, WatchedVariable
@@ -131,6 +132,8 @@ class Watcher:
         if method is not nn.Module.__call__:
             return self.watch(method)(self.watch(callee), *args, **kwargs)
         if not self.only_calls_forward(callee):
+            if type(vars(callee).get("forward")) is DeferringForward:
+                refuse("calls the head of the fused loss", "Put any layers before it in a child, which fuses by itself")
             refuse(f"calls a {kind.__name__} that has a hook, or whose forward has been replaced", "Remove that")
         return (self._recorder.stand_in_for(callee) or self.attributes.method(callee, "forward"))(*args, **kwargs)
 

@@ -1,14 +1,13 @@
 """A stand-in for logits that are not computed yet, so that a model's own `forward` shows what it does with them.
 
-It follows scaling, soft-capping, casts, slices and changes of the leading axes, and turns `F.cross_entropy` into
+It follows scales, shifts, soft caps, casts, indices and changes of the leading axes, and turns `F.cross_entropy` into
 `linear_cross_entropy`. Anything else computes the logits after all, and repeats on them all that was asked so far.
 """
 
-import math
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,19 +16,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ..ops.loss.api import linear_cross_entropy
+from .logit_forms import Form
 
-
-@dataclass(frozen=True)
-class Form:
-    """`scale * linear(rows, weight, bias)`, or with a `cap`, `cap * tanh` of that plus any constant."""
-
-    rows: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    dtype: torch.dtype
-    scale: float = 1.0
-    cap: float | None = None
-    classes_second: bool = False  # where `F.cross_entropy` wants them. Otherwise they are the last axis.
+# Functions of torch that are the stand-in's methods of the same name.
+_METHODS = {"tanh", "sigmoid", "div", "flatten", "reshape", "transpose", "permute", "movedim", "squeeze"}
 
 
 class HeadCall:
@@ -45,6 +35,7 @@ class HeadCall:
         """For each stand-in after the first, which one it was made from, and how."""
         self.values: list[Tensor] = []
         self.needed_by: str | None = None
+        self.writes = 0  # in place, to any of its stand-ins
         self.is_fused = self.has_ended = False
         self.stand_ins: list[weakref.ref[DeferredLogits]] = []
 
@@ -85,6 +76,7 @@ class HeadCall:
 class DeferredLogits:
     def __init__(self, call: HeadCall, form: Form, index: int = 0) -> None:
         self._call, self._form, self._index = call, form, index
+        self._writes_seen = call.writes  # by its form
         if not torch.compiler.is_compiling():
             call.stand_ins.append(weakref.ref(self))
 
@@ -121,37 +113,52 @@ class DeferredLogits:
         return self.shape if dim is None else self.shape[dim]
 
     def __mul__(self, other: Any) -> Any:
-        return self._then("mul", lambda x: x * _computed(other, "mul"), self._scaled(other))
-
-    def __rmul__(self, other: Any) -> Any:
-        return self * other
+        return self._then("mul", lambda x: x * _computed(other, "mul"), self._form.scaled(other))
 
     def __truediv__(self, other: Any) -> Any:
-        is_divisor = _is_learned_scale(other) or (isinstance(other, int | float) and other != 0)
-        form = self._scaled(1 / other) if is_divisor else None
-        return self._then("div", lambda x: x / _computed(other, "div"), form)
+        return self._then("div", lambda x: x / _computed(other, "div"), self._form.divided(other))
 
-    mul = __mul__
+    def __add__(self, other: Any) -> Any:
+        return self._then("add", lambda x: x + _computed(other, "add"), self._form.shifted(other))
+
+    def __sub__(self, other: Any) -> Any:
+        form = self._form.shifted(-other) if isinstance(other, int | float) else None
+        return self._then("sub", lambda x: x - _computed(other, "sub"), form)
+
+    def __imul__(self, other: Any) -> Any:
+        return self._in_place("mul_", lambda x: x.mul_(_computed(other, "mul_")), self._form.scaled(other))
+
+    def __itruediv__(self, other: Any) -> Any:
+        return self._in_place("div_", lambda x: x.div_(_computed(other, "div_")), self._form.divided(other))
+
+    def div(self, other: Any, **options: Any) -> Any:
+        return self.computed("div").div(_computed(other, "div"), **options) if options else self / other
+
+    def div_(self, other: Any, **options: Any) -> Any:
+        if options:
+            return self.computed("div_").div_(_computed(other, "div_"), **options)
+        return self.__itruediv__(other)
+
+    mul = __rmul__ = __mul__
+    mul_ = __imul__
+    __radd__ = __add__
 
     def tanh(self) -> Any:
-        return self._then("tanh", torch.tanh, replace(self._form, cap=1.0) if self._form.cap is None else None)
+        return self._then("tanh", torch.tanh, self._form.tanh())
 
     def sigmoid(self) -> Any:
-        """It is `(tanh(x / 2) + 1) / 2`."""
-        form = self._form
-        capped = replace(form, scale=form.scale / 2, cap=0.5) if form.cap is None else None
-        return self._then("sigmoid", torch.sigmoid, capped)
+        return self._then("sigmoid", torch.sigmoid, self._form.sigmoid())
 
     def contiguous(self) -> Any:
         return self._then("contiguous", lambda x: x.contiguous(), self._form)
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
-        targets, form = [*args, *kwargs.values()], None
-        if len(targets) == 1 and isinstance(targets[0], torch.device) and targets[0] == self.device:
-            form = self._form
-        elif len(targets) == 1 and isinstance(targets[0], torch.dtype) and targets[0] in (self.dtype, torch.float32):
-            form = replace(self._form, dtype=targets[0])
+        form = self._form.converted([*args, *kwargs.values()])
         return self._then("to", lambda x: x.to(*_computed(args, "to"), **kwargs), form)
+
+    def type(self, *args: Any, **kwargs: Any) -> Any:
+        is_cast = len(args) == 1 and isinstance(args[0], torch.dtype) and not kwargs
+        return self.to(args[0]) if is_cast else self.computed("type").type(*args, **kwargs)
 
     def type_as(self, other: Any) -> Any:
         return self.to(other.dtype).to(other.device)
@@ -161,16 +168,32 @@ class DeferredLogits:
         order[dim0], order[dim1] = order[dim1], order[dim0]
         return self.permute(order)
 
+    @property
+    def mT(self) -> Any:
+        return self.transpose(-2, -1)
+
+    def movedim(self, source: Any, destination: Any) -> Any:
+        axes = (source, destination)
+        is_swap = all(isinstance(x, int) and -self.ndim <= x < self.ndim for x in axes)
+        if is_swap and abs(source % self.ndim - destination % self.ndim) == 1:
+            return self.transpose(*axes)
+        return self.computed("movedim").movedim(*axes)
+
+    def squeeze(self, *args: Any, **kwargs: Any) -> Any:
+        is_of_a_sample = args == (0,) and not kwargs and self.ndim > 1
+        form = replace(self._form, rows=self._form.rows.squeeze(0)) if is_of_a_sample else None
+        return self._then("squeeze", lambda x: x.squeeze(*args, **kwargs), form)
+
     def permute(self, *dims: Any) -> Any:
         order = [dim % self.ndim for dim in (dims[0] if isinstance(dims[0], tuple | list) else dims)]
         form = replace(self._form, classes_second=True) if order == [0, 2, 1] else None
         return self._then("permute", lambda x: x.permute(*dims), form)
 
     def view(self, *shape: Any) -> Any:
-        return self._then("view", lambda x: x.view(*shape), self._reshaped(shape))
+        return self._then("view", lambda x: x.view(*shape), self._form.reshaped(shape))
 
     def reshape(self, *shape: Any) -> Any:
-        return self._then("reshape", lambda x: x.reshape(*shape), self._reshaped(shape))
+        return self._then("reshape", lambda x: x.reshape(*shape), self._form.reshaped(shape))
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Any:
         keeps_classes = end_dim % self.ndim != self.ndim - 1
@@ -178,16 +201,9 @@ class DeferredLogits:
         return self._then("flatten", lambda x: x.flatten(start_dim, end_dim), form)
 
     def __getitem__(self, index: Any) -> Any:
-        parts, form = index if isinstance(index, tuple) else (index,), None
-        if all(part is ... or isinstance(part, slice) for part in parts):
-            reaches_classes = len(parts) == self.ndim or any(part is ... for part in parts)
-            if not reaches_classes or parts[-1] == slice(None):
-                form = replace(self._form, rows=self._form.rows[index])
-            elif parts[-1] is not ...:  # as to drop a vocabulary's padding
-                rows, weight = self._form.rows[(*parts[:-1], slice(None))], self._form.weight[parts[-1]]
-                bias = None if self._form.bias is None else self._form.bias[parts[-1]]
-                form = replace(self._form, rows=rows, weight=weight, bias=bias)
-        return self._then("an index", lambda x: x[index], form)
+        parts = index if isinstance(index, tuple) else (index,)
+        parts = tuple(x.clone() if isinstance(x, Tensor) else x for x in parts)  # they may be needed later
+        return self._then("an index", lambda x: x[parts], self._form.indexed(parts))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -197,20 +213,22 @@ class DeferredLogits:
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function in (torch.tanh, torch.sigmoid) and len(args) == 1 and not kwargs:
-            return args[0].tanh() if function is torch.tanh else args[0].sigmoid()
+        name = function.__name__
+        if name in _METHODS and function is getattr(torch, name) and not kwargs and isinstance(args[0], cls):
+            return getattr(args[0], name)(*args[1:])
         if function in (torch.mul, Tensor.mul) and len(args) == 2 and not kwargs:
             return args[0] * args[1] if isinstance(args[0], cls) else args[1] * args[0]
         if function is F.cross_entropy and isinstance(args[0], cls):
             loss = args[0]._cross_entropy(*args[1:], **kwargs)
             if loss is not None:
                 return loss
-        args, kwargs = _computed((args, kwargs), function.__name__)
+        args, kwargs = _computed((args, kwargs), name)
         return function(*args, **kwargs)
 
     def _can_defer(self) -> bool:
         call = self._call
-        return not (call.values or call.has_ended) and torch.is_grad_enabled() == call.records_gradients
+        is_current = not (call.values or call.has_ended) and self._writes_seen == call.writes
+        return is_current and torch.is_grad_enabled() == call.records_gradients
 
     def _then(self, name: str, operation: Callable[[Tensor], Tensor], form: Form | None) -> Any:
         """The stand-in for the operation's result if that has a form, or else the result."""
@@ -219,22 +237,14 @@ class DeferredLogits:
         self._call.history.append((self._index, operation))
         return DeferredLogits(self._call, form, len(self._call.history))
 
-    def _scaled(self, factor: Any) -> Form | None:
-        form = self._form
-        if _is_learned_scale(factor) and form.cap is None:
-            return replace(form, rows=form.rows * factor, bias=None if form.bias is None else form.bias * factor)
-        if not (isinstance(factor, int | float) and 0 < factor < math.inf):
-            return None
-        return replace(form, scale=form.scale * factor) if form.cap is None else replace(form, cap=form.cap * factor)
-
-    def _reshaped(self, shape: Any) -> Form | None:
-        rows, sizes = self._form.rows, shape[0] if len(shape) == 1 else shape
-        if not isinstance(sizes, tuple | list) or not sizes or self._form.classes_second:
-            return None
-        implies_classes = sizes[-1] == -1 and math.prod(sizes[:-1]) == math.prod(rows.shape[:-1])
-        if not (implies_classes or sizes[-1] == self.shape[-1]):
-            return None
-        return replace(self._form, rows=rows.reshape(*sizes[:-1], rows.shape[-1]))
+    def _in_place(self, name: str, operation: Callable[[Tensor], Tensor], form: Form | None) -> Any:
+        """Other stand-ins may be views of this one, so they are computed if they are used again."""
+        if form is None or not self._can_defer():
+            return operation(self.computed(name))
+        self._call.history.append((self._index, operation))
+        self._call.writes += 1
+        self._form, self._writes_seen = form, self._call.writes
+        return self
 
     def _cross_entropy(self, target: Any, size_average: Any = None, reduce: Any = None, **options: Any) -> Any:
         """The loss, or None where `linear_cross_entropy` has no such form."""
@@ -257,10 +267,6 @@ class DeferredLogits:
         return self.to(torch.float32)
 
 
-def _is_learned_scale(factor: Any) -> bool:
-    return isinstance(factor, Tensor) and factor.ndim == 0 and factor.is_floating_point()
-
-
 def _computed(tree: Any, needed_by: str) -> Any:
     return tree_map_only(DeferredLogits, lambda logits: logits.computed(needed_by), tree)
 
@@ -273,7 +279,7 @@ def _on_computed(name: str) -> Callable[..., Any]:
 
 
 # Python looks for these on the class, and never asks `__getattr__`.
-_OPERATORS = "add radd iadd sub rsub isub imul rtruediv itruediv floordiv mod pow rpow ipow matmul rmatmul neg pos abs"
+_OPERATORS = "iadd rsub isub rtruediv floordiv mod pow rpow ipow matmul rmatmul neg pos abs"
 _PROTOCOLS = "lt le gt ge eq ne bool len iter setitem"
 for _name in f"{_OPERATORS} {_PROTOCOLS}".split():
     setattr(DeferredLogits, f"__{_name}__", _on_computed(_name))

@@ -11,7 +11,8 @@ from torch.overrides import TorchFunctionMode
 from ..nn.layers import Linear
 from ..ops.common.arguments import OPERAND_TYPES
 from ..ops.common.torch_private import PLAIN_TYPES, set_forward_hooks
-from .deferred_logits import DeferredLogits, Form, HeadCall
+from .deferred_logits import DeferredLogits, HeadCall
+from .logit_forms import Form
 
 
 class DeferringForward:
