@@ -163,6 +163,14 @@ def several_copies():
     assert_equal(out, expected)
 
 
+def copies_with_sums():
+    sources = [quarters(261, 72), quarters(261, 5)]
+    out, totals = (torch.empty(*rows, 77, device=DEVICE) for rows in ([261], []))
+    spans = zip(sources, (slice(72), slice(72, 77)), strict=True)
+    run_each([Part.copy(source, out[:, span]).summing_rows(totals[span]) for source, span in spans])
+    assert_equal((out, totals), (torch.cat(sources, 1), torch.cat(sources, 1).sum(0)))
+
+
 def grouped_product(config, ragged):
     """The offsets fall, and pass the end."""
     a, b = grouped.operands(ragged, 4, 136, 264, 200, BRAIN, device="cpu")
@@ -215,6 +223,7 @@ CASES = [
     case("long rows", "pointwise", permutation, (3, 5, 301), (1, 0, 2), torch.float32),
     case("unaligned rows up to the last byte", "realign", unaligned_rows),
     case("several copies in one launch", "pointwise_each", several_copies),
+    case("copies with sums", "pointwise_each finish_reduction", copies_with_sums),
     case("reductions over several tiles", "finish_reduction", reductions),
     case("a lane model's copy", "tile_copy", tile_copy),
     case("portable", "portable_gemm pointwise", fused_product, PortableConfig((64, 64, 32), splits=2), 75, 77),

@@ -215,4 +215,4 @@ def test_queries_keys_and_values_share_launches():
         assert_same_gradients(ours, theirs, lambda model, x: model(x, turns).square().sum())
     others = [name for name in kernels_of(plans) if not name.endswith("_gemm")]
     assert kernels_of(plans).index("pointwise_each") == 1  # after one product for all three
-    assert others == ["pointwise_each", "pointwise_each", "pointwise", "finish_reduction"]  # two for the biases
+    assert others == ["pointwise_each", "pointwise_each", "finish_reduction"]  # which ends the biases' sums

@@ -11,13 +11,14 @@ from ..runtime.plan import Int
 from ..runtime.sizes import at_longest
 from .builder import PlanBuilder
 from .names import kernel_name
-from .store import Store, store_stage
+from .store import Store, store_stage, store_stages
 from .strided import Strided, ceil_div, power_of_two
 from .tile_views import by_tile
 
 Tiling = tuple[tuple[int, int], int]
 
 _BLOCK_TILE = 8192  # elements
+_TALL_TILE, _TALL_TILE_COLUMNS, _TALL_TILE_WARPS = 8192, 64, 8  # for reductions over rows
 
 
 def pointwise_tiling(store: Store, sums_partials: bool = False) -> Tiling:
@@ -28,14 +29,15 @@ def pointwise_tiling(store: Store, sums_partials: bool = False) -> Tiling:
     transposes = any(tensor.strides[-2] == 1 and tensor.strides[-1] > 1 for tensor in store.tensors)
     reduces_rows = m > 1 and any(result.strides[-2] == 0 for result in store.results)
     itemsize = max((tensor.dtype.itemsize for tensor in store.tensors if tensor.strides[-1]), default=4)
-    elements, warps = (8192, 8) if reduces_rows else (1024, 4) if sums_partials else (min(8192 // itemsize, 4096), 4)
+    flat = 1024 if sums_partials else min(8192 // itemsize, 4096)
+    elements, warps = (_TALL_TILE, _TALL_TILE_WARPS) if reduces_rows else (flat, 4)
     if store.group > 1:
         columns = max(power_of_two(n, 1, 512), store.group)
         if columns >= 2048 and not (reduces_rows or sums_partials):  # more for each lane, as some only hold padding
             return (max(4096 // columns, 1), columns), power_of_two(columns // 1024, 4, 16)
         rows = max((1024 if sums_partials else 2048) // columns, 1)
         return (rows, columns), power_of_two(columns // 512, 4, 16)
-    widest = 64 if transposes or reduces_rows else 512
+    widest = _TALL_TILE_COLUMNS if transposes or reduces_rows else 512
     most_rows = elements // power_of_two(n, 1, widest)
     rows = most_rows if sums_partials else power_of_two(m, 1, most_rows)  # a product's M varies from call to call
     return (rows, power_of_two(n, 1, elements // rows)), warps
@@ -98,17 +100,24 @@ def _options(builder: PlanBuilder, stores: Sequence[Store], partials: Sequence[S
 
 
 def launch_each(builder: PlanBuilder, stores: Sequence[Store], why: str, partials: Sequence[Strided] = ()) -> None:
-    """Run stores that have no reduction side by side, in one launch. Each may have one of `partials`."""
-    stages, batches, starts, tilings = [], [], [0], [pointwise_tiling(store, bool(partials)) for store in stores]
-    for store, (tile, _) in zip(stores, tilings, strict=True):
+    """Run stores side by side, in one launch. Each may have one of `partials`."""
+    tiles, warps = zip(*_tilings_side_by_side(stores, bool(partials)), strict=True)
+    batches, starts = [], [0]
+    for store, tile in zip(stores, tiles, strict=True):
         *batch, m, n = store.shape
-        with store_stage(builder, store, tile) as stage:
-            stages.append(stage)
         batches.append(tuple(map(Int, batch)))
         starts.append(starts[-1] + math.prod(batch) * ceil_div(m, tile[0]) * ceil_div(n, tile[1]))
-    sums, tiles = (tuple(map(_first_part, partials)), *_splits(partials)), tuple(tile for tile, _ in tilings)
-    arguments = (*sums, tuple(stages), tuple(batches), tuple(map(Int, starts)), tiles)
-    options = _options(builder, stores, partials, max(warps for _, warps in tilings))
+    options = _options(builder, stores, partials, max(warps))
     options["enable_fp_fusion"] = all(store.options["enable_fp_fusion"] for store in stores)
     name = kernel_name(f"pointwise_each_of_{len(stores)}", program=stores[0].program)
-    builder.launch(pointwise_each, starts[-1], arguments, why, name=name, **options)
+    with store_stages(builder, stores, tiles) as stages:
+        sums = (tuple(map(_first_part, partials)), *_splits(partials))
+        arguments = (*sums, stages, tuple(batches), tuple(map(Int, starts)), tiles)
+        builder.launch(pointwise_each, starts[-1], arguments, why, name=name, **options)
+
+
+def _tilings_side_by_side(stores: Sequence[Store], sums_partials: bool) -> list[Tiling]:
+    """No program goes down the rows here, so those that reduce rows take one tall tile, whatever their groups."""
+    columns = max(_TALL_TILE_COLUMNS, *(store.group for store in stores))
+    tall = (max(_TALL_TILE // columns, 1), columns), _TALL_TILE_WARPS
+    return [tall if store.reduces else pointwise_tiling(store, sums_partials) for store in stores]

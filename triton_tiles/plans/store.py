@@ -23,6 +23,8 @@ from .names import kernel_name
 from .strided import CACHE_LINE_BYTES, COUNTING, Strided, ceil_div, dense_strides, extent, power_of_two
 from .tile_views import argument_view, by_tile, unreduced_view
 
+_Unfinished = dict[tuple[Any, ...], list[tuple[Strided, Strided]]]  # partial results and their result, by their kind
+
 
 class Store(NamedTuple):
     """An epilogue and its tensors, all broadcast to one shape. A reduced result has stride 0 on its reduced axes.
@@ -48,6 +50,10 @@ class Store(NamedTuple):
     @property
     def tensors(self) -> tuple[Strided, ...]:
         return self.arguments + self.results
+
+    @property
+    def reduces(self) -> bool:
+        return any(output.reduction for output in self.program.outputs)
 
     @property
     def has_groups(self) -> bool:
@@ -210,6 +216,23 @@ def store_stage(builder: PlanBuilder, store: Store, tile: tuple[int, int]) -> It
 
     Its coordinates are the batch axes, the tile's row and column, and the elements' rows and columns.
     """
+    with store_stages(builder, [store], [tile]) as (stage,):
+        yield stage
+
+
+@contextmanager
+def store_stages(
+    builder: PlanBuilder, stores: Sequence[Store], tiles: Sequence[tuple[int, int]]
+) -> Iterator[tuple[StoreStage, ...]]:
+    """As `store_stage`, for a kernel that has several. Reductions that are alike are finished in one launch."""
+    unfinished: _Unfinished = {}
+    yield tuple(_make_stage(builder, store, tile, unfinished) for store, tile in zip(stores, tiles, strict=True))
+    for (reduction, elements, _), pairs in unfinished.items():
+        finish_partials(builder, reduction, pairs, elements)
+
+
+def _make_stage(builder: PlanBuilder, store: Store, tile: tuple[int, int], unfinished: _Unfinished) -> StoreStage:
+    """Its reductions join the `unfinished`."""
     builder.check_epilogue(store.program)
     if not store.is_one_block(tile):
         raise ValueError(f"the epilogue reduces blocks of {store.block}, and this kernel has tiles of {tile}")
@@ -217,7 +240,6 @@ def store_stage(builder: PlanBuilder, store: Store, tile: tuple[int, int]) -> It
     tiles = (ceil_div(m, tile[0]), ceil_div(n, tile[1]))
 
     results = []
-    unfinished: dict[tuple[Any, ...], list[tuple[Strided, Strided]]] = {}  # those that are alike share a launch
     for output, result in zip(store.program.outputs, store.results, strict=True):
         if not output.reduction:
             results.append(Result(unreduced_view(result, output.block)))
@@ -242,13 +264,11 @@ def store_stage(builder: PlanBuilder, store: Store, tile: tuple[int, int]) -> It
         elements = math.prod(lengths) * (counts[-1] if grouping else 1)
         unfinished.setdefault((output.reduction, elements, partials.shape), []).append((partials, result))
 
-    tile_extent = tuple(Int(count) if unfinished or store.has_blocks else None for count in tiles)
+    tile_extent = tuple(Int(count) if store.reduces or store.has_blocks else None for count in tiles)
     rows, columns = (extent(store.shape[axis], [(tensor, axis) for tensor in store.tensors]) for axis in (-2, -1))
     arguments = tuple(argument_view(argument, store.block[1]) for argument in store.arguments)
     epilogue, own_results, blocks = _split_epilogue(store, results)
-    yield StoreStage((*[None] * len(batch), *tile_extent, rows, columns), epilogue, arguments, own_results, blocks)
-    for (reduction, elements, _), pairs in unfinished.items():
-        finish_partials(builder, reduction, pairs, elements)
+    return StoreStage((*[None] * len(batch), *tile_extent, rows, columns), epilogue, arguments, own_results, blocks)
 
 
 def _split_epilogue(

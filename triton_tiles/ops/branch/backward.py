@@ -64,16 +64,25 @@ class Backward(ParameterGradients):
 
     def differentiate_results(self, incoming: Sequence[Tensor | None]) -> None:
         """Of several results, those whose derivatives are only elementwise share a launch."""
-        step, parts = self.branch.steps[-1], []
+        step, parts = self.branch.steps[-1], dict[Columns, Part]()
         for product, gradient, view in zip(step, incoming, self.branch.results, strict=True):
             if gradient is None or product not in self.flow.derivatives:
                 continue
             gradient, derivative = _unpermuted(gradient, view), self.flow.derivatives[product]
             if len(step) > 1 and derivative.accumulators and len(derivative.program.outputs) == 1:
-                parts.append(self._as_part(step, product, gradient))
+                parts[product.columns[0]] = self._as_part(step, product, gradient)
             else:
                 self.differentiate(step, product, Sum.of(self.rows(gradient)))
-        run_each(parts)
+        run_each(self._summing_biases(step, parts))
+
+    def _summing_biases(self, step: Step, parts: dict[Columns, Part]) -> list[Part]:
+        """Parts that write a layer's whole gradient also sum it for its bias, which then takes no pass of its own."""
+        for layer, place in self.unsummed_biases(step).items():
+            own = [columns for columns in columns_of(step) if columns.layer == layer]
+            if self.row_count and all(columns in parts for columns in own):
+                total = self.found[place] = self.new_empty((self.tensors[place].numel(),), self.tensors[place].dtype)
+                parts |= {columns: parts[columns].summing_rows(total[columns.start : columns.stop]) for columns in own}
+        return [*parts.values()]
 
     def differentiate(self, step: Step, product: Product, gradient: Sum) -> Any:
         """Run the epilogue's derivative. Where that restates the epilogue's result, return it."""

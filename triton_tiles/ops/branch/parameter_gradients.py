@@ -50,9 +50,13 @@ class ParameterGradients(Pass):
     def reached_adapters(self, step: Step) -> list[list[Layer]]:
         return [layers for layers in self.adapted_together(step) if set(layers) & set(self.flow.layers(step))]
 
+    def unsummed_biases(self, step: Step) -> dict[Layer, int]:
+        """The places of the step's biases that get a gradient, and that no derivative has given one."""
+        places = {layer: layer.bias for layer in self.flow.layers(step) if layer.bias is not None}
+        return {layer: place for layer, place in places.items() if self.needs[place] and place not in self.found}
+
     def weight_gradients(self, step: Step, x: Any) -> None:
         """Of the step's weights, biases and adapters. `x` is its input, if any of those needs it."""
-        layers = self.flow.layers(step)
         if (read := self.flow.forms_read(step)).columnwise:
             x = self._with_columnwise(step, x, read)
             self._multiply_by_input(step, fp8_layers(step), x.as_right)
@@ -60,8 +64,7 @@ class ParameterGradients(Pass):
             x = in_forms(x, read, self.dtype)
         x = plain_of(x)
         self._multiply_by_input(step, [layer for layer in layers_of(step) if not layer.recipe], x)
-        if not self.flow.sums_biases(step):
-            self.bias_gradients(step, {x: x.bias for x in layers if x.bias is not None and self.needs[x.bias]})
+        self.bias_gradients(step, self.unsummed_biases(step))
         for adapted in self.reached_adapters(step):
             self._adapter_gradients(step, adapted, x)
 
