@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import cycle
 
@@ -34,6 +35,7 @@ SKINNY = [
     (256, 512, 512, 64),
 ]
 RAGGED = [(4096, 50257, 768), (4096, 768, 50257), (4097, 4097, 4097), (9477, 1152, 588), (1000, 999, 1001)]
+SHORT_SAMPLE_US = 25_000
 TYPED = [(4096, 4096, 4096), (8192, 14336, 4096)]
 TYPES = {"fp16": torch.float16, "tf32": torch.float32, "fp32": torch.float32, "fp64": torch.float64}
 
@@ -76,6 +78,11 @@ def product(shape: tuple[int, ...], variant: str = "", operands: Callable[..., I
         flops=2 * math.prod(shape),
         setting=partial(float32_precision, "high" if variant == "tf32" else "highest"),
     )
+
+
+def short(shape: tuple[int, ...], variant: str = "", operands: Callable[..., Inputs] = forward) -> Race:
+    """A product of a suite that has many, each of which takes microseconds."""
+    return replace(product(shape, variant, operands), sample_us=SHORT_SAMPLE_US)
 
 
 def fp8_product(shape: tuple[int, ...], fast: bool) -> Race:
@@ -136,7 +143,7 @@ def unseen_shapes(count: int = 20) -> list[tuple[int, ...]]:
     return shapes
 
 
-def mid_sized_shapes(count: int = 60, seed: int = 2027) -> list[tuple[int, ...]]:
+def mid_sized_shapes(count: int = 60, seed: int = 2028) -> list[tuple[int, ...]]:
     """Draw a linear layer's (tokens, N, K), even in the logarithm, of 1 to 200 GFLOP.
 
     N and K are within a factor of 8 of each other, and multiples of 128 and of 8 in turn. Tokens are any number, since
@@ -150,7 +157,7 @@ def mid_sized_shapes(count: int = 60, seed: int = 2027) -> list[tuple[int, ...]]
     shapes: list[tuple[int, ...]] = []
     while len(shapes) < count:
         step = 8 if len(shapes) % 2 else 128
-        m, n, k = size(300, 5000, 1), size(512, 16384, step), size(512, 16384, step)
+        m, n, k = size(50, 5000, 1), size(512, 16384, step), size(512, 16384, step)
         if 1e9 < 2 * m * n * k < 2e11 and max(n, k) <= 8 * min(n, k):
             shapes.append((m, n, k))
     return shapes
@@ -165,14 +172,14 @@ SUITES = [
     ),
     Suite(
         "mid-sized",
-        "Sixty random linear layers of M×N×K in bf16 with 300 to 5,000 tokens, twenty in each of the dense suite's "
+        "Sixty random linear layers of M×N×K in bf16 with 50 to 5,000 tokens, twenty in each of the dense suite's "
         "layouts. N and K are multiples of 8, and in every other case of 128.",
-        [product(shape, operands.__name__, operands) for shape, operands in zip(mid_sized_shapes(), cycle(LAYOUTS))],
+        [short(shape, operands.__name__, operands) for shape, operands in zip(mid_sized_shapes(), cycle(LAYOUTS))],
     ),
     Suite(
         "skinny",
         "`x @ W.T` in bf16 with few rows, few tiles or a short K. Sizes are M×N×K, after the batch if there is one.",
-        [product(shape) for shape in SKINNY],
+        [short(shape) for shape in SKINNY],
     ),
     Suite("ragged", "`x @ W.T` in bf16 at M×N×K with unaligned rows.", [product(shape) for shape in RAGGED]),
     Suite("types", "`x @ W.T` at M×N×K in other types.", [case for shape in TYPED for case in typed(shape)]),

@@ -65,9 +65,8 @@ class TmaTileIterator:
     ) -> None:
         """One descriptor's part of the panel. Along a strided axis, one box may span several blocks."""
         count: gl.constexpr = self.buffer.blocks_per_stage
-        for piece in gl.static_range(
-            1 if self.buffer.panel.k_major else count // length(self.buffer.panel.descriptors)
-        ):
+        own: gl.constexpr = count // length(self.buffer.panel.descriptors)
+        for piece in gl.static_range(1 if self.buffer.panel.k_major else own):
             start = self.start + piece * self.buffer.blocks.shape[-1]
             row, column = (start, k) if self.buffer.panel.k_major else (k, start)
             target = self.buffer.blocks.index(stage * count + index + piece)
