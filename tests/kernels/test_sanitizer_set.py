@@ -21,6 +21,7 @@ from tests.kernels.gemm import test_padded_groups as padded
 from tests.kernels.gemm import test_quantized_sm90 as quantized
 from tests.kernels.gemm import test_sm90_parts as parts
 from tests.nn.fp8 import test_blocks as fp8_blocks
+from tests.ops.attention import reference as attention
 from tests.ops.decoding import reference as decoding
 from tests.ops.depthwise import helpers as depthwise
 from tests.ops.grouped import reference as grouped
@@ -139,6 +140,7 @@ def convolution(shape, taps, name, stride):
     assert_equal(found, [each.bfloat16() for each in exact])
 
 
+ATTENTION_KERNELS = "attend query_gradients key_gradients"
 LOSS_KERNELS = "weigh_tokens cross_entropy_gradient largest_magnitude sum_losses scale_unless_one"
 
 
@@ -282,6 +284,19 @@ CASES = [
     ),
     case("loss from exponentials", f"label_logits {LOSS_KERNELS}", loss, BRAIN),
     case("decoding", "attend_to_cache finish_attention", decoding.check, BRAIN, (6, 2), (40, 24), 75, 76, padding=True),
+    case("attention", ATTENTION_KERNELS, attention.check, BRAIN, (2, 1), (40, 24), 37, 75, sinks=True, window=20),
+    case(
+        "attention's weights",
+        ATTENTION_KERNELS,
+        attention.check,
+        HALF,
+        (2, 2),
+        (24, 24),
+        19,
+        21,
+        attention.biased,
+        more=["weights"],
+    ),
     case("loss from logits", LOSS_KERNELS, loss, HALF),
     case("log-probabilities", "weigh_tokens finish_log_probs largest_magnitude", log_probs),
 ]

@@ -17,6 +17,7 @@ from ..nn.subclasses import Mixin
 from ..ops.branch.branch import Branch
 from ..ops.common import torch_private
 from .confirmation import confirm
+from .eager_attention import EagerAttention, is_eager_attention
 from .expected_results import UnexpectedResult
 from .fusing import fuse
 from .graph import Misfit, SetsState, Untraceable
@@ -160,7 +161,7 @@ def _attempt(tracer: Tracer) -> tuple[_Trace, type[Untraceable] | None]:
 def _fused(tracer: Tracer) -> tuple[CallOutcome, list[Any]]:
     """With the objects that its function takes. Raises `Untraceable`."""
     tracer.run()
-    function, branches, unfused, weights = fuse(tracer.tape)
+    function, branches, unfused, weights, attentions = fuse(tracer.tape)
     confirm(tracer)
     steps, inputs = tracer.tape.steps, tracer.inputs
     children = {module: name for name, module in tracer.call.block.named_modules()}
@@ -169,6 +170,8 @@ def _fused(tracer: Tracer) -> tuple[CallOutcome, list[Any]]:
     multiplied = {id(inputs[x]) for x in weights}
     layers += [x for x in children if id(x._parameters.get("weight")) in multiplied]
     note_call(*(part for layer in layers for part in layer.modules()))
+    eager = {key: reads_weights for key, reads_weights in attentions.items() if is_eager_attention(inputs[key])}
+    inputs = inputs | {key: EagerAttention(inputs[key], reads_weights, Traces) for key, reads_weights in eager.items()}
     objects = [x for key, x in inputs.items() if steps[key.place].call.function is Marker.OBJECT]
     return CallOutcome(function, branches, tuple(dict.fromkeys(names))), objects
 

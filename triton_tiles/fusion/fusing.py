@@ -12,6 +12,7 @@ from ..integrations.attention import call_attention
 from ..ops.branch.branch import Branch
 from ..ops.common.arguments import autocast_type
 from ..ops.fp8.recipe import Recipe
+from .attention import fuse_attention
 from .attention_gradients import keep_strided_gradients_from_cudnn
 from .barriers import barriers_at_steps, keep_arguments_contiguous
 from .codegen import generate
@@ -24,7 +25,7 @@ from .op_epilogues import take_epilogue
 from .partition import partition
 from .products import leave_routers, linear_call_of
 from .reasons import worded
-from .savings import drop_joins_of_one, drop_unread_calls, scale_queries
+from .savings import drop_joins_of_one, drop_unread_calls
 from .tape import (
     WHOLE_CALLS,
     Marker,
@@ -48,6 +49,7 @@ class Fused(NamedTuple):
     branches: Sequence[Branch]
     unfused: Sequence[str | TapeValue]
     weights: Sequence[TapeValue]  # the inputs that our kernels multiply by
+    attentions: dict[TapeValue, bool]  # the inputs that are attention functions, and whether their weights are read
 
 
 def fuse(tape: Tape) -> Fused:
@@ -66,7 +68,7 @@ def fuse(tape: Tape) -> Fused:
 def _fused(tape: Tape) -> Fused:
     graph = _GraphBuilder(tape).graph
     drop_unread_calls(graph)
-    scale_queries(graph, tape.symbols)
+    attended = fuse_attention(graph, tape.symbols)
     leave_routers(graph)
     spell_in_real_numbers(graph)
     weights = {node: node.meta["linear"].tensors["weight"] for node in graph.nodes if "linear" in node.meta}
@@ -78,10 +80,11 @@ def _fused(tape: Tape) -> Fused:
         for op in ops:
             take_epilogue(op)
         branches = partition(graph, tape.symbols)
-    if not (branches or ops):
+    if not (branches or ops or attended):
         raise Untraceable("it has nothing to fuse")
     drop_joins_of_one(graph)
-    unfused = [name for node in graph.nodes if node not in ops and (name := _unfused_name(node))]
+    unfused = [name for node in graph.nodes if node not in (*ops, *attended) and (name := _unfused_name(node))]
+    attentions = _attention_functions(graph)
     keep_strided_gradients_from_cudnn(graph)
     _keep_contiguous(graph, tape)
     keep_arguments_contiguous(graph, tape)
@@ -91,7 +94,12 @@ def _fused(tape: Tape) -> Fused:
     left = set(graph.nodes)
     multiplied = [*filters, *(x for layer, x in weights.items() if layer not in left)]
     inputs = [x.meta["input"] for x in multiplied if x.op == "placeholder"]
-    return Fused(generate(graph), branches, unfused, inputs)
+    return Fused(generate(graph), branches, unfused, inputs, attentions)
+
+
+def _attention_functions(graph: Graph) -> dict[TapeValue, bool]:
+    calls = graph.find_nodes(op="call_function", target=call_attention)
+    return {x.args[0].meta["input"]: any(item.args[1] == 1 and item.users for item in x.users) for x in calls}
 
 
 def _viewed_by(node: Any) -> Node:

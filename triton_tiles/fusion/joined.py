@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .sizes import TracedSizes
-from .torch_calls import SymbolicInt
+from .torch_calls import SymbolicInt, are_scores
 
 
 class JointCall(NamedTuple):
@@ -32,14 +32,17 @@ def joint_call(name: str, args: Any, kwargs: dict[str, Any], sizes: TracedSizes)
         return _splitting(given[0], [*map(int, given[1])], given[2], sizes)
     if name == "tensor_split" and len(given) == 3 and type(given[1]) in (tuple, list):
         return _splitting_at_the_end(*given)
-    return _slicing(given[0], given[1], sizes) if name == "__getitem__" else None
+    if name != "__getitem__":
+        return None
+    return _slicing(*given[:2], sizes) or _cutting_sinks(*given[:2], sizes)
 
 
 def _joining(tensors: Any, axis: int, sizes: TracedSizes) -> JointCall | None:
     if len(tensors) < 2 or not all(-x.ndim <= axis < x.ndim for x in tensors):
         return None
     lengths = [x.shape[axis] for x in tensors]
-    if not all(sizes.symbols.monomial(length).symbols for length in lengths):
+    adds_sinks = lengths[1:] == [1] and axis in (-1, tensors[0].ndim - 1) and are_scores(tensors[0], sizes.symbols)
+    if not (adds_sinks or all(sizes.symbols.monomial(length).symbols for length in lengths)):
         return None
     is_a_tables_length = lengths[0] in sizes.symbols.primes and sizes.real(sum(lengths)) in sizes.values
     if len(set(lengths)) == 1 and not is_a_tables_length:  # a multiple serves, and can be viewed
@@ -94,6 +97,13 @@ def _slicing(x: Tensor, index: Any, sizes: TracedSizes) -> JointCall | None:
     rest = sizes.other_parts(x.shape[axis], bound)
     lengths = rest and ([int(bound)] if cut.start is None else rest)
     return JointCall(partial(_part, x, axis, lengths[0]), (lengths[0],)) if lengths and len(lengths) == 1 else None
+
+
+def _cutting_sinks(x: Tensor, index: Any, sizes: TracedSizes) -> JointCall | None:
+    """`x[..., :-1]`, where a column has been joined to attention's scores."""
+    is_cut = type(index) is tuple and [*map(type, index)] == [type(...), slice] and index[1] == slice(None, -1)
+    rest = sizes.other_parts(x.shape[-1], 1) if is_cut and are_scores(x, sizes.symbols) else None
+    return JointCall(partial(_part, x, -1, rest[0]), (rest[0],)) if rest and len(rest) == 1 else None
 
 
 def _part(x: Tensor, axis: int, length: int) -> Tensor:

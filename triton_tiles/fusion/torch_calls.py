@@ -34,6 +34,7 @@ FACTORIES = {"arange", "empty", "eye", "full", "linspace", "ones", "rand", "rand
 FACTORIES |= {"as_tensor", "scalar_tensor", "new_empty", "new_full", "new_ones", "new_zeros"}
 CHANGES = {"__set__", "__setitem__", "requires_grad_", "detach_", "resize_", "resize_as_", "set_", "as_strided_"}
 CHANGES |= {"t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"}
+_ALONG_KEYS = {"matmul", "__matmul__", "bmm", "einsum", "max", "amax", "logsumexp"}
 
 
 class SymbolicInt(int):
@@ -86,10 +87,16 @@ def fake_result(function: Any, name: str, args: Any, kwargs: Any, tape: Tape) ->
     cuts = is_even_split or name == "__getitem__"
     shown = leaves([result, _call_with(_shortened, function, args, kwargs)] if cuts else result)
     may_drop_an_axis = name in CASTS | FACTORIES or name == "scaled_dot_product_attention"  # that of the keys
+    may_drop_an_axis |= name in _ALONG_KEYS and any(are_scores(x, tape.symbols) for x in given)
     if not may_drop_an_axis and any(not wanted <= tape.symbols.symbols_in(x.shape) for x in shown):
         refuse(f"applies {name} across tokens", MAKE_A_STEP, Misfit)
     may_copy = name == "contiguous" and tape.is_given(result)
     return result.view_as(result) if may_copy else result
+
+
+def are_scores(x: Any, symbols: Primes) -> bool:
+    """Whether it is a batch of matrices that have tokens along both axes."""
+    return isinstance(x, Tensor) and x.ndim > 2 and all(symbols.monomial(size).symbols for size in x.shape[-2:])
 
 
 def sliced_axes(x: Tensor, index: Any, sizes: TracedSizes) -> dict[int, int]:
