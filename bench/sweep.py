@@ -1,6 +1,6 @@
 """Converts every causal language model of transformers at a tiny size, and compares it with the model as it was.
 
-    python -m bench.sweep [--count] [--reasons] [FAMILY ...]
+    python -m bench.sweep [--count] [--reasons] [--jobs N] [FAMILY ...]
 
 It needs no GPU. A family passes if its loss and gradients are the unconverted model's. Its share is of the forward
 pass's arithmetic ATen calls, those of attention included, that `convert` takes away.
@@ -10,10 +10,12 @@ import argparse
 import contextlib
 import copy
 import functools
+import multiprocessing
 import sys
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -124,40 +126,58 @@ def _is_arithmetic(event: str) -> bool:
     return name in _ARITHMETIC or any(torch.Tag.pointwise in getattr(packet, x).tags for x in packet.overloads())
 
 
+class Swept(NamedTuple):
+    """One family's `lines` of output. It has no `share` if it does not run, as it was or converted."""
+
+    lines: list[str]
+    share: float | None = None
+    fails: bool = False
+
+
+def sweep_family(family: str, only_counts: bool, gives_reasons: bool) -> Swept:
+    device = "cuda" if torch.cuda.is_available() and not only_counts else "cpu"
+    tokens = torch.randint(3, _SIZES["vocab_size"], (_BATCH, _LENGTH), generator=torch.Generator().manual_seed(0))
+    with _quietly():
+        try:
+            model = tiny_model(family)
+            before = arithmetic_calls(model, tokens)
+            expected = [] if only_counts else loss_and_gradients(model.to(device), tokens.to(device))
+        except Exception as error:
+            return Swept([f"{family:28} does not run at a tiny size: {_first_line(error)}"])
+        try:
+            tt.nn.convert(model)
+            off = largest_error(loss_and_gradients(model, tokens.to(device)), expected) if expected else 0.0
+            share = 1 - arithmetic_calls(model.cpu(), tokens) / before
+        except Exception as error:
+            return Swept([f"{family:28} FAILS once converted: {_first_line(error)}"], fails=True)
+    agrees = off <= TOLERANCE
+    verdict = "" if only_counts else f", and {'agrees' if agrees else 'DIFFERS'}: {off:.1e}"
+    reasons = block_lines(model) if gives_reasons else []
+    return Swept([f"{family:28} loses {share:4.0%} of {before:4} calls{verdict}", *reasons], share, not agrees)
+
+
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.sweep", description=__doc__.partition("\n")[0])
     parser.add_argument("families", nargs="*", help="model types, such as llama; all by default")
     parser.add_argument("--count", action="store_true", help="only count the calls, which launches no kernel")
     parser.add_argument("--reasons", action="store_true", help="print what became of each family's blocks")
+    parser.add_argument("--jobs", type=int, default=1, metavar="N", help="run the families in N processes")
     options = parser.parse_args(arguments)
     if unknown := set(options.families) - set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
         parser.error(f"transformers has no causal language model of the type {', '.join(sorted(unknown))}")
-    device = "cuda" if torch.cuda.is_available() and not options.count else "cpu"
-    tokens = torch.randint(3, _SIZES["vocab_size"], (_BATCH, _LENGTH), generator=torch.Generator().manual_seed(0))
+    if options.jobs < 1:
+        parser.error(f"--jobs must be at least 1, not {options.jobs}")
+    families = options.families or list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    sweep = functools.partial(sweep_family, only_counts=options.count, gives_reasons=options.reasons)
     shares, failed = [], []
-    for family in options.families or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        with _quietly():
-            try:
-                model = tiny_model(family)
-                before = arithmetic_calls(model, tokens)
-                expected = [] if options.count else loss_and_gradients(model.to(device), tokens.to(device))
-            except Exception as error:
-                print(f"{family:28} does not run at a tiny size: {_first_line(error)}", flush=True)
-                continue
-            try:
-                tt.nn.convert(model)
-                off = largest_error(loss_and_gradients(model, tokens.to(device)), expected) if expected else 0.0
-                after = arithmetic_calls(model.cpu(), tokens)
-            except Exception as error:
-                print(f"{family:28} FAILS once converted: {_first_line(error)}", flush=True)
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)) as pool:
+        results = pool.map(sweep, families) if options.jobs > 1 else map(sweep, families)
+        for family, (lines, share, fails) in zip(families, results, strict=True):
+            print(*lines, sep="\n", flush=True)
+            if share is not None:
+                shares.append(share)
+            if fails:
                 failed.append(family)
-                continue
-        shares.append(1 - after / before)
-        failed += [] if off <= TOLERANCE else [family]
-        verdict = "" if options.count else f", and {'agrees' if off <= TOLERANCE else 'DIFFERS'}: {off:.1e}"
-        print(f"{family:28} loses {shares[-1]:4.0%} of {before:4} calls{verdict}", flush=True)
-        if options.reasons:
-            print(*block_lines(model), sep="\n", flush=True)
     print(f"{sum(x >= ENOUGH for x in shares)} of {len(shares)} families lose {ENOUGH:.0%} of their calls or more.")
     if failed:
         print(f"These fail or differ: {', '.join(failed)}.")
