@@ -17,7 +17,7 @@ from tests.support import DEVICE, kernels_of, randn, recording
 FUSED_LLAMA = [
     "  fused      2 LlamaDecoderLayers (model.layers.0, ...): all but attention",
     "  fused      1 LlamaRMSNorm (model.norm): all of it",
-    "  fused      1 LlamaRotaryEmbedding (model.rotary_emb): all but to, mul, cat",
+    "  fused      1 LlamaRotaryEmbedding (model.rotary_emb): all of it",
 ]
 
 

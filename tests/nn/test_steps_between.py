@@ -123,11 +123,11 @@ class Routed(nn.Module):
         return self.experts(x, index, top_k_weights=weights) + self.shared(x) * self.share(x).sigmoid()
 
 
-def test_a_router_and_experts_are_steps_and_a_shared_expert_stays_gated():
+def test_topk_and_experts_are_steps_and_a_shared_expert_stays_gated():
     ours, theirs = converted_and_not(Routed())
     assert_alike(ours, theirs, randn(2, 3, WIDTH, grad=True))
     assert "gated 1" in fused_steps(ours)
-    assert {"router", "topk", "experts"} <= set(ours._traces.latest.unfused)
+    assert ours._traces.latest.unfused == ("topk", "experts", "share")
 
 
 def test_a_layer_with_latent_attention_and_experts_is_one_block_until_other_experts_are_chosen():

@@ -16,11 +16,13 @@ RESHAPES = {"reshape", "flatten", "unflatten", "unsqueeze"}
 SLICES = {"getitem", "chunk", "split", "unbind", "narrow", "select", "tensor_split", "split_with_sizes"}
 REDUCTIONS = {"mean", "sum", "var", "layer_norm", "rms_norm"}
 DIM_POSITIONS = dict.fromkeys(("cat", "concat", "stack", "unbind", "mean", "sum", "var"), 1) | {"chunk": 2, "split": 2}
+DIM_POSITIONS |= {"softmax": 1}
 COPY_IF_NEEDED = {"reshape", "reshape_as", "flatten", "ravel", "contiguous", "to"}
 
 _ACROSS_COLUMNS = {"getitem", *DIM_POSITIONS, *REDUCTIONS}
 # Those that ATen does not tag as pointwise, or has by another name.
 _ELEMENTWISE = {"to", "contiguous", "dropout", "truediv", "rdiv", "rpow", "radd", "rmul", "iadd", "isub", "imul"}
+_ELEMENTWISE |= {"invert", "and", "or", "xor"}
 _ELEMENTWISE |= {"elu", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu", "mish", "relu6", "softplus"}
 
 
@@ -53,8 +55,13 @@ def is_elementwise(node: Node) -> bool:
 
 
 def suits_an_epilogue(node: Node) -> bool:
-    """By its name alone."""
+    """By its name and its marks. Of softmaxes only a router's does, whose rows are short."""
     name = name_of(node)
+    if "stays_torchs" in node.meta:
+        return False
+    if name == "softmax":
+        names_its_axis = len(node.args) > 1 or node.kwargs.get("dim") is not None
+        return names_its_axis and "is_of_a_router" in node.meta
     return name in PERMUTES or name in RESHAPES or name in _ACROSS_COLUMNS or is_elementwise(node)
 
 
@@ -63,7 +70,14 @@ def may_move(node: Node) -> bool:
     if "linear" in node.meta:  # it may be a part of the very branch that it would have to precede
         return False
     tags = _tags(name_of(node))
-    return (bool(tags) or suits_an_epilogue(node)) and torch.Tag.nondeterministic_seeded not in tags
+    is_known = bool(tags) or suits_an_epilogue(node) or "is_gradient_free" in node.meta
+    return is_known and torch.Tag.nondeterministic_seeded not in tags
+
+
+def makes_a_new_tensor(node: Node) -> bool:
+    """Whether it is elementwise, and neither draws random numbers, works in place nor may give back its input."""
+    is_in_place = any(value_of(x) is value_of(node) for x in node.all_input_nodes)
+    return is_elementwise(node) and may_move(node) and not is_in_place and name_of(node) != "contiguous"
 
 
 def ancestors_from(first: Node, nodes: Iterable[Node]) -> Iterator[Node]:

@@ -17,15 +17,18 @@ from .attention_gradients import keep_strided_gradients_from_cudnn
 from .barriers import barriers_at_steps, keep_arguments_contiguous
 from .codegen import generate
 from .complex_numbers import spell_in_real_numbers
+from .constants import fold_constants
 from .convolutions import CONVOLUTIONS
 from .expected_results import expected_of, run_function
+from .gradient_free import fuse_gradient_free
 from .graph import Untraceable, add_call, exits_of, is_view, mapped, name_of, value_of
 from .modes import Modes
 from .op_epilogues import take_epilogue
 from .partition import partition
-from .products import leave_routers, linear_call_of
+from .products import linear_call_of
 from .reasons import worded
-from .savings import drop_joins_of_one, drop_unread_calls
+from .routers import rounding_scores
+from .savings import drop_joins_of_one, drop_unread_calls, scale_queries
 from .tape import (
     WHOLE_CALLS,
     Marker,
@@ -69,7 +72,8 @@ def _fused(tape: Tape) -> Fused:
     graph = _GraphBuilder(tape).graph
     drop_unread_calls(graph)
     attended = fuse_attention(graph, tape.symbols)
-    leave_routers(graph)
+    scale_queries(graph, tape.symbols)
+    fold_constants(graph)
     spell_in_real_numbers(graph)
     weights = {node: node.meta["linear"].tensors["weight"] for node in graph.nodes if "linear" in node.meta}
     ops = [node for node in graph.nodes if node.target in CONVOLUTIONS.values()]
@@ -79,8 +83,11 @@ def _fused(tape: Tape) -> Fused:
     with barriers_at_steps(graph):
         for op in ops:
             take_epilogue(op)
-        branches = partition(graph, tape.symbols)
-    if not (branches or ops or attended):
+        kernels = fuse_gradient_free(graph, tape.symbols, reads_activations=False)
+        with rounding_scores(graph):
+            branches = partition(graph, tape.symbols)
+        kernels += fuse_gradient_free(graph, tape.symbols, reads_activations=True)
+    if not (kernels or branches or ops or attended):
         raise Untraceable("it has nothing to fuse")
     drop_joins_of_one(graph)
     unfused = [name for node in graph.nodes if node not in (*ops, *attended) and (name := _unfused_name(node))]

@@ -5,7 +5,9 @@ Besides placeholders and the output there are only `call_function` nodes. In a n
 - "val" is its fake tensor, or a sequence of them, whose items each have a `getitem` node;
 - "is_parameter" says that it is a module's tensor, or computed from those alone;
 - "is_buffer" says that it is a module's tensor other than a parameter;
-- "linear" is a `LinearCall` if it calls a linear layer, whose input is the first argument.
+- "linear" is a `LinearCall` if it calls a linear layer, whose input is the first argument;
+- "is_of_a_router" marks the calls from a product to `topk`, and "is_gradient_free" a kernel of `gradient_free`;
+- "stays_torchs" marks a call whose last bit matters.
 
 An argument that depends on the symbolic sizes is a `SizeProduct`.
 """

@@ -148,11 +148,12 @@ class _Finder:
         return layers if len({self._results_reached[x] for x in layers}) == 1 else []
 
     def _layers_with(self, first: Node, source: Node, regions: RegionFinder) -> list[Node]:
-        """Those that start a branch together. A gated pair goes alone, as only so can its branch go on."""
+        """Those that start a branch together. A router goes alone, and a gated pair, so that its branch can go on."""
         if tuple(value_of(source).shape[:-1]) != regions.leading:
             return []
         reached = self._results_reached
         layers = [x for x in source.users if "linear" in x.meta and reached[x] == reached[first]]
+        layers = [x for x in layers if ("is_of_a_router" in x.meta) == ("is_of_a_router" in first.meta)]
         for pair in itertools.combinations(layers, 2) if 2 < len(layers) <= _MOST_TRIED_IN_PAIRS else ():
             if value_of(pair[0]).shape == value_of(pair[1]).shape and regions.after(pair, _independent_of(layers)):
                 return list(pair) if first in pair else [x for x in layers if x not in pair]

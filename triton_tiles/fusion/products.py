@@ -1,7 +1,7 @@
 """Recognises a linear layer by its call: `F.linear`, or a product whose right side is a module's matrix."""
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from ..ops.common.arguments import OPERAND_TYPES
 from .calls import ancestors_from, may_move
@@ -30,16 +30,6 @@ def linear_call_of(node: Node) -> LinearCall | None:
     if not all(_suits(each, result.device) for each in tensors.values()):
         return None
     return LinearCall(tensors, is_transposed != is_matmul, recipe=weight.meta.get("recipe"))
-
-
-def leave_routers(graph: Graph) -> None:
-    """A product that `topk` chooses by stays a call of its own, so that its scores round, and tie, as they did."""
-    pending, seen = [x for x in graph.nodes if name_of(x) == "topk"], set()
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            if node.meta.pop("linear", None) is None:
-                pending += node.all_input_nodes
 
 
 def _as_stored(node: Node, dtype: torch.dtype) -> tuple[Node, bool]:

@@ -29,12 +29,13 @@ FACTS = {
     "promote_types",
 }
 SIZES = {"shape", "size", "numel", "__len__"}
-CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16"}
+CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "long", "int", "bool"}
 FACTORIES = {"arange", "empty", "eye", "full", "linspace", "ones", "rand", "randint", "randn", "tensor", "zeros"}
 FACTORIES |= {"as_tensor", "scalar_tensor", "new_empty", "new_full", "new_ones", "new_zeros"}
 CHANGES = {"__set__", "__setitem__", "requires_grad_", "detach_", "resize_", "resize_as_", "set_", "as_strided_"}
 CHANGES |= {"t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"}
 _ALONG_KEYS = {"matmul", "__matmul__", "bmm", "einsum", "max", "amax", "logsumexp"}
+_REDUCTIONS = {"max", "min", "sum", "mean", "any", "all"}
 
 
 class SymbolicInt(int):
@@ -88,6 +89,7 @@ def fake_result(function: Any, name: str, args: Any, kwargs: Any, tape: Tape) ->
     shown = leaves([result, _call_with(_shortened, function, args, kwargs)] if cuts else result)
     may_drop_an_axis = name in CASTS | FACTORIES or name == "scaled_dot_product_attention"  # that of the keys
     may_drop_an_axis |= name in _ALONG_KEYS and any(are_scores(x, tape.symbols) for x in given)
+    may_drop_an_axis |= name in _REDUCTIONS and isinstance(result, Tensor) and result.ndim == 0
     if not may_drop_an_axis and any(not wanted <= tape.symbols.symbols_in(x.shape) for x in shown):
         refuse(f"applies {name} across tokens", MAKE_A_STEP, Misfit)
     may_copy = name == "contiguous" and tape.is_given(result)
