@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from tests.nn import families
 from tests.nn.test_own_models import HEADS, WIDTH, Bare, assert_alike, reason, result_and_gradients, twins
 from tests.support import DEVICE, kernels_of, randn, recording
+from triton_tiles.nn.call_report import block_lines
 
 
 class Attention(nn.Module):
@@ -127,6 +128,7 @@ def test_eager_attention_of_transformers(family):
         with recording() as plans:
             families.assert_train_alike(ours, theirs, **left_padded(length))
         assert kernels_of(plans).count("attend") == 1
+    assert not any(word in line for line in block_lines(ours) for word in ("attention", "contiguous", "matmul"))
 
 
 def test_rows_that_are_all_masked_in_fp16():

@@ -60,6 +60,8 @@ def _replace(found: WrittenAttention, symbols: Primes) -> Node | None:
     types = [x and value_of(x).dtype for x in (found.logsumexp, found.weights)]
     attention = Attention(program, found.dropout, _is_read_by_token(output, shape), *types)
     graph, shapes = place.graph, {output: (*shape[:3], operands[2].shape[3]), found.logsumexp: shape[:3]}
+    if attention.has_heads_inner:
+        _drop_copies_of(next(iter(output.users)))
     with graph.inserting_before(place):
         given = [x and _prepared(x, symbols) for x in (*operands, sinks, *arguments)]
         values = [value_of(x).reshape(shapes.get(x, shape)) for x in results]
@@ -211,6 +213,12 @@ def _is_read_by_token(output: Node, scores: Sequence[int]) -> bool:
         return False
     swaps = (value_of(user).shape, value_of(user).stride()) == (x.transpose(1, 2).shape, x.transpose(1, 2).stride())
     return swaps and all(name_of(each) in ("contiguous", "reshape", "flatten") for each in user.users)
+
+
+def _drop_copies_of(node: Node) -> None:
+    for copy in [x for x in node.users if name_of(x) == "contiguous" and not x.kwargs]:
+        copy.replace_all_uses_with(node)
+        node.graph.erase_node(copy)
 
 
 def _has_a_step_between(first: Node, last: Node) -> bool:

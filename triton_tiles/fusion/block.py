@@ -22,8 +22,9 @@ from .expected_results import UnexpectedResult
 from .fusing import fuse
 from .graph import Misfit, SetsState, Untraceable
 from .guards import Guards, is_plain_tensor
+from .helpers import with_fused_helpers
 from .signature import Reads, Shapes, describe_call, size_finder
-from .tape import Marker, call_layer
+from .tape import Marker, call_function, call_layer
 from .tracing import BlockCall, Tracer
 
 MOST_TRACES = 32  # for one block. Past that, something that it reads keeps changing, and tracing cannot pay.
@@ -39,6 +40,13 @@ class CallOutcome(NamedTuple):
     branches: Sequence[Branch] = ()
     unfused: tuple[str, ...] = ()  # the names of the calls that the function makes outside its branches
     reason: str | None = None
+    eager: tuple[EagerAttention, ...] = ()  # its attention functions that are blocks of their own
+
+    @property
+    def left_to_torch(self) -> tuple[str, ...]:
+        """As `unfused`, with what those functions have left in their latest calls."""
+        inner = [name for each in self.eager for name in each.unfused] if self.eager else ["attention"]
+        return tuple(dict.fromkeys(x for name in self.unfused for x in (inner if name == "attention" else [name])))
 
 
 _NO_ROWS = CallOutcome(reason="its first argument is not a tensor with rows. Pass the hidden states first")
@@ -170,10 +178,11 @@ def _fused(tracer: Tracer) -> tuple[CallOutcome, list[Any]]:
     multiplied = {id(inputs[x]) for x in weights}
     layers += [x for x in children if id(x._parameters.get("weight")) in multiplied]
     note_call(*(part for layer in layers for part in layer.modules()))
-    eager = {key: reads_weights for key, reads_weights in attentions.items() if is_eager_attention(inputs[key])}
-    inputs = inputs | {key: EagerAttention(inputs[key], reads_weights, Traces) for key, reads_weights in eager.items()}
+    eager = {x: EagerAttention(inputs[x], attentions[x], Traces) for x in attentions if is_eager_attention(inputs[x])}
+    whole = [step.call.args[0] for step in steps if step.call.function is call_function]
+    inputs = inputs | eager | {x: with_fused_helpers(inputs[x], Traces) for x in whole}
     objects = [x for key, x in inputs.items() if steps[key.place].call.function is Marker.OBJECT]
-    return CallOutcome(function, branches, tuple(dict.fromkeys(names))), objects
+    return CallOutcome(function, branches, tuple(dict.fromkeys(names)), eager=tuple(eager.values())), objects
 
 
 def _name_of(callee: Any, children: dict[nn.Module, str]) -> str:

@@ -6,13 +6,13 @@ keys' length is a symbol like any other.
 
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
+from .function_blocks import Constants, FunctionBlock, MakeTraces
 from .guards import is_plain_tensor
-from .signature import Shapes, describe_call
+from .signature import Shapes
 from .tracing import BlockCall
 
 _BATCH, _QUERIES, _KEYS = range(3)  # the symbols
@@ -25,31 +25,21 @@ def is_eager_attention(function: Any) -> bool:
 class EagerAttention:
     """Stands for the `function` in one block's trace. It gives None for the weights, unless that block reads them."""
 
-    def __init__(self, function: Any, gives_weights: bool, make_traces: Callable[[nn.Module], Any]) -> None:
-        self._function, self._gives_weights, self._make_traces = function, gives_weights, make_traces
-        self._parameters = tuple(inspect.signature(function).parameters)
-        self._traces: Any = None
-        self.is_fused = False  # in its latest call
+    def __init__(self, function: Any, gives_weights: bool, make_traces: MakeTraces) -> None:
+        self._function, self._parameters = function, tuple(inspect.signature(function).parameters)
+        self._block = FunctionBlock(
+            function if gives_weights else _without_weights(function), make_traces, _AttentionCall
+        )
+        self.unfused: tuple[str, ...] = ("attention",)  # in its latest call
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        found = self._find(module, args, kwargs) if isinstance(module, nn.Module) and _are_heads(args[:3]) else None
-        trace = found and found[0]
-        self.is_fused = bool(trace and trace.outcome.schedule and not trace.guards_of_probes)
-        if not self.is_fused:
-            return self._function(module, *args, **kwargs)
-        trace, sizes, values, tensors = found
-        return trace.outcome.schedule(sizes, module, *values, *trace.objects, *tensors)
-
-    def _find(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A block can only pass on a number that is its argument, so the scale and the like become constants."""
-        numbers = {name: kwargs[name] for name in self._parameters if type(kwargs.get(name)) in (int, float)}
-        others = {name: x for name, x in kwargs.items() if name not in numbers}
-        original = _with_numbers(self._function, tuple(numbers.items()), self._gives_weights)
-        if self._traces is None or self._traces.owner() is not module:
-            self._traces = self._make_traces(module)
-        signature, values, shapes = describe_call(args, others)
-        call = _AttentionCall(module, original, args, others, (original, signature), values)
-        return self._traces.find(call.signature, values, shapes) or self._traces.add(call, shapes)
+        fused = None
+        if isinstance(module, nn.Module) and _are_heads(args[:3]):
+            numbers = {name: kwargs[name] for name in self._parameters if type(kwargs.get(name)) in (int, float)}
+            others = {name: x for name, x in kwargs.items() if name not in numbers}
+            fused = self._block.fused(module, args, others, Constants((), tuple(numbers.items())))
+        self.unfused = fused.unfused if fused else ("attention",)
+        return fused.run() if fused else self._function(module, *args, **kwargs)
 
 
 def _are_heads(operands: tuple[Any, ...]) -> bool:
@@ -61,14 +51,8 @@ def _are_heads(operands: tuple[Any, ...]) -> bool:
 
 
 @functools.lru_cache(256)
-def _with_numbers(function: Any, numbers: tuple[tuple[str, float], ...], gives_weights: bool) -> type:
-    """A class whose `forward` calls the function."""
-
-    def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-        output, weights = function(module, *args, **dict(numbers), **kwargs)
-        return output, weights if gives_weights else None
-
-    return type("EagerAttention", (), {"forward": forward})
+def _without_weights(function: Any) -> Any:
+    return lambda *args, **kwargs: (function(*args, **kwargs)[0], None)
 
 
 class _AttentionCall(BlockCall):

@@ -54,7 +54,7 @@ def _blocks(module: nn.Module, name: str) -> Iterator[tuple[str, Outcome]]:
         yield "not fused", outcome._replace(reason="it is compiled")
         return
     if trace and trace.schedule:
-        rest = f"all but {', '.join(trace.unfused)}" if trace.unfused else "all of it"
+        rest = f"all but {', '.join(trace.left_to_torch)}" if trace.left_to_torch else "all of it"
         yield "fused", outcome._replace(reason=rest)
         return
     if trace:
