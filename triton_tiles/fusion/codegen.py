@@ -2,13 +2,13 @@
 
 import keyword
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from torch import fx
 
-from .graph import SizeProduct, leaves, mapped
+from .graph import SizeProduct, add_call, leaves, mapped
 
 
 def generate(graph: fx.Graph) -> Callable[..., Any]:
@@ -21,6 +21,21 @@ def generate(graph: fx.Graph) -> Callable[..., Any]:
     namespace = {name: x.value if isinstance(x, _Global) else x for name, x in names.items()}
     exec(compile(code.src, "<fused block>", "exec"), namespace)
     return partial(namespace["forward"], None)  # fx writes a method, which never reads its `self`
+
+
+def function_of(
+    inputs: Sequence[fx.Node],
+    calls: Sequence[fx.Node],
+    results: Sequence[fx.Node],
+    target_of: Callable[[fx.Node], Any] = operator.attrgetter("target"),
+) -> Callable[..., Any]:
+    """Some of a graph's calls, which take no symbolic size, as a function that gives a tuple."""
+    graph = fx.Graph()
+    copies: dict[fx.Node, Any] = {x: graph.placeholder("input") for x in inputs}
+    for call in calls:
+        copies[call] = add_call(graph, target_of(call), *fx.map_arg((call.args, call.kwargs), copies.__getitem__))
+    graph.output(tuple(copies[x] for x in results))
+    return partial(generate(graph), ())
 
 
 class _Global:

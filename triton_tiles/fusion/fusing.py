@@ -15,6 +15,7 @@ from ..ops.fp8.recipe import Recipe
 from .attention import fuse_attention
 from .attention_gradients import keep_strided_gradients_from_cudnn
 from .barriers import barriers_at_steps, keep_arguments_contiguous
+from .batched_experts import fuse_batched_experts
 from .codegen import generate
 from .complex_numbers import spell_in_real_numbers
 from .constants import fold_constants
@@ -73,6 +74,7 @@ def _fused(tape: Tape) -> Fused:
     drop_unread_calls(graph)
     attended = fuse_attention(graph, tape.symbols)
     scale_queries(graph, tape.symbols)
+    experts = fuse_batched_experts(graph)
     fold_constants(graph)
     spell_in_real_numbers(graph)
     weights = {node: node.meta["linear"].tensors["weight"] for node in graph.nodes if "linear" in node.meta}
@@ -87,10 +89,12 @@ def _fused(tape: Tape) -> Fused:
         with rounding_scores(graph):
             branches = partition(graph, tape.symbols)
         kernels += fuse_gradient_free(graph, tape.symbols, reads_activations=True)
-    if not (kernels or branches or ops or attended):
+    if not (kernels or branches or ops or attended or experts):
         raise Untraceable("it has nothing to fuse")
     drop_joins_of_one(graph)
-    unfused = [name for node in graph.nodes if node not in (*ops, *attended) and (name := _unfused_name(node))]
+    unfused = [
+        name for node in graph.nodes if node not in (*ops, *attended, *experts) and (name := _unfused_name(node))
+    ]
     attentions = _attention_functions(graph)
     keep_strided_gradients_from_cudnn(graph)
     _keep_contiguous(graph, tape)

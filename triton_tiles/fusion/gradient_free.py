@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 
 from ..epilogues.decorator import Epilogue
 from ..epilogues.ir.primitives import DTYPES, computed_in
@@ -24,7 +24,7 @@ from ..ops.common.op import Call
 from ..ops.common.pointwise import pointwise
 from ..ops.common.replay import replay
 from .calls import is_elementwise, makes_a_new_tensor
-from .codegen import generate
+from .codegen import function_of
 from .gradient_paths import GradientPaths
 from .graph import Primes, SizeProduct, add_call, is_parameter, is_view, leaves, name_of, value_of
 from .modes import Modes
@@ -144,7 +144,7 @@ class _Kernel:
 
     def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
         if self.in_torch and torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-            return self.in_torch((), *tensors)
+            return self.in_torch(*tensors)
         leading = tuple([tensors[self.sizes[axis]].shape[axis] for axis in self.token_axes])
         return replay(self, self._launch, [*tensors], leading, self.with_tokens)
 
@@ -176,7 +176,7 @@ def _replace(calls: list[Node], symbols: Primes, may_need_gradients: bool) -> bo
     *_, length = axes = tuple(axis - len(shape) for axis in _token_axes(shape, symbols))
     ranks = {place: value_of(x).ndim for place, x in enumerate(inputs)}
     with_tokens = {place: rank + length for place, rank in ranks.items() if rank and shapes[place][length] > 1}
-    in_torch = _function_of(inputs, calls, results, _as_it_was) if may_need_gradients else None
+    in_torch = function_of(inputs, calls, results, _as_it_was) if may_need_gradients else None
     kernel = _Kernel(program, tuple(spanning), repeats, axes, with_tokens, in_torch)
     with graph.inserting_before(calls[-1]):
         call = add_call(graph, kernel, inputs)
@@ -191,10 +191,10 @@ def _replace(calls: list[Node], symbols: Primes, may_need_gradients: bool) -> bo
 
 
 def _program_of(inputs: Sequence[Node], calls: Sequence[Node], results: Sequence[Node]) -> Program | None:
-    function, meta = _function_of(inputs, calls, results, _on_elements), torch.device("meta")
+    function, meta = function_of(inputs, calls, results, _on_elements), torch.device("meta")
     types = [value_of(x).dtype for x in inputs]
     args = [torch.empty((2, 2) if x.ndim else (), dtype=x.dtype, device=meta) for x in map(value_of, inputs[1:])]
-    epilogue = Epilogue(lambda *tensors: function((), *(x.to(y) for x, y in zip(tensors, types, strict=True))))
+    epilogue = Epilogue(lambda *tensors: function(*(x.to(y) for x, y in zip(tensors, types, strict=True))))
     try:
         text, _ = lower_epilogue(epilogue, args, (2, 2), meta, computed_in(types[0]), has_columns=False)
     except EpilogueError:
@@ -203,15 +203,6 @@ def _program_of(inputs: Sequence[Node], calls: Sequence[Node], results: Sequence
     if not isinstance(program, Program):
         return None
     return program.giving(x._replace(dtype=value_of(y).dtype) for x, y in zip(program.outputs, results, strict=True))
-
-
-def _function_of(inputs: Sequence[Node], calls: Sequence[Node], results: Sequence[Node], spelled: Any) -> Any:
-    graph = Graph()
-    copies: dict[Node, Any] = {x: graph.placeholder("input") for x in inputs}
-    for node in calls:
-        copies[node] = add_call(graph, spelled(node), *map_arg((node.args, node.kwargs), copies.__getitem__))
-    graph.output(tuple(copies[x] for x in results))
-    return generate(graph)
 
 
 def _as_it_was(node: Node) -> Any:
