@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.nn.families import assert_agree, fused_steps
 from tests.nn.test_own_models import WIDTH, Bare, assert_alike, norm, reason, twins
-from tests.support import kernels_of, randn, recording
+from tests.support import DEVICE, kernels_of, randn, recording
 from triton_tiles.fusion.interception import answered_by
 
 calls = []
@@ -227,11 +227,70 @@ def test_a_function_that_sets_an_attribute_at_some_lengths_is_no_step_at_those()
         assert bool(fused_steps(ours)) == (length == 5)
 
 
-def test_a_step_that_sets_what_the_block_has_read_raises():
-    ours, _ = twins(Growing(lambda length: length // 4 == 0))
-    ours(randn(2, 5, WIDTH))
-    with pytest.raises(RuntimeError, match="has set an attribute that this forward reads"):
-        ours(randn(2, 3, WIDTH))
+def is_short(length):
+    return length // 4 == 0
+
+
+def test_a_step_that_sets_what_the_block_reads_has_its_effect_once():
+    ours, theirs = twins(Growing(is_short))
+    for length in (5, 3, 3, 5):
+        assert_alike(ours, theirs, randn(2, length, WIDTH, grad=True))
+        assert torch.equal(ours.scale, theirs.scale)
+        assert bool(fused_steps(ours)) == (length == 5)
+
+
+class Extending(Bare):
+    """It has a table of another size, and a flag that its `forward` does not read, once a sequence has been short."""
+
+    def __init__(self, also=lambda s: True):
+        super().__init__(Extending.mixed_and_stored)
+        self.also, self.table, self.lengths = also, torch.ones(1, device=DEVICE), []
+
+    def forward(self, x, stored):
+        return self.body(self, x, stored)
+
+    def mixed_and_stored(self, x, stored):
+        y = (self.mix((x @ self.a).tanh()) @ self.b) * self.table
+        stored["y"] = y + stored["y"] if "y" in stored else y
+        return y
+
+    def mix(self, x):
+        if is_short(x.shape[1]):
+            self.extend(x.shape[1])
+        return scan(x)[0]
+
+    def extend(self, length):
+        if not self.lengths and self.also(self):
+            self.table = torch.arange(WIDTH, device=DEVICE)
+        self.lengths.append(length)
+
+
+def test_all_that_a_step_has_set_is_taken_back_before_later_calls_have_effects():
+    results = []
+    x, y = randn(2, 5, WIDTH), randn(2, 3, WIDTH)
+    for model in twins(Extending()):
+        model(x, {})
+        assert type(model) is Extending or fused_steps(model), reason(model)
+        results.append([model(y, stored := {}), stored["y"], model(x, {})])
+        assert model.lengths == [3]
+    assert_agree(*results)
+
+
+@pytest.mark.parametrize(
+    ("also", "why"),
+    [
+        (lambda s: s.a.detach().mul_(2) is not None, "has also written to a tensor"),
+        (lambda s: not setattr(Extending, "mix", lambda s, x: x), "a global's or a class's"),
+        (lambda s: calls.append(1) or len(calls) == 1, "does not set it when it is called again"),
+    ],
+)
+def test_what_cannot_be_taken_back_raises(also, why, monkeypatch):
+    monkeypatch.setattr(Extending, "mix", Extending.mix)
+    calls.clear()
+    ours, _ = twins(Extending(also))
+    ours(randn(2, 5, WIDTH), {})
+    with pytest.raises(RuntimeError, match=why):
+        ours(randn(2, 3, WIDTH), {})
 
 
 def failing_if_short(x):

@@ -1,7 +1,6 @@
 """The mixin that runs a block's fused function in place of its `forward`, for as long as the two compute the same."""
 
 import functools
-import operator
 import threading
 import traceback
 import weakref
@@ -18,11 +17,11 @@ from ..ops.branch.branch import Branch
 from ..ops.common import torch_private
 from .confirmation import confirm
 from .eager_attention import EagerAttention, is_eager_attention
-from .expected_results import UnexpectedResult
 from .fusing import fuse
 from .graph import Misfit, SetsState, Untraceable
 from .guards import Guards, is_plain_tensor
 from .helpers import with_fused_helpers
+from .restarts import Restarts
 from .signature import Reads, Shapes, describe_call, size_finder
 from .tape import Marker, call_function, call_layer
 from .tracing import BlockCall, Tracer
@@ -51,7 +50,7 @@ class CallOutcome(NamedTuple):
 
 _NO_ROWS = CallOutcome(reason="its first argument is not a tensor with rows. Pass the hidden states first")
 _KEEPS_CHANGING = CallOutcome(reason="something that its forward reads keeps changing. Keep that in a tensor")
-_UNEXPECTED = CallOutcome(reason="a function that it calls gives other shapes at this size than at others")
+_UNEXPECTED = CallOutcome(reason="a function that it calls takes another path at this size than at others")
 
 
 class _Trace(NamedTuple):
@@ -63,6 +62,7 @@ class _Trace(NamedTuple):
     objects: Sequence[Any]
     reads: Reads | None
     guards_of_probes: tuple[Guards, ...]
+    restarts: Restarts | None  # if it has steps
 
 
 _Found = tuple[_Trace, Sequence[int], list[Any], list[Any]]
@@ -163,7 +163,8 @@ def _attempt(tracer: Tracer) -> tuple[_Trace, type[Untraceable] | None]:
         traceback.clear_frames(refusal.__traceback__)
     find_sizes = size_finder(tracer.arguments.shapes, tuple(tracer.sizes.comparisons), tuple(tracer.sizes.totals))
     guards, of_probes = Guards(tracer.watcher.conditions), tuple(tracer.python_calls.guards)
-    return _Trace(outcome, find_sizes, guards, objects, tracer.arguments.reads(), of_probes), kind
+    restarts = Restarts(tracer.call.block, tracer.watcher.objects_seen(), guards) if of_probes else None
+    return _Trace(outcome, find_sizes, guards, objects, tracer.arguments.reads(), of_probes, restarts), kind
 
 
 def _fused(tracer: Tracer) -> tuple[CallOutcome, list[Any]]:
@@ -189,14 +190,9 @@ def _name_of(callee: Any, children: dict[nn.Module, str]) -> str:
     return callee.__qualname__ if type(callee) is FunctionType else children.get(callee, "a layer")
 
 
-def _check_unchanged(block: nn.Module, trace: _Trace, tensors: list[Any]) -> None:
-    """A step may take a path that its probe did not. To start again would repeat whatever it has changed there."""
-    now = trace.guards.tensors()
-    if now is None or not all(map(operator.is_, now, tensors)):
-        raise RuntimeError(
-            f"a function that {type(block).__name__}.forward calls has set an attribute that this forward reads, and "
-            "the fused block has used the old value. Set it before calling the block, or exclude the block in convert"
-        )
+def _start_again(block: Any, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    block._traces.latest = _UNEXPECTED
+    return block._unfused(original, *args, **kwargs)
 
 
 class Block(Mixin):
@@ -228,14 +224,11 @@ def fusing_forward(original: Any) -> Any:
             if found:
                 trace, sizes, values, tensors = found
                 if (schedule := trace.outcome.schedule) is not None:
-                    try:
-                        result = schedule(sizes, self, *values, *trace.objects, *tensors)
-                    except UnexpectedResult:
-                        result = traces.latest = _UNEXPECTED
-                    if trace.guards_of_probes:
-                        _check_unchanged(self, trace, tensors)
-                    if result is not _UNEXPECTED:
-                        return result
+                    if trace.restarts is None:
+                        return schedule(sizes, self, *values, *trace.objects, *tensors)
+                    fused = functools.partial(schedule, sizes, self, *values, *trace.objects, *tensors)
+                    again = functools.partial(_start_again, self, original, args, kwargs)
+                    return trace.restarts.run(fused, again, values, tensors)
         return self._unfused(original, *args, **kwargs)
 
     forward._stands_for = forward, original  # type: ignore[attr-defined]

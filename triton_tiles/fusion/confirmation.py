@@ -24,6 +24,7 @@ from .interception import answered_by
 from .modes import Modes
 from .reasons import explained
 from .segments import TwoSegments
+from .snapshots import Snapshot, containers_in
 from .tape import (
     WHOLE_CALLS,
     Marker,
@@ -115,6 +116,7 @@ class _Follower(TorchFunctionMode):
         """Nothing sees a dictionary's item being set. So the dictionaries are compared afterwards, and restored."""
         stores = self._calls_of(operator.setitem)
         before = {target: dict(self._values[target]) for target, _, _ in stores}
+        snapshot = Snapshot(self._values[target] for target in before)
         try:
             yield
             for target, was in before.items():
@@ -122,8 +124,7 @@ class _Follower(TorchFunctionMode):
                 if not _are_same(was | stored, dict(self._values[target]), is_exact=True):
                     self.disagree("stores other values in an argument than the trace")
         finally:
-            for target, was in before.items():
-                _restore(self._values[target], was)
+            snapshot.restore()
 
     def finish(self, result: Any) -> None:
         call = self._next().call
@@ -225,22 +226,10 @@ def _are_same(expected: Any, found: Any, is_exact: bool = False) -> bool:
 @contextlib.contextmanager
 def _left_unchanged(holders: Sequence[Any]) -> Iterator[None]:
     """The trace changed nothing. If the real `forward` does, take that back, since it is about to run in earnest."""
-    inner = [x for holder in holders for x in _contents(holder) if issubclass(type(x), dict | list | set)]
-    before = [(x, dict(x) if isinstance(x, dict) else list(x)) for x in (*holders, *inner)]
+    snapshot = Snapshot(containers_in(holders))
     try:
         yield
     finally:
-        changed = [(x, was) for x, was in before if [*map(id, _contents(x))] != [*map(id, _contents(was))]]
-        for container, was in changed:
-            _restore(container, was)
-    if changed:
+        has_changed = snapshot.restore()
+    if has_changed:
         raise Untraceable(f"its real forward changes a module or an argument, which the trace did not. {_ADVICE}")
-
-
-def _restore(container: Any, contents: Any) -> None:
-    container.clear()
-    (container.extend if isinstance(container, list) else container.update)(contents)
-
-
-def _contents(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else [*container]

@@ -1,12 +1,15 @@
 """Runs a function that a tape holds whole, and checks that it gives what the rest of the tape was traced for."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
 
 from .graph import Primes, mapped
 from .guards import is_plain_tensor
+
+check_after_step: ContextVar[Callable[[], None]] = ContextVar("check_after_step")  # before later calls have effects
 
 
 class UnexpectedResult(Exception):
@@ -37,6 +40,7 @@ def run_function(function: Callable[..., Any], expected: Any, /, *args: Any, **k
         raise
     except RuntimeError as error:  # as when it views a tensor that fusing has given other strides
         raise UnexpectedResult from error
+    check_after_step.get()()
     if not _is_as_expected(result, expected):
         raise UnexpectedResult
     return result

@@ -15,7 +15,7 @@ import weakref
 from collections import OrderedDict, defaultdict
 from contextlib import nullcontext
 from contextvars import ContextVar
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Protocol
 
 import torch
@@ -40,6 +40,7 @@ _PURE |= {id(torch.no_grad), id(torch.autocast)}  # the recorder notes the modes
 # The recorder sees every call of these modules' functions that involves a tensor.
 _TORCH = {f"torch{x}" for x in ("", "._C", "._C._nn", "._C._special", "._tensor", ".functional", ".nn.functional")}
 _TORCH |= {"torch._C._fft", "torch._C._linalg"}
+_WITH_SHARED_STATE = (type, FunctionType, ModuleType)
 _CACHED = type(functools.cache(bool))
 _STATELESS = {"torch.nn.modules.module", "torch.nn.modules.activation"}
 _CLASS, _CODE, _CONTENTS = map(operator.attrgetter, ("__class__", "__code__", "cell_contents"))
@@ -93,6 +94,11 @@ class Watcher:
 
     def classes_seen(self) -> set[type]:
         return {type(value) for value, stand_in in self._stand_ins.values() if type(stand_in) is Watched}
+
+    def objects_seen(self) -> list[Any]:
+        """Those with attributes of their own, such as a configuration. Not classes, functions or Python's modules."""
+        watched = [value for value, stand_in in self._stand_ins.values() if type(stand_in) is Watched]
+        return [x for x in watched if type(x).__dictoffset__ and not issubclass(type(x), _WITH_SHARED_STATE)]
 
     def read(self, getter: Getter, subject: Any) -> Any:
         if issubclass(type(getter(subject)), Tensor):
