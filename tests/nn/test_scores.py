@@ -94,6 +94,20 @@ def test_forms_of_attention(name):
     assert ("softmax" in ours._traces.latest.unfused) == (name in LEFT), reason(ours)
 
 
+class CrossAttention(Attention):
+    def forward(self, x, memory):
+        q, (_, k, v) = self.out(x), self.qkv(memory).chunk(3, -1)
+        return ((q @ k.mT / 4).softmax(-1) @ v).tanh()
+
+
+def test_few_queries_for_many_keys_are_left_to_torch():
+    ours, theirs = twins(CrossAttention(None))
+    for queries, keys, is_fused in ((3, 7, True), (3, 49, False), (4, 49, True)):
+        with recording() as plans:
+            assert_alike(ours, theirs, randn(2, queries, WIDTH, grad=True), randn(2, keys, WIDTH))
+        assert ("attend" in kernels_of(plans)) == is_fused, reason(ours)
+
+
 def test_under_autocast():
     ours, theirs = twins(Attention(with_sinks))
     with torch.autocast(DEVICE, torch.bfloat16), recording() as plans:
@@ -128,7 +142,7 @@ def test_eager_attention_of_transformers(family):
         with recording() as plans:
             families.assert_train_alike(ours, theirs, **left_padded(length))
         assert kernels_of(plans).count("attend") == 1
-    assert not any(word in line for line in block_lines(ours) for word in ("attention", "contiguous", "matmul"))
+    assert not any(word in line for line in block_lines(ours) for word in ("attention", "contiguous", "softmax"))
 
 
 def test_rows_that_are_all_masked_in_fp16():

@@ -39,7 +39,8 @@ class _Input(NamedTuple):
 
 def fuse_attention(graph: Graph, symbols: Primes) -> list[Node]:
     """Returns the op's calls."""
-    replaced = (_replace(found, symbols) for x in list(graph.nodes) if (found := attention_round(x)))
+    nodes = [x for x in graph.nodes if not x.meta.get("has_few_queries")]
+    replaced = (_replace(found, symbols) for x in nodes if (found := attention_round(x)))
     return [call for call in replaced if call]
 
 
@@ -109,6 +110,8 @@ def _operand(
         return None
     heads = 1 if leading == (batch, 1) else heads
     while node.all_input_nodes and isinstance(before := value_of(node.all_input_nodes[0]), Tensor):
+        if _has_a_step_between(node, max(node.users)):
+            break
         if _transposes_matrices(node):
             node, is_transposed = node.all_input_nodes[0], not is_transposed
         elif may_repeat and value_of(node).shape[:2] == (batch, heads) and (source := _before_repeats(node)):

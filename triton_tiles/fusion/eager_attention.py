@@ -43,7 +43,7 @@ class EagerAttention:
 
 
 def _are_heads(operands: tuple[Any, ...]) -> bool:
-    """Not with one query, as in a step of decoding: a program for each head would walk all the keys alone."""
+    """Not with one query: a step of decoding would not be fused, and has no time to spare."""
     if len(operands) < 3 or not all(is_plain_tensor(x) and x.ndim == 4 for x in operands):
         return False
     query, key, value = operands

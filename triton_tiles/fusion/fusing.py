@@ -198,6 +198,7 @@ class _GraphBuilder:
         else:
             return
         self._note_modes(node, step)
+        node.meta["has_few_queries"] = step.call.has_few_queries
         if linear := linear or linear_call_of(node):
             node.meta["linear"] = linear
         self._nodes[TapeValue(place)] = node

@@ -55,6 +55,7 @@ class TapeCall(NamedTuple):
     instead: "TapeCall | None" = None  # of an op of ours, which the fused function calls in its place
     returns: Any = None  # what a whole function's probe has found
     modes: Modes | None = None  # where they are not those of the block's call
+    has_few_queries: bool = False  # of a softmax, which then stays torch's
 
 
 @dataclass(eq=False)

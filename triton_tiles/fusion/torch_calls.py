@@ -34,6 +34,7 @@ FACTORIES = {"arange", "empty", "eye", "full", "linspace", "ones", "rand", "rand
 FACTORIES |= {"as_tensor", "scalar_tensor", "new_empty", "new_full", "new_ones", "new_zeros"}
 CHANGES = {"__set__", "__setitem__", "requires_grad_", "detach_", "resize_", "resize_as_", "set_", "as_strided_"}
 CHANGES |= {"t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"}
+_KEYS_FOR_A_QUERY, _ENOUGH_QUERIES = 16, 512
 _ALONG_KEYS = {"matmul", "__matmul__", "bmm", "einsum", "max", "amax", "logsumexp"}
 _REDUCTIONS = {"max", "min", "sum", "mean", "any", "all"}
 
@@ -99,6 +100,14 @@ def fake_result(function: Any, name: str, args: Any, kwargs: Any, tape: Tape) ->
 def are_scores(x: Any, symbols: Primes) -> bool:
     """Whether it is a batch of matrices that have tokens along both axes."""
     return isinstance(x, Tensor) and x.ndim > 2 and all(symbols.monomial(size).symbols for size in x.shape[-2:])
+
+
+def has_few_queries(scores: Any, sizes: TracedSizes) -> bool:
+    """For so many keys, as in a step of decoding. Our attention would have too few programs, each with a long walk."""
+    if not are_scores(scores, sizes.symbols):
+        return False
+    queries, keys = map(sizes.size, scores.shape[-2:])
+    return queries * _KEYS_FOR_A_QUERY < keys and queries < _ENOUGH_QUERIES
 
 
 def sliced_axes(x: Tensor, index: Any, sizes: TracedSizes) -> dict[int, int]:

@@ -191,6 +191,8 @@ class Tracer(TorchFunctionMode):
         if name == "__getitem__" and not joint and (stops := torch_calls.sliced_axes(args[0], args[1], self.sizes)):
             compute = partial(torch_calls.fake_slice, function, args[0], args[1], stops, self.tape)
         call = TapeCall(function, *mapped(self.recorded, (tuple(args), kwargs)))
+        if name == "softmax" and args and torch_calls.has_few_queries(args[0], self.sizes):
+            call = call._replace(has_few_queries=True)
         if function is F.pad and (padded := pad_tokens(self, call, *args, **kwargs)) is not None:
             return padded
         if convolution := convolution_of(function, args, kwargs, self.tape.symbols):

@@ -58,7 +58,7 @@ def attend(
 
     maxima, totals = tl.full((tile[0],), -float("inf"), tl.float32), tl.zeros((tile[0],), tl.float32)
     if not is_none(sinks):
-        maxima = tl.maximum(maxima, read_rows(sinks, head, rows, m).to(tl.float32))
+        maxima = math.maximum(maxima, read_rows(sinks, head, rows, m).to(tl.float32))
         totals += 1
     sums = tl.zeros((tile[0], heads.value_tile), tl.float32)
     firsts, ends = tl.zeros((tile[0],), n.dtype) + n, tl.zeros((tile[0],), n.dtype)
