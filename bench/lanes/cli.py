@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from bench.lanes import casts, copies, counters, gathers, owners
+from bench.lanes import attention, casts, copies, counters, gathers, owners
 from bench.lanes.comparison import Figures
 from bench.results import RESULTS, describe_environment
 
@@ -72,6 +72,7 @@ def _outcomes(hopper: bool, timeout: float) -> Iterator[tuple[str, dict[str, Fig
         ),
         *(("loads", owners.check_loads, [name]) for name in owners.PORTABLE),
         *(("gathered rows", gathers.check_gather, [name]) for name in gathers.CASES if hopper),
+        *(("attention", attention.check_attention, [name]) for name in attention.CASES),
         *(("casts", casts.check_cast, [name]) for name in casts.CASES if hopper),
         *(
             ("copies", copies.check_copy, maps[i : i + _MAPS_PER_PROCESS])

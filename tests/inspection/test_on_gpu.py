@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from bench.lanes import casts, copies, counters, owners
+from bench.lanes import attention, casts, copies, counters, owners
 
 pytestmark = pytest.mark.gpu
 
@@ -24,6 +24,11 @@ def test_loads(name):
 )
 def test_accumulators(name):
     assert_passed(owners.check_accumulators(name))
+
+
+@pytest.mark.parametrize("name", attention.CASES)
+def test_attention(name):
+    assert_passed(attention.check_attention(name))
 
 
 @pytest.mark.hopper

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from bench.lanes import casts, comparison, copies, counters, gathers, owners, probes
+from bench.lanes import attention, casts, comparison, copies, counters, gathers, owners, probes
 from bench.lanes.instrumentation import sign_accesses
 from triton_tiles import lanes
 from triton_tiles.inspection.compiled_layouts import model_of
@@ -38,6 +38,14 @@ def test_a_gathering_producer_has_a_model_and_can_be_probed(name):
     original, probed = compiled(launch), compiled(probes.with_access_probe(launch, tensors, "sm_90"))
     assert owners.model_for(original, "load", gathers.CASES[name][2]).threads == 128
     assert probed.asm["ptx"].count("@live st.global") >= 8 * original.asm["ptx"].count("cp.async.cg") > 0
+
+
+@pytest.mark.parametrize("name", attention.CASES)
+def test_attention_has_models_and_can_be_signed(name):
+    launch, buffers = attention.launches(TARGETS["sm_90"], "cpu")[name]
+    for role, shape in zip(("load", "store"), attention.tile_shapes(name, launch), strict=True):
+        assert not any(owners.model_for(compiled(launch), role, shape).coverage())
+    assert "ir_override" in dict(probes.with_access_probe(launch, buffers, "sm_90").options)
 
 
 @pytest.mark.parametrize("name", casts.CASES)
