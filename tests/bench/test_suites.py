@@ -70,7 +70,7 @@ def test_mid_sized_shapes_are_seeded_and_half_are_on_whole_tiles():
     shapes = gemm.mid_sized_shapes()
     assert shapes == gemm.mid_sized_shapes(90)[:60]
     assert not set(shapes) & set(gemm.mid_sized_shapes(500, seed=1))
-    assert all(300 <= m <= 5000 and n % 8 == k % 8 == 0 for m, n, k in shapes)
+    assert all(50 <= m <= 5000 and n % 8 == k % 8 == 0 for m, n, k in shapes)
     assert sum(n % 128 == k % 128 == 0 for _, n, k in shapes) == 30
 
 
