@@ -205,7 +205,7 @@ def test_adapters_that_share_an_input_share_their_launches():
 def with_heads_apart(self, x, turns):
     q, k, v = (layer(x).unflatten(-1, (2, 8)).transpose(1, 2) for layer in (self.a, self.b, self.c))
     q, k = (y * turns.unsqueeze(1) + torch.cat([-y[..., 4:], y[..., :4]], -1) for y in (q, k))
-    return (q @ k.mT).softmax(-1) @ v
+    return (q @ k.mT).sigmoid() @ v
 
 
 def test_queries_keys_and_values_share_launches():
