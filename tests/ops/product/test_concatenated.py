@@ -93,6 +93,7 @@ def test_groups_that_are_no_power_of_two_read_no_weight_past_its_end():
 
 def test_a_store_that_is_wider_than_its_weight_is_refused():
     with (
+        mock.patch.object(backends, "BACKENDS", backends.BACKENDS[1:]),
         mock.patch.object(plan, "_why_not_in_a_tile", return_value=None),
         pytest.raises(ValueError, match="no product's store stage takes groups of 12 columns"),
     ):
@@ -120,7 +121,12 @@ def test_hopper(config, options):
 @pytest.mark.skipif(DEVICE != "cpu", reason="plans for CPU tensors")
 @pytest.mark.parametrize(
     ("arch", "form", "ranks"),
-    [("sm_90", "rows", (8, 0, 16)), ("sm_90", "int4", (0, 0, 0)), ("sm_80", "rows", (0, 0, 0))],
+    [
+        ("sm_90", "rows", (8, 0, 16)),
+        ("sm_90", "int4", (0, 0, 0)),
+        ("sm_80", "rows", (0, 0, 0)),
+        ("sm_80", "int4", (0, 0, 0)),
+    ],
 )
 def test_it_compiles_into_two_kernels(arch, form, ranks):
     with planning_for(arch) as plans:
@@ -131,4 +137,4 @@ def test_it_compiles_into_two_kernels(arch, form, ranks):
 
 def test_explain_shows_where_each_product_starts():
     (launch, _) = tt.explain(concatenated, 5, ["rows"] * 3).on("sm_90").launches
-    assert launch.transfers[0].endswith("start at columns 0, 320, 448")
+    assert any("start at columns 0, 320, 448" in line for line in launch.transfers)

@@ -1,5 +1,7 @@
 """Matrix multiply on predicated iterators: any strides, any GPU, and the interpreter."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
@@ -7,7 +9,14 @@ from ...language import StoreStage, View, store_tile
 from ...runtime.frontend import length, select
 from .concatenation import segment_of, within_segment
 from .parts import Parts
-from .schedulers import clipped
+from .schedulers import WorkTile, clipped
+
+
+@triton.jit
+def _b_tiles(
+    parts: Parts, bs: tl.tuple, n: tl.tensor, work: WorkTile, tile: tl.constexpr, layout: tl.constexpr
+) -> list[Any]:
+    return [parts.make_b_tiles(b, work, n, tile, layout) for b in bs]
 
 
 @triton.jit
@@ -32,8 +41,11 @@ def portable_gemm(
     work = parts.make_scheduler(batch, (m, n, k), partition, tile).work_tile(tl.program_id(0))
     a_tiles = parts.make_a_tiles(a, work, m, tile, a_layout)
     if length(segments) > 0:
-        bs, n = select(segment_of(work, segments), [each.operands for each in segments])
-    b_tiles = [parts.make_b_tiles(b, within_segment(work, segments), n, tile, b_layout) for b in bs]
+        number, local = segment_of(work, segments), within_segment(work, segments)
+        # Assigning the operands to a name would make tensors of a quantised weight's constants.
+        b_tiles = _b_tiles(parts, *select(number, [each.operands for each in segments]), local, tile, b_layout)
+    else:
+        b_tiles = _b_tiles(parts, bs, n, work, tile, b_layout)
 
     sums = [tl.zeros((tile[0], tile[1]), accumulator) for b in bs]
     for _ in range(a_tiles.whole_tiles()):
