@@ -88,6 +88,19 @@ def test_both_rotary_tables_are_one_launch_and_follow_their_buffer():
     torch.testing.assert_close(ours(*args), theirs(*args))
 
 
+def test_positions_with_coordinates():
+    def body(s, x, positions):
+        cos = (positions.expand(3, -1, -1, 1) * s.frequencies).cos()
+        cos[0, ..., 1::3] = cos[1, ..., 1::3]
+        return cos[0]
+
+    ours, theirs = twins(Table(body))
+    for batch, length in ((2, 3), (3, 2), (1, 1)):
+        args = randn(batch, length, WIDTH), positions_of(3 * batch, length).view(3, batch, length)
+        torch.testing.assert_close(ours(*args), theirs(*args))
+    assert (ours._traces.count, ours._traces.latest.unfused) == (1, ("setitem",))
+
+
 def test_a_buffer_that_requires_a_gradient_gets_one():
     gradients = []
     for model in twins(Table(rotary)):

@@ -63,6 +63,41 @@ def slice_read_after_filling(s, x):
     return part
 
 
+def items_set(s, x):
+    y = torch.stack([hidden(s, x), (x @ s.b).sin()])
+    first = y[0]
+    first[..., 1::3] = y[1, ..., 1::3]
+    y[1, ..., 0] = 2
+    return (first @ s.b).tanh() + y[1]
+
+
+def read_and_then_added_to(s, x):
+    y = (hidden(s, x).repeat(2, 1, 1, 1) * 2).contiguous()
+    earlier = ((y[1] + 1) @ s.b).sin()
+    y[1:] += earlier
+    return y.permute(1, 2, 0, 3) * (x @ s.b + y[1]).unsqueeze(2)
+
+
+def set_before_an_epilogue_reads(s, x):
+    y, product = hidden(s, x) * 2, x @ s.b
+    earlier = product + y
+    y[..., :4] = 0
+    return (earlier * y).tanh()
+
+
+def set_under_a_reshape(s, x):
+    y = (x + s.bias).sin() * 2
+    rows = y.reshape(-1, WIDTH)
+    y[..., :4] = 0
+    return (rows @ s.b).tanh()
+
+
+def set_in_a_possible_copy(s, x):
+    y = x * 2
+    y.contiguous()[..., :4] = 0
+    return (y @ s.b).tanh()
+
+
 def in_a_context(s, x):
     with nullcontext():
         return nn.SiLU()(x @ s.a)
@@ -75,10 +110,16 @@ STEPS = {
     "the largest of all tokens": (lambda s, x: hidden(s, x).max(1).values, 0),
     "a division in place": (divided_in_place, 1),
     "read and then changed": (read_and_then_changed, 1),
-    "changed under a view": (changed_under_a_view, 0),
+    "changed under a view": (changed_under_a_view, 1),
     "filled slice by slice": (filled, 1),
-    "filled under a view": (filled_under_a_view, 0),
-    "a slice read after filling": (slice_read_after_filling, 0),
+    "filled under a view": (filled_under_a_view, 1),
+    "a slice read after filling": (slice_read_after_filling, 1),
+    "items set through views": (items_set, 1),
+    "read and then added to": (read_and_then_added_to, 1),
+    "set before an epilogue reads": (set_before_an_epilogue_reads, 1),
+    "set under what may be a view": (set_under_a_reshape, 0),
+    "set in what may be a copy": (set_in_a_possible_copy, 0),
+    "the largest of all elements": (lambda s, x: (y := hidden(s, x)) / y.max(), 1),
     "a scaled residual": (lambda s, x: norm(hidden(s, x)) * (w := s.bias.sigmoid()) + (1 - w).sqrt() * x, 1),
     "an activation made in a context": (in_a_context, 1),
 }
@@ -100,6 +141,43 @@ def test_several_residual_streams():
     ours, theirs = converted_and_not(Bare(body))
     for batch, length in ((2, 3), (3, 2)):
         assert_alike(ours, theirs, randn(batch, length, 2, WIDTH, grad=True))
+    assert fused_steps(ours), reason(ours)
+    assert ours._traces.count == 1
+
+
+class Biased(nn.Module):
+    """Attention with ALiBi, as a table that is longer than the keys, or with rows for each sample."""
+
+    def __init__(self):
+        super().__init__()
+        self.qkv = nn.Linear(WIDTH, 3 * WIDTH)
+
+    def forward(self, x, bias):
+        batch, length, _ = x.shape
+        q, k, v = (y.view(batch, length, 2, -1).transpose(1, 2) for y in self.qkv(x).chunk(3, -1))
+        if self.is_by_sample:
+            bias = bias.view(batch, 2, 1, length)
+        else:
+            bias = bias[:, max(0, bias.size(1) - length) :, max(0, bias.size(2) - length) :]
+        return (q @ k.mT / 4 + bias).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("is_by_sample", [False, True])
+def test_one_trace_serves_the_biases_of_all_lengths(is_by_sample):
+    block = Biased()
+    block.is_by_sample = is_by_sample
+    ours, theirs = converted_and_not(block)
+    for batch, length in ((2, 5), (3, 4), (1, 8), (2, 9)):
+        bias = randn(2 * batch, 1, length) if is_by_sample else randn(2, 1, 9)
+        assert_alike(ours, theirs, randn(batch, length, WIDTH, grad=True), bias)
+        assert reason(ours) is None
+        assert ours._traces.count == (2 if length == 9 and not is_by_sample else 1)
+
+
+def test_residual_streams_that_come_first():
+    ours, theirs = converted_and_not(Bare(lambda s, x: x + hidden(s, norm(x[0]))))
+    for batch, length in ((2, 3), (3, 2)):
+        assert_alike(ours, theirs, randn(2, batch, length, WIDTH, grad=True))
     assert fused_steps(ours), reason(ours)
     assert ours._traces.count == 1
 

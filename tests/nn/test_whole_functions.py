@@ -36,7 +36,7 @@ def counting(x):
 
 
 def overwriting(x):
-    x[:, 1:] = 0
+    x[:, x.shape[1] // 2 :] = 0
     return x * 2
 
 
@@ -58,6 +58,20 @@ class Rounded(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx, inputs, output):
         pass
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+def cubed(x):
+    return x * x * x + x
+
+
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return cubed(x)
 
     @staticmethod
     def backward(ctx, gradient):
@@ -110,6 +124,17 @@ def test_a_function_that_comes_to_have_an_effect_stops_being_a_step(monkeypatch)
     ours(randn(2, 3, WIDTH))
     assert calls == [(2, 3, WIDTH)]
     assert not fused_steps(ours)
+
+
+def test_the_helper_of_an_autograd_function_is_fused_and_its_gradient_stays_its_own():
+    kernels = []
+    for middle in (lambda s, y: Reversed.apply(y), lambda s, y: StraightThrough.apply(y)):
+        ours, theirs = twins(Bare(round_about(middle)))
+        with recording() as plans:
+            assert_alike(ours, theirs, randn(2, 3, WIDTH, grad=True))
+        assert fused_steps(ours), reason(ours)
+        kernels.append(len(kernels_of(plans)))
+    assert kernels[1] == kernels[0] + 1
 
 
 class Averaging(nn.Module):

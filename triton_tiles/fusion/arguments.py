@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .guards import Getter, first_places, is_plain_tensor
-from .signature import Read, Reads, Shapes, axis_of_heads, described, symbolic_shape, with_values
+from .signature import Read, Reads, Shapes, axis_of_heads, described, fake_size, symbolic_shape, with_values
 from .stand_ins import StandIn, class_of, look_into, maker, real, refuse
 from .tape import Marker, TapeValue
 
@@ -199,6 +199,6 @@ class Arguments:
             result = tracer.add_input(Marker.ARGUMENT, x)
             self._holders[result] = {result}
             return Readable(tracer, result, type(x))
-        shape = [size if size >= 0 else tracer.tape.symbols.primes[~size] for size in shape]
+        shape = [fake_size(size, tracer.tape.symbols.primes) for size in shape]
         fake = partial(torch.empty, shape, dtype=x.dtype, device=x.device)
         return tracer.tensor(tracer.add_input(Marker.ARGUMENT, x, (shape, x.dtype, x.device), fake), type(x))

@@ -20,10 +20,10 @@ from .eager_attention import EagerAttention, is_eager_attention
 from .fusing import fuse
 from .graph import Misfit, SetsState, Untraceable
 from .guards import Guards, is_plain_tensor
-from .helpers import with_fused_helpers
+from .helpers import with_fused_forward, with_fused_helpers
 from .restarts import Restarts
 from .signature import Reads, Shapes, describe_call, size_finder
-from .tape import Marker, call_function, call_layer
+from .tape import Marker, apply, call_function, call_layer
 from .tracing import BlockCall, Tracer
 
 MOST_TRACES = 32  # for one block. Past that, something that it reads keeps changing, and tracing cannot pay.
@@ -180,8 +180,9 @@ def _fused(tracer: Tracer) -> tuple[CallOutcome, list[Any]]:
     layers += [x for x in children if id(x._parameters.get("weight")) in multiplied]
     note_call(*(part for layer in layers for part in layer.modules()))
     eager = {x: EagerAttention(inputs[x], attentions[x], Traces) for x in attentions if is_eager_attention(inputs[x])}
-    whole = [step.call.args[0] for step in steps if step.call.function is call_function]
-    inputs = inputs | eager | {x: with_fused_helpers(inputs[x], Traces) for x in whole}
+    whole = [step.call.args for step in steps if step.call.function is call_function]
+    applied = {args[1]: with_fused_forward(inputs[args[1]], Traces) for args in whole if inputs[args[0]] is apply}
+    inputs = inputs | eager | applied | {args[0]: with_fused_helpers(inputs[args[0]], Traces) for args in whole}
     objects = [x for key, x in inputs.items() if steps[key.place].call.function is Marker.OBJECT]
     return CallOutcome(function, branches, tuple(dict.fromkeys(names)), eager=tuple(eager.values())), objects
 

@@ -38,7 +38,7 @@ from .tape import (
     log,
     update_cache,
 )
-from .torch_calls import FACTS, SIZES, name_of_function, with_fields, without_fields
+from .torch_calls import FACTS, SIZES, as_on_a_tape, name_of_function, with_fields
 from .tracing import Tracer
 from .watching import CONSTANTS
 
@@ -179,7 +179,7 @@ class _Follower(TorchFunctionMode):
         function = step.call.function
         with faking():
             args, kwargs = mapped(_fresh, (args, kwargs))
-            found = [list(x.shape) for x in leaves(without_fields(function, function(*args, **kwargs)))]
+            found = [list(x.shape) for x in leaves(as_on_a_tape(function, args, function(*args, **kwargs)))]
         if found != [self._shape(x) for x in leaves(step.value)]:
             self.disagree(f"gets another shape from {_described(function)} than the trace")
         step.is_checked = True

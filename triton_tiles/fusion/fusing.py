@@ -43,7 +43,7 @@ from .tape import (
     update_cache,
 )
 from .torch_calls import CASTS, name_of_function
-from .writes import filled_tensor, unshared, write_to_slice
+from .writes import is_always_contiguous, unshared, write_through_views, write_to_slice
 
 
 class Fused(NamedTuple):
@@ -174,7 +174,7 @@ class _GraphBuilder:
             add_call(self.graph, function, args)
             return
         if not step.writes and (same := _given_back(value, args, kwargs)) is not None:
-            if name_of_function(function) == "contiguous":
+            if name_of_function(function) == "contiguous" and not is_always_contiguous(same):
                 self._may_be_copied.add(same)
             self._nodes[TapeValue(place)] = same
             return
@@ -193,7 +193,7 @@ class _GraphBuilder:
             node = add_call(self.graph, run_function, (args[0], expected, *args[1:]), kwargs, value)
         elif not step.writes:
             node = self._torch_call(step, args, kwargs)
-        elif written := self._write(step, args, kwargs, self._lines[place]):
+        elif written := self._write(place, step, args, kwargs):
             node = written
         else:
             return
@@ -218,17 +218,19 @@ class _GraphBuilder:
             args = (*map(self._as_attention_reads, args[:3]), *args[3:])
         return add_call(self.graph, function, args, kwargs, value)
 
-    def _write(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any], line: str | None) -> Node | None:
-        """None where the call writes to a slice, which then has no node."""
+    def _write(self, place: int, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node | None:
+        """None where the call writes to a tensor that has views, which all get new nodes."""
         function, value = step.call.function, step.value
         if isinstance(target := next(iter(args), None), Node) and value_of(target) is value:
-            if own := unshared(target, self._may_be_copied):
+            if function is not Tensor.__setitem__ and (own := unshared(target, self._may_be_copied)):
                 return add_call(self.graph, function, (own, *args[1:]), kwargs, value)
-            if base := filled_tensor(target):
-                filled = add_call(self.graph, write_to_slice, (base, function, *args), kwargs, value_of(base))
-                self._nodes = {key: filled if x is base else x for key, x in self._nodes.items() if x is not target}
+            if after := write_through_views(function, args, kwargs, self._may_be_copied):
+                self._nodes = {key: after.get(x, x) for key, x in self._nodes.items()}
+                self._without_gradients |= {after[x] for x in self._without_gradients.intersection(after)}
+                self._note_modes(next(iter(after.values())), step)
+                self._nodes[TapeValue(place)] = after[target]
                 return None
-        raise _in_place(name_of_function(function), line)
+        raise _in_place(name_of_function(function), self._lines[place])
 
     def _as_attention_reads(self, node: Node) -> Node:
         """Autocast's own cast, written out so that an epilogue can make it."""
@@ -261,8 +263,6 @@ class _GraphBuilder:
     def _argument(self, x: Any) -> Any:
         if type(x) is ReturnedShape:
             return add_call(self.graph, torch.Size, [x.sizes])
-        if type(x) is TapeValue and x not in self._nodes:
-            raise _in_place("a slice", self._lines.get(x.place))
         return self._nodes[x] if type(x) is TapeValue else x
 
 

@@ -5,6 +5,7 @@ The step is then a copy of that function, which looks up its globals as before, 
 
 import dis
 import functools
+import inspect
 import itertools
 from collections.abc import Iterator
 from types import CodeType, FunctionType
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd import Function
 
 from ..ops.common import torch_private
 from .function_blocks import Constants, FunctionBlock, MakeTraces
@@ -31,6 +33,15 @@ def with_fused_helpers(function: FunctionType, make_traces: MakeTraces) -> Funct
     copy = FunctionType(function.__code__, _Globals(names, helpers), None, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
+
+
+def with_fused_forward(kind: Any, make_traces: MakeTraces) -> Any:
+    """An `autograd.Function`, or a subclass of it whose `forward` has fused helpers. Its `backward` stays its own."""
+    is_static = type(inspect.getattr_static(kind, "forward")) is staticmethod and type(kind.forward) is FunctionType
+    runs_no_code = type(kind) is type(Function) and not any("__init_subclass__" in vars(x) for x in kind.__mro__[:-1])
+    if not (is_static and runs_no_code) or (forward := with_fused_helpers(kind.forward, make_traces)) is kind.forward:
+        return kind
+    return type(kind.__name__, (kind,), {"forward": staticmethod(forward)})
 
 
 def _is_users(x: Any) -> bool:

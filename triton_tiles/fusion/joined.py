@@ -87,7 +87,7 @@ def _slicing(x: Tensor, index: Any, sizes: TracedSizes) -> JointCall | None:
     items = index if type(index) is tuple else (index,)
     if not all(type(item) is slice for item in items):
         return None
-    cuts = [(axis, item) for axis, item in enumerate(items) if item != slice(None)]
+    cuts = [(axis, item) for axis, item in enumerate(items) if item not in (slice(None), slice(0, None))]
     if len(cuts) != 1 or len(items) > x.ndim:
         return None
     ((axis, cut),) = cuts

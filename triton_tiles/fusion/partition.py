@@ -54,7 +54,8 @@ def _fuse_arithmetic(graph: Graph, symbols: Primes) -> None:
     for node in [x for x in graph.nodes if x.op == "call_function" and suits_an_epilogue(x)]:
         for source in [] if node in taken else node.all_input_nodes:
             # The caller may overwrite an argument that torch would not have saved.
-            if is_parameter(source) or views_an_argument(source) or not (leading := _token_sizes(source, symbols)):
+            may_be_overwritten = torch.is_grad_enabled() and views_an_argument(source)
+            if is_parameter(source) or may_be_overwritten or not (leading := _token_sizes(source, symbols)):
                 continue
             if region := finder.arithmetic(source, node, leading, taken):
                 taken |= replace_by_branch([[Found((), region)]], source, leading)

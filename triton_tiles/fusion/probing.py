@@ -86,7 +86,9 @@ class _Recorder(TorchFunctionMode):
         if given:
             check_statistics(name, kwargs)
         result = function(*args, **kwargs)
-        if [x._version for x in given] != versions or (name in CHANGES and any(x is args[0] for x in given)):
+        if [x._version for x in given] != versions or (
+            name in (*CHANGES, "__setitem__") and any(x is args[0] for x in given)
+        ):
             refuse("changes a tensor that it did not make")
         return result
 

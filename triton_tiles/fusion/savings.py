@@ -15,10 +15,18 @@ _LEAST_SCALE = 1 / 32  # that of heads of 1,024. A much smaller one would take f
 
 
 def drop_unread_calls(graph: Graph) -> None:
-    """Padding that a convolution does itself, and arithmetic for a path that the `forward` does not take."""
+    """Padding that a convolution does itself, views, and arithmetic for a path that the `forward` does not take."""
     for node in reversed(graph.nodes):
-        if not node.users and (name_of(node) == "pad" or (is_elementwise(node) and may_move(node))):
+        if not node.users and (
+            name_of(node) == "pad" or _is_one_view(node) or (is_elementwise(node) and may_move(node))
+        ):
             graph.erase_node(node)
+
+
+def _is_one_view(node: Node) -> bool:
+    return (
+        is_view(node) and node.target is not operator.getitem and isinstance(value_of(node), Tensor) and may_move(node)
+    )
 
 
 def scale_queries(graph: Graph, symbols: Primes) -> None:

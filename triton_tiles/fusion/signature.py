@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from ..ops.common.torch_private import PLAIN_TYPES, any_autocast_is_enabled
+from .graph import SizeProduct
 from .guards import first_places
 from .sizes import Comparison, SizeSum
 
-Shapes = tuple[tuple[int, ...], ...]  # of a call's tensors. In symbolic ones, `~i` is the symbolic size i.
+# Of a call's tensors. In symbolic ones, `~i` is the symbolic size i, and a `SizeProduct` is a multiple of one.
+Shapes = tuple[tuple[Any, ...], ...]
 
 _CONSTANTS = frozenset({type(None), bool, str, torch.dtype, torch.device})
 
@@ -91,10 +93,16 @@ class Guess(NamedTuple):
     fixes_few: bool = False  # the short axes of other tensors than the first, as of a patch's two coordinates
     fixes_streams: bool = False  # of a first tensor that is (batch, tokens, a few residual streams, features)
     fixes_heads: bool = False  # of keys and values from earlier calls
+    fixes_stacks: bool = False  # of a first tensor that is (a few residual streams, batch, tokens, features)
+    fixes_coordinates: bool = False  # of positions that are (a few coordinates, batch, tokens)
+    has_biases: bool = False  # that are (heads, 1, keys), as ALiBi's
+    has_biases_by_sample: bool = False  # that are (batch * heads, 1, keys)
 
 
-GUESSES: tuple[Guess, ...] = Guess(), Guess(True), Guess(True, True), Guess(True, False, True)
+GUESSES: tuple[Guess, ...] = Guess(), Guess(True), Guess(True, True), Guess(True, fixes_coordinates=True)
+GUESSES += (Guess(True, fixes_few=True),)
 GUESSES += Guess(fixes_streams=True), Guess(True, fixes_streams=True), Guess(True, fixes_heads=True)
+GUESSES += Guess(True, fixes_stacks=True), Guess(has_biases=True), Guess(has_biases_by_sample=True)
 _FEW = 9
 
 
@@ -106,16 +114,24 @@ def symbolic_shapes(
     features = 1 if takes_images and len(first) == 4 else len(first) - 1
     has_streams = guess.fixes_streams and len(first) == 4 and not takes_images and first[2] <= _FEW
     axes = [0, 1] if has_streams else [axis for axis in range(len(first)) if axis != features]
+    if guess.fixes_stacks and len(first) == 4 and not takes_images and first[0] <= _FEW:
+        axes = [1, 2]
     sizes = [first[axis] for axis in axes]
     leading = tuple(~axes.index(axis) if axis in axes else size for axis, size in enumerate(first))
     tokens = sizes[-1] if has_streams else first[-2]
 
-    def symbolic(x: Tensor) -> tuple[int, ...]:
+    def symbolic(x: Tensor) -> tuple[Any, ...]:
         is_table = guess.fixes_tables and _may_be_a_table(x, tokens, first[features])
         has_features = is_table or (x.is_floating_point() and x.ndim in (2, 3))
         most_fixed = _FEW if guess.fixes_few else 0
         if x.shape == first:
             return leading
+        if guess.fixes_coordinates and len(first) == 3 and x.shape[1:] in (first[:-1], (1, tokens)) and len(x) <= _FEW:
+            return len(x), ~0 if x.shape[1] == sizes[0] else 1, ~1
+        if (guess.has_biases or guess.has_biases_by_sample) and has_features and x.ndim == 3 and x.shape[1] == 1:
+            is_by_sample = guess.has_biases_by_sample and len(x) % sizes[0] == 0
+            keys = _symbol_of(x.shape[2], sizes)
+            return SizeProduct(len(x) // sizes[0], (0,)) if is_by_sample else len(x), 1, keys
         heads = axis_of_heads(x, widths) if guess.fixes_heads else None
         return symbolic_shape(x, sizes, has_features or heads is not None, guess.fixes_ones, most_fixed, heads)
 
@@ -151,10 +167,22 @@ def symbolic_shape(
         if axis < len(sizes) and shape[axis] == sizes[axis]:
             shape[axis] = ~axis
         elif shape[axis] > max(most_fixed, 1):
-            if shape[axis] not in sizes:
-                sizes.append(shape[axis])
-            shape[axis] = sizes[::-1].index(shape[axis]) - len(sizes)
+            shape[axis] = _symbol_of(shape[axis], sizes)
     return tuple(shape)
+
+
+def _symbol_of(size: int, sizes: list[int]) -> int:
+    """The last one of that value, or a new one."""
+    if size not in sizes:
+        sizes.append(size)
+    return sizes[::-1].index(size) - len(sizes)
+
+
+def fake_size(size: Any, primes: Sequence[int]) -> int:
+    """What an axis of a symbolic shape has in a fake tensor."""
+    if type(size) is SizeProduct:
+        return size.evaluate(primes)
+    return size if size >= 0 else primes[~size]
 
 
 @functools.lru_cache(256)
@@ -170,7 +198,10 @@ def size_finder(
         found: dict[int, int] = {}
         for pattern, shape in zip(symbolic, shapes, strict=True):
             for wanted, size in zip(pattern, shape, strict=True):
-                if size != (wanted if wanted >= 0 else found.setdefault(~wanted, size)):
+                if type(wanted) is SizeProduct:  # of the first tensor's sizes
+                    if size != wanted.evaluate(found):
+                        return None
+                elif size != (wanted if wanted >= 0 else found.setdefault(~wanted, size)):
                     return None
         if not all(total.solve(found) for total in totals):
             return None

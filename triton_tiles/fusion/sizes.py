@@ -143,8 +143,20 @@ class TracedSize:
         rest = self.sizes.difference(self.value, other.value) if type(other) is TracedSize else None
         return _computes() if rest is None else self.sizes.size(rest)
 
+    def __rsub__(self, other: Any) -> "_Remainder":
+        return _Remainder(other, self) if type(other) is int and other <= self else _computes()
+
     def __bool__(self) -> bool:
         return self != 0
+
+
+class _Remainder:
+    """`total - size`, which is not positive and can only be compared, as in `max(0, total - size)`."""
+
+    __class__ = int  # type: ignore[assignment]
+
+    def __init__(self, total: int, size: TracedSize) -> None:
+        self.total, self.size = total, size
 
 
 def _computes(*_: Any) -> NoReturn:
@@ -156,9 +168,15 @@ def _comparing(compare: Callable[[int, int], bool]) -> Callable[[TracedSize, Any
     return lambda size, other: size.sizes.compare(compare, size, other)
 
 
+def _comparing_remainder(compare: Callable[[int, int], bool]) -> Callable[[_Remainder, Any], bool]:
+    return lambda rest, other: compare(rest.total - other, rest.size) if type(other) is int else _computes()  # type: ignore[arg-type]
+
+
 for _name in COMPARISONS:
+    setattr(_Remainder, f"__{_name}__", _comparing_remainder(getattr(operator, _name)))
     setattr(TracedSize, f"__{_name}__", _comparing(getattr(operator, _name)))
 for _name in {*ARITHMETIC, *[f"r{x}" for x in ARITHMETIC], *UNARY, *CONVERSIONS}:
+    setattr(_Remainder, f"__{_name}__", _computes)
     if f"__{_name}__" not in vars(TracedSize):
         setattr(TracedSize, f"__{_name}__", _computes)
 

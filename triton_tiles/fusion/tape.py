@@ -113,7 +113,8 @@ class Tape:
                 versions = [(x, x._version) for x in tensors if x is not None]
                 value = compute()
             written = [x for x, version in versions if x._version != version]
-            if any(x is not value for x in written):
+            is_returned = any(x is value for x in written)  # its views share its version
+            if any(not is_returned or x.untyped_storage() is not value.untyped_storage() for x in written):
                 refuse("changes a tensor in place that the call does not return")
             step = Step(call, value, bool(written))
             self._following[key] = step

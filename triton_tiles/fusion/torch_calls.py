@@ -32,7 +32,7 @@ SIZES = {"shape", "size", "numel", "__len__"}
 CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "long", "int", "bool"}
 FACTORIES = {"arange", "empty", "eye", "full", "linspace", "ones", "rand", "randint", "randn", "tensor", "zeros"}
 FACTORIES |= {"as_tensor", "scalar_tensor", "new_empty", "new_full", "new_ones", "new_zeros"}
-CHANGES = {"__set__", "__setitem__", "requires_grad_", "detach_", "resize_", "resize_as_", "set_", "as_strided_"}
+CHANGES = {"__set__", "requires_grad_", "detach_", "resize_", "resize_as_", "set_", "as_strided_"}
 CHANGES |= {"t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"}
 _KEYS_FOR_A_QUERY, _ENOUGH_QUERIES = 16, 512
 _ALONG_KEYS = {"matmul", "__matmul__", "bmm", "einsum", "max", "amax", "logsumexp"}
@@ -139,8 +139,11 @@ def check_copies(x: Tensor, tape: Tape) -> None:
         refuse("calls contiguous on an input under no_grad", "Clone it instead")
 
 
-def without_fields(function: Any, result: Any) -> Any:
-    """A tape holds the named tuple of a call such as `topk` as a plain one."""
+def as_on_a_tape(function: Any, args: Any, result: Any) -> Any:
+    """The named tuple of a call such as `topk` is a plain one there, and setting items gives the tensor."""
+    if function is Tensor.__setitem__:
+        torch.autograd.graph.increment_version(args[0])  # also where the fake tensor has no such items
+        return args[0]
     return tuple(result) if type(result) is _named_tuple_of(function) else result
 
 
@@ -154,7 +157,7 @@ def _named_tuple_of(function: Any) -> Any:
 
 
 def _call_with(change: Any, function: Any, args: Any, kwargs: Any) -> Any:
-    return without_fields(function, function(*mapped(change, tuple(args)), **mapped(change, kwargs)))
+    return as_on_a_tape(function, args, function(*mapped(change, tuple(args)), **mapped(change, kwargs)))
 
 
 def _plain(x: Any) -> Any:

@@ -63,7 +63,7 @@ class Tracer(TorchFunctionMode):
         super().__init__()
         self.arguments = Arguments(self, shapes, sizes)
         self.widths = _widths(call.block)
-        fixed = {size for shape in shapes for size in shape if size > 0}
+        fixed = {size for shape in shapes for x in shape if (size := getattr(x, "factor", x)) > 0}
         symbols = Primes(len(sizes), fixed | self.widths)
         self.call, self.sizes, self.modes = call, TracedSizes(symbols, sizes), Modes.current()
         self.tape, self.watcher = Tape((call.signature, shapes), symbols), Watcher(call.block, self)
