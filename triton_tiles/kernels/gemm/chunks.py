@@ -49,17 +49,16 @@ def cut_into_chunks(panels: gl.tuple, filled: gl.constexpr, columns: gl.constexp
         pieces += split_columns(panels[index], width)
     chunks: gl.tuple = ()
     for first in gl.static_range(0, len(pieces), filled // width):
-        own = pieces[first : first + filled // width]
-        for _ in gl.static_range((columns - filled) // width):
-            own += (gl.zeros_like(pieces[0]),)
-        chunks += (join_columns(own),)
+        chunks += (fill_chunk(pieces[first : first + filled // width], columns),)
     return chunks
 
 
 @gluon.jit
-def repeat_columns(x: gl.tensor, columns: gl.constexpr) -> gl.tensor:
-    """Copies of `x` side by side, up to so many columns."""
-    if x.shape[1] == columns:
-        return x
+def fill_chunk(pieces: gl.tuple, columns: gl.constexpr) -> gl.tensor:
+    """The pieces side by side, then zeros up to a power of two, and all that repeated up to so many `columns`."""
+    if len(pieces) & (len(pieces) - 1) != 0:
+        return fill_chunk(pieces + (gl.zeros_like(pieces[0]),), columns)
+    elif len(pieces) * pieces[0].shape[1] < columns:
+        return fill_chunk(pieces + pieces, columns)
     else:
-        return repeat_columns(join_columns((x, x)), columns)
+        return join_columns(pieces)

@@ -14,9 +14,9 @@ class Staging(NamedTuple):
     """Descriptors of the epilogue's leading arguments and results. The `StoreStage` holds those that follow.
 
     The epilogue runs on chunks that hold whole groups of columns, and results leave in blocks that may be narrower.
-    The first `shared` arguments are the same for every chunk of a row, as a rotary embedding's angles are. One that is
-    narrower than a chunk is repeated. The accumulators fill `filled_columns` of a chunk, and the rest is padding, which
-    the `StoreStage` counts among its columns and the results' descriptors do not.
+    The first arguments are tables, which are the same for every chunk of a row, as a rotary embedding's angles are.
+    Each has so many `table_blocks`, and is repeated if it is narrower than a chunk. The accumulators fill
+    `filled_columns` of a chunk. The rest is padding, which the `StoreStage` counts and the descriptors do not.
 
     The `StoreStage`'s first `prefetched` arguments are of full size too. They come through the L2 cache into registers,
     `lookahead` chunks before their use. With `ragged_rows`, the results' descriptors are ragged ones.
@@ -34,7 +34,7 @@ class Staging(NamedTuple):
     filled_columns: int
     block_columns: int
     slots: int
-    shared: int
+    table_blocks: tuple[int, ...]
     prefetched: int
     lookahead: int
     ragged_rows: bool

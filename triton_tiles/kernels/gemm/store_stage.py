@@ -16,7 +16,7 @@ from ...language.view import read, write
 from ...runtime.frontend import aggregate, inspecting, is_none, is_tuple, length
 from ...runtime.gluon import barrier, reinterpret, tma_load, tma_store
 from .block_store import coordinates_of, is_transposed, store_blocks, write_column
-from .chunks import cut_into_chunks, repeat_columns, split_columns, split_rows
+from .chunks import cut_into_chunks, fill_chunk, split_columns, split_rows
 from .schedulers import WorkTile, clipped
 from .shared_memory import block_at, bytes_of, make_barriers, matrix_layout, ragged_block_at
 from .staging import Staging, allocate_blocks, allocate_vector, is_vector, vector_size
@@ -82,12 +82,16 @@ class Storer:
         return column
 
     @gluon.jit
-    def load_staged(self, blocks: gl.shared_memory_descriptor, chunk: gl.constexpr) -> gl.tensor:
+    def load_staged(self, index: gl.constexpr, chunk: gl.constexpr) -> gl.tensor:
         """A chunk of an argument that TMA has moved."""
-        block = self.as_matrix(blocks, chunk % blocks.shape[0])
-        return repeat_columns(
-            block.load(accumulator_layout(block.shape[1], gl.num_warps())), self.staging.chunk_columns
-        )
+        blocks = self.argument_buffers[index]
+        if index < len(self.staging.table_blocks):
+            pieces: gl.tuple = ()
+            for block in gl.static_range(self.staging.table_blocks[index]):
+                pieces += (self.as_matrix(blocks, block).load(accumulator_layout(blocks.shape[-1], gl.num_warps())),)
+            return fill_chunk(pieces, self.staging.chunk_columns)
+        else:
+            return self.as_matrix(blocks, chunk).load(accumulator_layout(self.staging.chunk_columns, gl.num_warps()))
 
     @gluon.jit
     def place(self, matrix: gl.tuple, row: gl.tensor, column: gl.tensor) -> gl.tuple:
@@ -111,12 +115,16 @@ class Storer:
             fence_async_shared()
             barrier()  # every warp has read the last tile's
             mbarrier.expect(self.arrived.index(0), bytes_of(self.argument_buffers))
+            tables: gl.constexpr = len(self.staging.table_blocks)
             for index in gl.static_range(len(self.argument_buffers)):
                 source = self.staging.arguments[index]
-                for chunk in gl.static_range(1 if index < self.staging.shared else self.chunks):
-                    start = 0 if index < self.staging.shared else column + chunk * self.staging.chunk_columns
+                for block in gl.static_range(self.staging.table_blocks[index] if index < tables else self.chunks):
+                    if index < tables:
+                        start = block * source.block_shape[-1]
+                    else:
+                        start = column + block * self.staging.chunk_columns
                     at = block_at(source, matrix, *self.in_memory(row, start))
-                    tma_load(source, at, self.arrived.index(0), self.argument_buffers[index].index(chunk))
+                    tma_load(source, at, self.arrived.index(0), self.argument_buffers[index].index(block))
         return [self.fetch_small(view, matrix, row, column) for view in self.stage.arguments]
 
     @gluon.jit
@@ -136,18 +144,22 @@ class Storer:
             return 0
 
     @gluon.jit
+    def share_vectors(self, fetched: gl.tuple) -> None:
+        """Before any argument is loaded, which would have to stay in registers across the barrier."""
+        for index in gl.static_range(len(fetched)):
+            if is_vector(self.stage.arguments[index]):
+                self.vector_buffers[index].store(fetched[index].to(self.vector_buffers[index].dtype))
+                barrier()
+
+    @gluon.jit
     def argument(self, index: gl.constexpr, fetched: gl.tensor, chunk: gl.constexpr, at: gl.tuple) -> gl.tensor:
         """A chunk of an argument that TMA does not move."""
         width: gl.constexpr = self.staging.chunk_columns
         if self.stage.arguments[index].strides[-1] is None:
             return fetched[chunk // self.staging.span % len(fetched)]
         elif is_vector(self.stage.arguments[index]):
-            buffer = self.vector_buffers[index]
-            if chunk == 0:
-                buffer.store(fetched.to(buffer.dtype))
-                barrier()
             layout: gl.constexpr = gl.SliceLayout(0, accumulator_layout(width, gl.num_warps()))
-            return buffer.slice(chunk * width, width).load(layout)[None, :]
+            return self.vector_buffers[index].slice(chunk * width, width).load(layout)[None, :]
         else:
             return read(self.stage.arguments[index], at, self.stage.extent)
 
@@ -175,6 +187,7 @@ class Storer:
         if panels[0].shape[0] > self.rows:  # a swapped pair of weights, one above the other
             panels = [split_rows(panel)[0] for panel in panels] + [split_rows(panel)[1] for panel in panels]
         chunks, column = cut_into_chunks(panels, self.staging.filled_columns, width), self.padded(column)
+        self.share_vectors(fetched)
         ahead: gl.tuple = ()
         for chunk in gl.static_range(self.staging.lookahead):
             ahead += (self.load_prefetched(matrix, row, column + chunk * width),)
@@ -185,7 +198,8 @@ class Storer:
                 ahead += (self.load_prefetched(matrix, row, column + self.staging.lookahead * width),)
             # A gated pair has twice the chunks: the first weight's, and then the second's.
             inputs = chunks[chunk :: self.chunks]
-            inputs += [self.load_staged(x, chunk) for x in self.argument_buffers]
+            for index in gl.static_range(len(self.argument_buffers)):
+                inputs += (self.load_staged(index, chunk),)
             inputs += ahead[chunk]
             for index in gl.static_range(self.staging.prefetched, len(fetched)):
                 inputs += (self.argument(index, fetched[index], chunk, self.coordinates(matrix, row, column, layout)),)
@@ -279,8 +293,11 @@ class Storer:
 @gluon.jit
 def make_storer(stage: StoreStage, staging: Staging, rows: gl.constexpr, columns: gl.constexpr) -> Storer:
     chunks: gl.constexpr = columns // staging.filled_columns
-    arguments = [allocate_blocks(descriptor, 1) for descriptor in staging.arguments[: staging.shared]]
-    arguments += [allocate_blocks(descriptor, chunks) for descriptor in staging.arguments[staging.shared :]]
+    tables: gl.constexpr = len(staging.table_blocks)
+    arguments: gl.tuple = ()
+    for index in gl.static_range(tables):
+        arguments += (allocate_blocks(staging.arguments[index], staging.table_blocks[index]),)
+    arguments += [allocate_blocks(descriptor, chunks) for descriptor in staging.arguments[tables:]]
     vectors = [allocate_vector(view, chunks * staging.chunk_columns) for view in stage.arguments]
     results = [allocate_blocks(descriptor, staging.slots) for descriptor in staging.results]
     arrived = make_barriers(1) if len(arguments) > 0 else 0

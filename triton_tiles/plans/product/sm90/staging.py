@@ -13,6 +13,7 @@ import torch
 from ....epilogues.ir.splitting import block_programs, results_from_blocks
 from ....kernels.gemm.staging import Staging
 from ....language import StoreStage
+from ....language.view import GroupStride
 from ....runtime.plan import Descriptor, Int
 from ...column_groups.padding import without_padding
 from ...store import Store
@@ -56,8 +57,10 @@ def _one_group(tensor: Strided) -> Strided | None:
     return group if _is_stageable(group) and grouping.period >= _NARROWEST_TABLE else None
 
 
-def _moved_columns(argument: Strided, otherwise: int) -> int:
-    return argument.grouping.period if argument.grouping else otherwise
+def _table_blocks(grouping: GroupStride) -> tuple[int, int]:
+    """How many blocks a table is moved in, and their columns."""
+    columns = math.gcd(grouping.width, grouping.period)
+    return (grouping.width // columns, columns) if columns >= _NARROWEST_TABLE else (1, grouping.period)
 
 
 def _as_stored(store: Store, result: Strided) -> Strided:
@@ -127,7 +130,9 @@ def divide_memory(
         chunk = store.group if shared or store.is_padded else max(block, store.group)
         block = math.gcd(block, store.filled if store.is_padded else chunk)
         moved = [store.arguments[index] for index in arguments]
-        per_row = sum(_moved_columns(x, columns) * x.dtype.itemsize for x in moved)
+        per_row = sum(
+            (math.prod(_table_blocks(x.grouping)) if x.grouping else columns) * x.dtype.itemsize for x in moved
+        )
         per_row += slots * block * sum(store.results[index].dtype.itemsize for index in results)
         # The compiler takes scratch memory to change a layout, and to reduce across warps.
         converted = [store.results[index].dtype.itemsize for index in full_size if index not in results]
@@ -189,14 +194,15 @@ def staged(
         )
 
     moved = store.arguments[: len(memory.arguments)]
-    arguments = tuple(described(_one_group(x) or x, _moved_columns(x, memory.chunk_columns)) for x in moved)
+    widths = [_table_blocks(x.grouping)[1] if x.grouping else memory.chunk_columns for x in moved]
+    arguments = tuple(described(_one_group(x) or x, width) for x, width in zip(moved, widths, strict=True))
     stored = [_as_stored(store, x) for x in store.results[: len(memory.results)]]
     results = tuple(described(x, memory.block_columns, ragged_rows) for x in stored)
     last_block = memory.block_columns - (config.compiled_columns - config.columns)
     last_results = tuple(replace(x, rows_moved=last_block) for x in results if trimmed_width)
-    shared = sum(x.grouping is not None for x in moved)
+    tables = tuple(_table_blocks(x.grouping)[0] for x in moved if x.grouping)
     filled = store.filled if store.is_padded else memory.chunk_columns
-    sizes = memory.chunk_columns, filled, memory.block_columns, memory.slots, shared, len(prefetched), lookahead
+    sizes = memory.chunk_columns, filled, memory.block_columns, memory.slots, tables, len(prefetched), lookahead
     crosswise = tuple(not (config.swapped or _has_rows(x)) for x in stored)
     span = stage_tile(store, (rows, columns))[1] // memory.chunk_columns
     return store, Staging(
