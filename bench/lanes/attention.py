@@ -36,7 +36,7 @@ def launches(device: Device, on: str) -> dict[str, tuple[Launch, list[torch.Tens
     generator, attention = torch.Generator().manual_seed(0), Attention(identity(torch.float32, torch.float32))
     drawn = [torch.randn(1, 1, length, SIZE, generator=generator) / 4 for length in (QUERIES, KEYS, KEYS, QUERIES)]
     *tensors, gradient = (x.to(on, torch.bfloat16) for x in drawn)
-    found = {}
+    found: dict[str, tuple[Launch, list[torch.Tensor]]] = {}
     for planner, setting in ((plan_forward, True), (plan_backward, ())):
         operands = tuple(Strided(slot, x.dtype, tuple(x.shape), x.stride()) for slot, x in enumerate(tensors))
         plan = planner(Job(device, operands, (), attention.program, (attention, _OPERANDS[: len(tensors)], setting)))

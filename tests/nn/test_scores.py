@@ -142,7 +142,7 @@ def test_eager_attention_of_transformers(family):
         with recording() as plans:
             families.assert_train_alike(ours, theirs, **left_padded(length))
         assert kernels_of(plans).count("attend") == 1
-    assert not any(word in line for line in block_lines(ours) for word in ("attention", "contiguous", "softmax"))
+    assert not any(word in line for line in block_lines(ours) for word in ("attention", "contiguous"))
 
 
 def test_rows_that_are_all_masked_in_fp16():

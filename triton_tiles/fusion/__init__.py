@@ -9,6 +9,6 @@ in place safe to move, and `reasons` words a refusal. `whole_functions` makes a 
 traced, `barriers` keeps other calls from moving past it, and `convolutions` knows a depthwise one by its call.
 `savings` has the rewrites that need no kernel.
 
-`scores` recognises attention that is written out, and `attention` replaces it. `function_blocks` makes a block of a
-plain function: of transformers' `eager_attention`, and of the `helpers` that a step calls.
+`scores` recognises attention that is written out, and `attention` replaces it by an op on the `attention_inputs`.
+`function_blocks` makes a block of a plain function: of transformers' `eager_attention`, and of a step's `helpers`.
 """

@@ -34,7 +34,7 @@ def joint_call(name: str, args: Any, kwargs: dict[str, Any], sizes: TracedSizes)
         return _splitting_at_the_end(*given)
     if name != "__getitem__":
         return None
-    return _slicing(*given[:2], sizes) or _cutting_sinks(*given[:2], sizes)
+    return _slicing(given[0], given[1], sizes) or _cutting_sinks(given[0], given[1], sizes)
 
 
 def _joining(tensors: Any, axis: int, sizes: TracedSizes) -> JointCall | None:

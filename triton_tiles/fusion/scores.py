@@ -49,6 +49,10 @@ class WrittenAttention(NamedTuple):
     weights: Node | None
     calls: list[Node]
 
+    @property
+    def logits(self) -> Node:
+        return self.arithmetic[-1] if self.arithmetic else self.scores.node
+
 
 def attention_round(softmax: Node) -> WrittenAttention | None:
     """None unless the call is the softmax of such attention."""

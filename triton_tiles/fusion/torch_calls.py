@@ -34,7 +34,7 @@ FACTORIES = {"arange", "empty", "eye", "full", "linspace", "ones", "rand", "rand
 FACTORIES |= {"as_tensor", "scalar_tensor", "new_empty", "new_full", "new_ones", "new_zeros"}
 CHANGES = {"__set__", "requires_grad_", "detach_", "resize_", "resize_as_", "set_", "as_strided_"}
 CHANGES |= {"t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"}
-_KEYS_FOR_A_QUERY, _ENOUGH_QUERIES = 16, 512
+_KEYS_FOR_A_QUERY, _MANY = 16, 512  # so many queries fill the card, however many keys they have
 _ALONG_KEYS = {"matmul", "__matmul__", "bmm", "einsum", "max", "amax", "logsumexp"}
 _REDUCTIONS = {"max", "min", "sum", "mean", "any", "all"}
 
@@ -107,7 +107,7 @@ def has_few_queries(scores: Any, sizes: TracedSizes) -> bool:
     if not are_scores(scores, sizes.symbols):
         return False
     queries, keys = map(sizes.size, scores.shape[-2:])
-    return queries * _KEYS_FOR_A_QUERY < keys and queries < _ENOUGH_QUERIES
+    return sizes.compare(operator.lt, queries * _KEYS_FOR_A_QUERY, keys) and sizes.compare(operator.lt, queries, _MANY)
 
 
 def sliced_axes(x: Tensor, index: Any, sizes: TracedSizes) -> dict[int, int]:

@@ -32,11 +32,11 @@ _ROWS_SEARCHED = tl.constexpr(1024)  # at once
 
 
 class Incoming(NamedTuple):
-    """The gradients of the forward pass's results. All but that of the `output` may be None."""
+    """The gradients of the forward pass's results."""
 
     output: View
-    logsumexp: View
-    weights: View
+    logsumexp: View | None
+    weights: View | None
 
 
 class Softmax(NamedTuple):
@@ -44,7 +44,7 @@ class Softmax(NamedTuple):
 
     scoring: StoreStage
     derivative: StoreStage
-    dropout: Dropout
+    dropout: Dropout | None
     statistics: Statistics
 
 

@@ -28,12 +28,12 @@ _VANISHING = tl.constexpr(-104.0)  # below it, exp is zero in fp32
 
 
 class Results(NamedTuple):
-    """All but the `output` may be None. The backward pass reads the `copy`, as the caller may change the output."""
+    """The backward pass reads the `copy`, as the caller may change the output."""
 
     output: View
-    copy: View
-    logsumexp: View
-    weights: View
+    copy: View | None
+    logsumexp: View | None
+    weights: View | None
 
 
 @triton.jit

@@ -14,6 +14,9 @@ from ..common.arguments import draw_seed
 from ..common.op import Call, UntunedOp, needs_autograd
 from .unfused import attend_unfused
 
+# How many of the `Tensors` the forward pass takes, and how many it saves.
+_INPUTS, _SAVED = Tensors._fields.index("output"), Tensors._fields.index("output_gradient")
+
 _forward, _backward = UntunedOp("attention", plan_forward), UntunedOp("attention_backward", plan_backward)
 
 
@@ -27,7 +30,7 @@ def attend(
     """
     tensors = Tensors(query, key, value, sinks, draw_seed(query.device) if attention.dropout else None)
     if needs_autograd([x for x in (*tensors[:4], *arguments) if x is not None]):
-        return _AttentionFunction.apply(attention, *tensors[:5], *arguments)
+        return _AttentionFunction.apply(attention, *tensors[:_INPUTS], *arguments)
     return _run(_forward, attention, tensors, arguments, False)
 
 
@@ -41,7 +44,7 @@ def _run(
 class _AttentionFunction(torch_private.SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, attention: Attention, *inputs: Any) -> tuple[Tensor, ...]:
-        operands, arguments = inputs[:5], inputs[5:]
+        operands, arguments = inputs[:_INPUTS], inputs[_INPUTS:]
         *results, output, statistics, ranges = _run(_forward, attention, Tensors(*operands), arguments, True)
         ctx.attention = attention
         ctx.save_for_backward(*operands, output, statistics, ranges, *arguments)
@@ -51,7 +54,7 @@ class _AttentionFunction(torch_private.SingleLevelFunction):
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
         attention, saved, needs = ctx.attention, ctx.saved_tensors, ctx.needs_input_grad[1:]
-        tensors, arguments = Tensors(*saved[:8]), saved[8:]
+        tensors, arguments = Tensors(*saved[:_SAVED]), saved[_SAVED:]
         if torch.is_grad_enabled() or not torch_private.can_skip_dispatcher(x for x in incoming if x is not None):
             return None, *_differentiable_gradients(attention, tensors, arguments, incoming, needs)
 
@@ -61,14 +64,11 @@ class _AttentionFunction(torch_private.SingleLevelFunction):
             logsumexp_gradient=others[0] if attention.logsumexp else None,
             weights_gradient=others[-1] if attention.weights else None,
         )
-        trained = tuple(index for index, need in enumerate(needs[5:]) if need)
+        trained = tuple(index for index, need in enumerate(needs[_INPUTS:]) if need)
         found = iter(_run(_backward, attention, tensors, arguments, trained))
-        gradients = [None if x is None else next(found) for x in tensors[:4]]
-        gradients += [
-            None,
-            *(next(found).view(x.shape) if need else None for x, need in zip(arguments, needs[5:], strict=True)),
-        ]
-        return None, *(x if need else None for x, need in zip(gradients, needs, strict=True))
+        gradients = {place: next(found) for place, x in enumerate(tensors[:4]) if x is not None}
+        gradients |= {_INPUTS + index: next(found).view(arguments[index].shape) for index in trained}
+        return None, *(gradients[place] if need else None for place, need in enumerate(needs))
 
 
 def _differentiable_gradients(
@@ -82,8 +82,9 @@ def _differentiable_gradients(
     create_graph = torch.is_grad_enabled()
     kept = _kept_by_dropout(attention, tensors) if attention.dropout else None
     with torch.enable_grad():
-        inputs = [x if x is None else x.view_as(x) for x in (*tensors[:5], *arguments)]  # one may have two places
-        results = attend_unfused(attention, Tensors(*inputs[:4]), inputs[5:], kept)
+        given = *tensors[:_INPUTS], *arguments
+        inputs: list[Any] = [x if x is None else x.view_as(x) for x in given]  # one tensor may have two places
+        results = attend_unfused(attention, Tensors(*inputs[:4]), inputs[_INPUTS:], kept)
     pairs = [(y, gradient) for y, gradient in zip(results, incoming, strict=True) if gradient is not None]
     pairs = [(y, gradient) for y, gradient in pairs if y.requires_grad]
     if not pairs:
@@ -97,5 +98,5 @@ def _differentiable_gradients(
 def _kept_by_dropout(attention: Attention, tensors: Tensors) -> Tensor:
     """With equal scores, the weights that are zero are those that it drops."""
     plain = Attention(identity(torch.float32), attention.dropout, weights=torch.float32)
-    zeros = Tensors(torch.zeros_like(tensors.query), *map(torch.zeros_like, tensors[1:3]), seed=tensors.seed)
+    zeros = Tensors(*map(torch.zeros_like, tensors[:3]))._replace(seed=tensors.seed)
     return _run(_forward, plain, zeros, (), False)[-1] != 0

@@ -28,8 +28,8 @@ def plan_forward(job: Job) -> Plan:
     attention, builder, (batch, heads, m, _) = problem.attention, problem.builder, problem.shape
     shape = batch, heads, m, problem.heads.value_size
     output = builder.result(shape, problem.dtype, dense_strides(shape, HEADS_INNER * attention.has_heads_inner))
-    logsumexp = attention.logsumexp and any_length_view(builder.result(shape[:3], attention.logsumexp))
-    weights = attention.weights and any_length_view(builder.result(problem.shape, attention.weights))
+    logsumexp = any_length_view(builder.result(shape[:3], attention.logsumexp)) if attention.logsumexp else None
+    weights = any_length_view(builder.result(problem.shape, attention.weights)) if attention.weights else None
     copy = statistics = None
     if saves:
         copy = spanning_view(builder.result(shape, problem.dtype))
@@ -65,8 +65,8 @@ def plan_backward(job: Job) -> Plan:
     incoming = Incoming(spanning_view(tensors.output_gradient), *(x and any_length_view(x) for x in optional))
     deltas = spanning_view(builder.workspace((*shape[:2], padded(shape[2])), torch.float32))
 
-    arguments = problem.operands, spanning_view(tensors.output), softmax, problem.sinks, incoming, deltas
-    arguments += spanning_view(query_gradient), sink_gradient and any_length_view(sink_gradient)
+    written = deltas, spanning_view(query_gradient), sink_gradient and any_length_view(sink_gradient)
+    arguments = problem.operands, spanning_view(tensors.output), softmax, problem.sinks, incoming, *written
     if trained:
         with store_stage(builder, store, problem.tiling(query_gradients)[:2]) as stage:
             problem.launch(query_gradients, (*arguments, stage), "the gradients of the queries and of a bias")

@@ -59,10 +59,10 @@ class AttentionProblem:
         query, _, value = self.tensors[:3]
         self.shape = (*query.shape[:3], value.shape[2])  # of the scores
         self.dtype = query.dtype
-        sizes = query.shape[3], value.shape[3]
-        tiles = (power_of_two(size, 16, LARGEST_HEAD) for size in sizes)
+        count, sizes = query.shape[1], (query.shape[3], value.shape[3])
+        tiles = power_of_two(sizes[0], 16, LARGEST_HEAD), power_of_two(sizes[1], 16, LARGEST_HEAD)
         precision = "tf32" if job.tf32 and job.device.has_tf32 else "ieee"
-        self.heads = Heads(Int(query.shape[1]), query.shape[1] // value.shape[1], *sizes, *tiles, precision)
+        self.heads = Heads(Int(count), count // value.shape[1], *sizes, *tiles, precision)
 
     @property
     def operands(self) -> Operands:
