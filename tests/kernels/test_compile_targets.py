@@ -274,7 +274,8 @@ def test_a_later_process_reuses_the_compiled_kernel(tmp_path, monkeypatch):
 
 def test_the_sample_has_every_primitive():
     program = trace(Invocation(every_primitive(), 1, [Input(SINGLE, (True, True)), Input(torch.int64, (True,))]))
-    assert {node.op for node in program.nodes} == {*PRIMITIVES, "const", "cast", "where"}
+    traced = PRIMITIVES.keys() - {"approximate_reciprocal"}  # which `sigmoid` calls
+    assert {node.op for node in program.nodes} == {*traced, "const", "cast", "where"}
 
 
 @pytest.mark.skipif(HAS_GPU, reason="slow to compile, and with a GPU the primitives are run instead")

@@ -95,8 +95,8 @@ def next_power_of_2(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def reciprocal_of_power_of_2(x: tl.tensor) -> tl.tensor:
-    """Exact up to 2**126, in one instruction."""
+def approximate_reciprocal(x: tl.tensor) -> tl.tensor:
+    """In one instruction, for fp32 between 2**-126 and 2**126. It may miss the last bit, but not of a power of two."""
     if compiling_for_nvidia():
         return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
     else:
@@ -189,8 +189,7 @@ def copysign(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
     if x.dtype == tl.float32 and compiling_for_nvidia():
-        denominator = 1 + _exp2(x * -_LOG2_E)
-        return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [denominator], tl.float32, True, 1)
+        return approximate_reciprocal(1 + _exp2(x * -_LOG2_E))
     else:
         return 1 / (1 + tl.exp(-x))
 

@@ -115,7 +115,7 @@ def _expression(node: Node, names: list[str], program: Program, precision: Preci
         if divisor.op == "const" and 1e-30 < abs(divisor.number) < 1e30:  # as torch does on a GPU
             return f"{operands[0]} * {_constant(1 / divisor.number, node.dtype)}"
         if divisor.op == "next_power_of_2":
-            return f"{operands[0]} * math.reciprocal_of_power_of_2({operands[1]})"
+            return f"{operands[0]} * math.approximate_reciprocal({operands[1]})"
     source = PRIMITIVES[node.op].source.format(*operands)
     return source.replace(", COARSE", ", coarse=True" if precision.is_coarse else "")
 

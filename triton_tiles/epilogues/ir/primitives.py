@@ -46,6 +46,9 @@ PRIMITIVES = {
     "sub": Primitive(torch.sub, "{} - {}", NUMBERS),
     "mul": Primitive(torch.mul, "{} * {}", NUMBERS),
     "div": Primitive(torch.div, "math.divide({}, {})"),
+    "approximate_reciprocal": Primitive(
+        torch.reciprocal, "math.approximate_reciprocal({})", frozenset({torch.float32})
+    ),
     "quotient": Primitive(lambda x, y: torch.div(x, y, rounding_mode="trunc"), "{} // {}", INTEGERS),
     "integer_power": Primitive(torch.pow, "math.integer_power({}, {})", INTEGERS),
     "abs": Primitive(torch.abs, "tl.abs({})", NUMBERS),

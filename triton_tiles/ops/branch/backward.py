@@ -30,6 +30,7 @@ from .branch import (
 from .casts import in_forms, transposed_weights
 from .derivatives import adding_last
 from .flow import FP8_WEIGHTS, Derivative, Flow
+from .gates import Gated
 from .parameter_gradients import ParameterGradients
 from .pointwise_each import Part, run_each
 from .sums import Sum, as_matrix, computed, evaluate, evaluate_into
@@ -162,6 +163,8 @@ class Backward(ParameterGradients):
         inputs += self.arguments(product.epilogue)
         for index in derivative.saved:
             inputs[index] = self.kept_in_fp8((product, index)) or in_groups(self.values[product, index], program)
+        if isinstance(derivative.instead, Gated):
+            inputs[derivative.instead.up] = self.values.get((product,))
         return inputs
 
     def _as_part(self, step: Step, product: Product, gradient: Tensor) -> Part:

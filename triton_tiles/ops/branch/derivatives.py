@@ -1,6 +1,7 @@
 """The programs that take a result's gradient back through its epilogue, and what they need saved."""
 
 import functools
+from collections.abc import Iterable
 
 import torch
 
@@ -96,13 +97,18 @@ def derivative_of(
     Its results are the `wanted` gradients, the sums over `rows` of those numbered `biases`, and where it `restates`,
     the program's own result.
     """
-    derivative = derive(program, wanted, (0,), values)
+    derivative = with_sums(derive(program, wanted, (0,), values), biases, rows)
     builder = Builder(derivative.inputs, derivative.input_widths)
     outputs = builder.inline(derivative, range(len(derivative.inputs)))
-    outputs += [Output(outputs[index].value, None, "sum", rows, keepdim=True) for index in biases]
     if restates:
         outputs += builder.inline(from_values(program, values, program.outputs), range(len(program.inputs)))
     return builder.finish(outputs)
+
+
+def with_sums(program: Program, results: Iterable[int], rows: tuple[int, ...]) -> Program:
+    """With further results: the sums over `rows` of those with these numbers."""
+    sums = [Output(program.outputs[index].value, None, "sum", rows, keepdim=True) for index in results]
+    return program.giving([*program.outputs, *sums])
 
 
 @functools.lru_cache(4096)

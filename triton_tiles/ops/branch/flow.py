@@ -14,8 +14,9 @@ from ...epilogues.ir.program import Program
 from ..fp8.matrix import BLOCK, Forms
 from . import derivatives
 from .branch import INPUT, Branch, Columns, Layer, Product, Step, columns_of, fp8_layers, layers_of
+from .gates import Gated, as_gated, derivative_from_result
 
-Instead = Literal["slope", "result"] | None  # what a plain activation saves in its accumulator's stead
+Instead = Literal["slope", "result"] | Gated | None  # what an activation saves in an accumulator's stead
 # With a step, each names the columnwise form of one of its operands.
 FP8_INPUT, FP8_WEIGHTS = "input", "weights"
 
@@ -34,6 +35,11 @@ class Derivative(NamedTuple):
     restates: bool
     saved: dict[int, int]  # for an input of the program, the value of the epilogue that the forward pass saves as it
     instead: Instead
+
+    @property
+    def needs_input_again(self) -> bool:
+        """Whether a second derivative must compute the accumulators again, since what is saved does not give them."""
+        return self.instead == "slope" or isinstance(self.instead, Gated)
 
 
 class Flow:
@@ -187,17 +193,18 @@ class Flow:
                     biases[number] = bias
 
         instead, values = self._saves_instead(product, step), _values_to_save(product)
-        if instead == "slope" and self._follows_norm(step):
-            self._read.update([INPUT, *(x.place for x in self.branch.steps[0][0].epilogue.arguments)])
-        restates = is_result_read and not instead
-        differentiated = derivatives.times_slope(program.inputs[0]) if instead == "slope" else program
-        derivative = derivatives.derivative_of(
-            differentiated, values, tuple(wanted), tuple(biases), derivatives.row_axes(product.epilogue), restates
-        )
+        restates, rows = is_result_read and not instead, derivatives.row_axes(product.epilogue)
+        if isinstance(instead, Gated):
+            derivative = derivatives.with_sums(derivative_from_result(instead, tuple(wanted)), biases, rows)
+        else:
+            differentiated = derivatives.times_slope(program.inputs[0]) if instead == "slope" else program
+            derivative = derivatives.derivative_of(differentiated, values, tuple(wanted), tuple(biases), rows, restates)
 
         saved = {}
         for index in derivative.used_inputs:
-            if index < len(product.columns) or (index in arguments and values[index] != index):
+            if isinstance(instead, Gated) and index == instead.up:
+                self.saved.add((product,))
+            elif index < len(product.columns) or (index in arguments and values[index] != index):
                 saved[index] = values[index]
                 self.saved.add((product, index))
             elif index < len(values):
@@ -210,6 +217,8 @@ class Flow:
         places = tuple(arguments[index].place for index in trained)
         found = Derivative(derivative, accumulators, places, tuple(biases.values()), restates, saved, instead)
         self.derivatives[product] = found
+        if found.needs_input_again and self._follows_norm(step):
+            self._read.update([INPUT, *(x.place for x in self.branch.steps[0][0].epilogue.arguments)])
 
     def _saves_instead(self, product: Product, step: int) -> Instead:
         """ReLU's result has the same slope as its accumulator, and the next layer keeps that result anyway.
@@ -217,14 +226,16 @@ class Flow:
         Another activation's slope shares most of its work with the activation. Worked out in the backward pass, beside
         the activation again, it made that product twice as slow as a bare one. A second derivative needs the
         accumulator, though, so the layer's input must be at hand: the weight's gradient reads it, or a norm makes it.
+        So it must for a gated activation, which saves its result in the stead of one accumulator: see gates.py.
         """
-        program = product.epilogue.program
-        if not len(product.columns) == len(program.inputs) == 1 or program.group:
+        program, later = product.epilogue.program, self.branch.step_after((product,))
+        if len(product.columns) != len(program.inputs) or program.group:
             return None
-        later = self.branch.step_after((product,))
+        has_input = self._follows_norm(step) or self.reads_input(layers_of((product,)))
+        if len(product.columns) > 1:
+            return as_gated(program) if has_input and later and not self.branch.has_fp8 else None
         if derivatives.is_relu(program) and later and not fp8_layers(later):
             return "result"
-        has_input = self._follows_norm(step) or self.reads_input([product.columns[0].layer])
         return "slope" if has_input and derivatives.is_nonlinear(program) else None
 
     def _follows_norm(self, step: int) -> bool:

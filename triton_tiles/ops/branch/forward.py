@@ -18,6 +18,7 @@ from .casts import cast_weight, empty_weights, in_forms, with_row_scales
 from .concatenation import evaluate_concatenated, products_to_concatenate
 from .derivatives import with_slope
 from .flow import FP8_INPUT, FP8_WEIGHTS, Flow
+from .gates import Gated, with_gate
 from .pointwise_each import Part, run_each
 from .sums import Sum, as_matrix, cast, computed, evaluate, evaluate_into, fits_in_a_tile, reshaped, spec_of
 from .views import viewed
@@ -223,6 +224,9 @@ class Forward(Pass):
         if derivative and derivative.instead == "slope":
             into = self.fp8_results(product, sums, 0, {0: 1})
             result, self.values[product, 0] = evaluate_into(sums, with_slope(program, self.dtype), (), into)
+            return result
+        if derivative and isinstance(gated := derivative.instead, Gated):
+            result, self.values[product, gated.gate] = evaluate(sums, with_gate(gated))
             return result
         saved = dict(derivative.saved) if derivative else {}
         registers = program.group * (2 if saved else 1)

@@ -66,7 +66,7 @@ class _Recomputation(Forward):
 
     def result(self, product: Product, sums: list[Sum]) -> Tensor:
         program, derivative = product.epilogue.program, self.flow.derivatives.get(product)
-        saved = derivative.saved if derivative and derivative.instead != "slope" else {}
+        saved = derivative.saved if derivative and not derivative.needs_input_again else {}
         inputs = [in_groups(computed(each, self.dtype) if each.terms else each.addends[0], program) for each in sums]
         inputs += self.arguments(product.epilogue)
         values = list(range(len(inputs)))
