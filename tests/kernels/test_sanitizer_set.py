@@ -20,6 +20,7 @@ from tests.kernels.gemm import test_early_loads as early
 from tests.kernels.gemm import test_padded_groups as padded
 from tests.kernels.gemm import test_quantized_sm90 as quantized
 from tests.kernels.gemm import test_sm90_parts as parts
+from tests.kernels.gemm import test_staged_arguments as staged
 from tests.nn.fp8 import test_blocks as fp8_blocks
 from tests.ops.attention import reference as attention
 from tests.ops.decoding import reference as decoding
@@ -232,6 +233,7 @@ CASES = [
     case("packed", "portable_gemm", packed_product),
     case("cooperative", "hopper_gemm finish_reduction", fused_product, HopperConfig(128, 256), 264, 136),
     case("ping-pong, plain stores", "hopper_gemm", fused_product, HopperConfig(128, 128, consumers=2), 267, 136),
+    case("ping-pong, buffers handed on", "hopper_gemm", staged.check, "one of three apart"),
     case("a gated pair with biases", "hopper_gemm", gated_pair),
     case("groups in the store stage", "hopper_gemm", groups, HopperConfig(128, 128), 64),
     case("padded groups, narrow tables", "hopper_gemm", padded.check, padded.rotated_by_halves, 96),

@@ -17,7 +17,7 @@ from .pipeline import KernelSchedule, OrderBarrier, Panel, Pipeline, PipelineSta
 from .prefetch import Prefetcher
 from .schedulers import PersistentPartition, PersistentScheduler, WorkTile
 from .staging import Staging
-from .store_stage import Storer, make_storer
+from .store_stage import Storer, make_storers
 from .stream_k import is_stream_k, store_or_publish
 
 
@@ -88,6 +88,13 @@ def _produce(
 
 
 @gluon.jit
+def _following(scheduler: PersistentScheduler, index: gl.tensor) -> gl.tuple:
+    """The program's work tile after this one, and whether there is one."""
+    exists = index + scheduler.stride < scheduler.end()
+    return scheduler.work_tile(gl.where(exists, index + scheduler.stride, index)), exists
+
+
+@gluon.jit
 def _consume(
     scheduler: PersistentScheduler,
     pipeline: Pipeline,
@@ -105,7 +112,7 @@ def _consume(
         work = scheduler.work_tile(index)
         _await_before(work, index == first)
         tile_storer = storer.within(work)
-        fetched = tile_storer.fetch(work.batch, work.row, work.column)
+        fetched = tile_storer.fetch(work.batch, work.row, work.column, index == scheduler.start)
 
         order.wait(consumer, tiles_done)
         sums, last = parts.mma.start(pipeline_for(work, segments, pipeline), state, within_segment(work, segments))
@@ -115,7 +122,8 @@ def _consume(
         if is_stream_k(scheduler):
             store_or_publish(scheduler, work, tile_storer, accumulators, fetched, tiles_done)
         else:
-            tile_storer.store(accumulators, fetched, work.batch, work.row, work.column, tiles_done)
+            following = _following(scheduler, index) if storer.staging.hands_on else None
+            tile_storer.store(accumulators, fetched, work.batch, work.row, work.column, tiles_done, following)
         # Not `last.next()`: if the state outlives the main loop, Triton 3.6's ptxas makes that loop a third longer.
         skipped = scheduler.k_tiles(index + scheduler.stride) if order.consumers == 2 else 0  # the other's tile
         state, tiles_done = state.advance(work.k_tiles + skipped), tiles_done + 1
@@ -192,9 +200,7 @@ def hopper_gemm(
     pipeline = parts.make_pipeline(a, loaded, b_panels, schedule)
     prefetcher = Prefetcher(stage.arguments[: staging.prefetched], (m, n), tile)
     order = make_order_barrier(schedule.consumers)
-    storers: gl.tuple = ()
-    for _ in gl.static_range(schedule.consumers * schedule.bands):
-        storers += (make_storer(stage, staging, tile[0] // schedule.bands, tile[1]),)
+    storers = make_storers(stage, staging, tile[0] // schedule.bands, tile[1], schedule.consumers * schedule.bands)
     fence_async_shared()
     scheduler = parts.make_scheduler(batch, (m, n), partition, tile)
     consume: gl.constexpr = _consume_band if schedule.bands > 1 else _consume

@@ -7,7 +7,8 @@ from triton.experimental.gluon import language as gl
 
 from ...language import View
 from ...runtime.frontend import inspecting, is_none, is_tuple
-from .shared_memory import stacked
+from ...runtime.gluon import reinterpret
+from .shared_memory import matrix_layout, stacked
 
 
 class Staging(NamedTuple):
@@ -26,6 +27,9 @@ class Staging(NamedTuple):
     The results that are `crosswise` lie in memory the other way than the tile's other tensors.
 
     The `StoreStage` takes `span` chunks for one of its tiles: all of them, or those of one block of its epilogue.
+
+    A ping-pong that `hands_on` its arguments' buffers has one set for both consumers. A result may then be written over
+    an argument, and `reused` has that argument's number for it.
     """
 
     arguments: tuple[Any, ...]
@@ -43,11 +47,23 @@ class Staging(NamedTuple):
     last_results: tuple[Any, ...]
     crosswise: tuple[bool, ...]
     span: int
+    hands_on: bool
+    reused: tuple[int | None, ...]
 
 
 @gluon.jit
 def allocate_blocks(descriptor: gl.tensor, count: gl.constexpr) -> gl.shared_memory_descriptor:
     return gl.allocate_shared_memory(descriptor.dtype, stacked(count, descriptor.block_shape), descriptor.layout)
+
+
+@gluon.jit
+def as_matrix(
+    blocks: gl.shared_memory_descriptor, index: gl.tensor, transposed: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """One block of a buffer, with the accumulators' rows and columns."""
+    shape: gl.constexpr = (blocks.shape[0], blocks.shape[-2], blocks.shape[-1])
+    block = reinterpret(blocks, blocks.dtype, shape, matrix_layout(blocks.layout)).index(index)
+    return block.permute((1, 0)) if transposed else block
 
 
 @inspecting

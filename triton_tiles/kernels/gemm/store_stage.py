@@ -7,19 +7,20 @@ main loop wherever there is room to hold them.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from ...language import Result, StoreStage, View
 from ...language.reductions import combine
 from ...language.store_stage import reduce_tile
 from ...language.view import read, write
 from ...runtime.frontend import aggregate, inspecting, is_none, is_tuple, length
-from ...runtime.gluon import barrier, reinterpret, tma_load, tma_store
+from ...runtime.gluon import barrier, reinterpret, tma_store
 from .block_store import coordinates_of, is_transposed, store_blocks, write_column
-from .chunks import cut_into_chunks, fill_chunk, split_columns, split_rows
+from .chunks import cut_into_chunks, split_columns, split_rows
 from .schedulers import WorkTile, clipped
-from .shared_memory import block_at, bytes_of, make_barriers, matrix_layout, ragged_block_at
-from .staging import Staging, allocate_blocks, allocate_vector, is_vector, vector_size
+from .shared_memory import ragged_block_at, stacked
+from .staged_arguments import StagedArguments, make_staged_arguments
+from .staging import Staging, allocate_blocks, allocate_vector, as_matrix, is_vector, vector_size
 from .wgmma import accumulator_layout
 
 
@@ -42,27 +43,17 @@ class Storer:
 
     stage: StoreStage
     staging: Staging
-    argument_buffers: gl.tuple
+    arguments: StagedArguments
     vector_buffers: gl.tuple
     result_buffers: gl.tuple
-    arrived: gl.shared_memory_descriptor
     rows: gl.constexpr
     chunks: gl.constexpr
 
     @gluon.jit
     def within(self, work: WorkTile) -> "Storer":
         """The storer for one work tile, which may end before the matrix does."""
-        buffers = (self.argument_buffers, self.vector_buffers, self.result_buffers)
-        return Storer(clipped(self.stage, work), self.staging, *buffers, self.arrived, self.rows, self.chunks)
-
-    @gluon.jit
-    def as_matrix(
-        self, blocks: gl.shared_memory_descriptor, index: gl.tensor, crosswise: gl.constexpr = False
-    ) -> gl.shared_memory_descriptor:
-        """One block of a buffer, with the accumulators' rows and columns."""
-        shape: gl.constexpr = (blocks.shape[0], blocks.shape[-2], blocks.shape[-1])
-        block = reinterpret(blocks, blocks.dtype, shape, matrix_layout(blocks.layout)).index(index)
-        return block.permute((1, 0)) if self.staging.transposed != crosswise else block
+        buffers = (self.arguments, self.vector_buffers, self.result_buffers)
+        return Storer(clipped(self.stage, work), self.staging, *buffers, self.rows, self.chunks)
 
     @gluon.jit
     def in_memory(self, row: gl.tensor, column: gl.tensor) -> gl.tuple:
@@ -82,18 +73,6 @@ class Storer:
         return column
 
     @gluon.jit
-    def load_staged(self, index: gl.constexpr, chunk: gl.constexpr) -> gl.tensor:
-        """A chunk of an argument that TMA has moved."""
-        blocks = self.argument_buffers[index]
-        if index < len(self.staging.table_blocks):
-            pieces: gl.tuple = ()
-            for block in gl.static_range(self.staging.table_blocks[index]):
-                pieces += (self.as_matrix(blocks, block).load(accumulator_layout(blocks.shape[-1], gl.num_warps())),)
-            return fill_chunk(pieces, self.staging.chunk_columns)
-        else:
-            return self.as_matrix(blocks, chunk).load(accumulator_layout(self.staging.chunk_columns, gl.num_warps()))
-
-    @gluon.jit
     def place(self, matrix: gl.tuple, row: gl.tensor, column: gl.tensor) -> gl.tuple:
         """The store stage's coordinates up to those of the elements."""
         width = self.staging.span * self.staging.chunk_columns
@@ -108,23 +87,13 @@ class Storer:
         return coordinates_of(self.place(matrix, row, column), (row, column), shape, layout)
 
     @gluon.jit
-    def fetch(self, matrix: gl.tuple, row: gl.tensor, column: gl.tensor) -> gl.tuple:
-        """Start loading the tile's arguments. Those that stay in registers meanwhile are returned."""
+    def fetch(self, matrix: gl.tuple, row: gl.tensor, column: gl.tensor, is_first: gl.tensor = False) -> gl.tuple:
+        """Start loading the tile's arguments. Those that stay in registers meanwhile are returned.
+
+        A ping-pong says whether the tile `is_first` in its program.
+        """
         column = self.padded(column)
-        if len(self.argument_buffers) > 0:
-            fence_async_shared()
-            barrier()  # every warp has read the last tile's
-            mbarrier.expect(self.arrived.index(0), bytes_of(self.argument_buffers))
-            tables: gl.constexpr = len(self.staging.table_blocks)
-            for index in gl.static_range(len(self.argument_buffers)):
-                source = self.staging.arguments[index]
-                for block in gl.static_range(self.staging.table_blocks[index] if index < tables else self.chunks):
-                    if index < tables:
-                        start = block * source.block_shape[-1]
-                    else:
-                        start = column + block * self.staging.chunk_columns
-                    at = block_at(source, matrix, *self.in_memory(row, start))
-                    tma_load(source, at, self.arrived.index(0), self.argument_buffers[index].index(block))
+        self.arguments.fetch((matrix, row, column), is_first)
         return [self.fetch_small(view, matrix, row, column) for view in self.stage.arguments]
 
     @gluon.jit
@@ -171,15 +140,24 @@ class Storer:
     @gluon.jit
     def skip(self, done: gl.tensor) -> None:
         """Leave the buffers as `store` would, for a tile that was fetched and that another program stores."""
-        if len(self.argument_buffers) > 0:
-            mbarrier.wait(self.arrived.index(0), done & 1)
+        self.arguments.wait(0, done)
         tma.store_wait(0)
 
     @gluon.jit
     def store(
-        self, panels: gl.tuple, fetched: gl.tuple, matrix: gl.tuple, row: gl.tensor, column: gl.tensor, done: gl.tensor
+        self,
+        panels: gl.tuple,
+        fetched: gl.tuple,
+        matrix: gl.tuple,
+        row: gl.tensor,
+        column: gl.tensor,
+        done: gl.tensor,
+        following: gl.tuple = None,
     ) -> None:
-        """Run the epilogue on a tile's accumulators, and store its results. This consumer has stored `done` tiles."""
+        """Run the epilogue on a tile's accumulators, and store its results. This consumer has stored `done` tiles.
+
+        A ping-pong gives the program's `following` work tile, and whether there is one.
+        """
         width: gl.constexpr = self.staging.chunk_columns
         layout: gl.constexpr = accumulator_layout(width, gl.num_warps())
         totals: gl.tuple = ()
@@ -191,15 +169,13 @@ class Storer:
         ahead: gl.tuple = ()
         for chunk in gl.static_range(self.staging.lookahead):
             ahead += (self.load_prefetched(matrix, row, column + chunk * width),)
-        if len(self.argument_buffers) > 0:
-            mbarrier.wait(self.arrived.index(0), done & 1)
         for chunk in gl.static_range(self.chunks):
+            self.arguments.wait(chunk, done)
             if chunk + self.staging.lookahead < self.chunks:
                 ahead += (self.load_prefetched(matrix, row, column + self.staging.lookahead * width),)
             # A gated pair has twice the chunks: the first weight's, and then the second's.
             inputs = chunks[chunk :: self.chunks]
-            for index in gl.static_range(len(self.argument_buffers)):
-                inputs += (self.load_staged(index, chunk),)
+            inputs += self.arguments.read(chunk)
             inputs += ahead[chunk]
             for index in gl.static_range(self.staging.prefetched, len(fetched)):
                 inputs += (self.argument(index, fetched[index], chunk, self.coordinates(matrix, row, column, layout)),)
@@ -209,7 +185,28 @@ class Storer:
             if length(self.stage.blocks) > 0:
                 like, place = gl.zeros((self.rows, width), gl.int1, layout), self.place(matrix, row, column)
                 held = store_blocks(self.stage, place, (row, column), held + (values,), like, self.staging.span)
+            if self.staging.hands_on:
+                self.hand_on(chunk, *following)
             column += width
+
+    @gluon.jit
+    def hand_on(self, stored: gl.constexpr, following: WorkTile, exists: gl.tensor) -> None:
+        """After a chunk is `stored`, load the following tile's arguments into the buffers that are now free.
+
+        TMA has read all chunks but the last `slots`. After the tile's last chunk, it is worth waiting for those.
+        """
+        if len(self.result_buffers) == 0:  # `store_staged` has not had the warps meet
+            fence_async_shared()
+            barrier()
+        end: gl.constexpr = self.chunks if stored == self.chunks - 1 else stored - self.staging.slots + 1
+        corner = (following.batch, following.row, following.column)
+        if exists:
+            for chunk in gl.static_range(stored - self.staging.slots, end):
+                if chunk > stored - self.staging.slots:
+                    tma.store_wait((stored - chunk) * len(self.result_buffers))
+                    barrier()
+                if chunk >= 0:
+                    self.arguments.load_chunk(corner, chunk, 1 - self.arguments.consumer)
 
     @gluon.jit
     def store_staged(
@@ -229,28 +226,33 @@ class Storer:
             width: gl.constexpr = self.staging.block_columns
             blocks = [split_columns(gl.broadcast(value, shaped)[0], width) for value in values[:count]]
             blocks, column = [each[: self.staging.filled_columns // width] for each in blocks], self.unpadded(column)
+            left_over: gl.constexpr = self.chunks * len(blocks[0]) % self.staging.slots  # by each tile; mostly none
             for block in gl.static_range(len(blocks[0])):
-                slot = ((done * self.chunks + chunk) * len(blocks[0]) + block) % self.staging.slots
+                slot = (done * left_over + chunk * len(blocks[0]) + block) % self.staging.slots
                 at = matrix + self.in_memory(row, column + block * width)
                 if self.staging.ragged_rows:
                     end = self.stage.extent[-1 if self.staging.transposed else -2]
                     at = ragged_block_at(self.staging.results[0], at[-2], end, at[-1])
                 tma.store_wait((self.staging.slots - 1) * count)
                 barrier()
+                slots = [slot if argument is None else chunk for argument in self.staging.reused]
                 for index in gl.static_range(count):
-                    self.as_matrix(self.result_buffers[index], slot, self.staging.crosswise[index]).store(
-                        blocks[index][block]
+                    matrix_block = as_matrix(
+                        self.result_buffers[index],
+                        slots[index],
+                        self.staging.transposed != self.staging.crosswise[index],
                     )
+                    matrix_block.store(blocks[index][block])
                 fence_async_shared()
                 barrier()
                 for index in gl.static_range(count):
+                    buffer = self.result_buffers[index].index(slots[index])
                     if len(self.staging.last_results) > 0 and chunk == self.chunks - 1 and block == len(blocks[0]) - 1:
-                        tma_store(self.staging.last_results[index], at, self.result_buffers[index].index(slot))
+                        tma_store(self.staging.last_results[index], at, buffer)
                     elif self.staging.crosswise[index]:
-                        across = at[:-2] + (at[-1], at[-2])
-                        tma_store(self.staging.results[index], across, self.result_buffers[index].index(slot))
+                        tma_store(self.staging.results[index], at[:-2] + (at[-1], at[-2]), buffer)
                     else:
-                        tma_store(self.staging.results[index], at, self.result_buffers[index].index(slot))
+                        tma_store(self.staging.results[index], at, buffer)
 
     @gluon.jit
     def coalesced(self, x: gl.tensor, view: View, matrix: gl.tuple, row: gl.tensor, column: gl.tensor) -> gl.tuple:
@@ -291,14 +293,30 @@ class Storer:
 
 
 @gluon.jit
-def make_storer(stage: StoreStage, staging: Staging, rows: gl.constexpr, columns: gl.constexpr) -> Storer:
+def _result_buffer(arguments: StagedArguments, index: gl.constexpr) -> gl.shared_memory_descriptor:
+    descriptor = arguments.staging.results[index]
+    if arguments.staging.reused[index] is None:
+        return allocate_blocks(descriptor, arguments.staging.slots)
+    else:
+        shape: gl.constexpr = stacked(arguments.chunks, descriptor.block_shape)
+        buffer = arguments.buffers[arguments.staging.reused[index]]
+        return reinterpret(buffer, descriptor.dtype, shape, descriptor.layout)
+
+
+@gluon.jit
+def make_storers(
+    stage: StoreStage, staging: Staging, rows: gl.constexpr, columns: gl.constexpr, count: gl.constexpr
+) -> gl.tuple:
     chunks: gl.constexpr = columns // staging.filled_columns
-    tables: gl.constexpr = len(staging.table_blocks)
-    arguments: gl.tuple = ()
-    for index in gl.static_range(tables):
-        arguments += (allocate_blocks(staging.arguments[index], staging.table_blocks[index]),)
-    arguments += [allocate_blocks(descriptor, chunks) for descriptor in staging.arguments[tables:]]
-    vectors = [allocate_vector(view, chunks * staging.chunk_columns) for view in stage.arguments]
-    results = [allocate_blocks(descriptor, staging.slots) for descriptor in staging.results]
-    arrived = make_barriers(1) if len(arguments) > 0 else 0
-    return Storer(stage, staging, arguments, vectors, results, arrived, rows, chunks)
+    storers: gl.tuple = ()
+    for consumer in gl.static_range(count):
+        if staging.hands_on and consumer > 0:
+            arguments = storers[0].arguments.for_consumer(consumer)
+        else:
+            arguments = make_staged_arguments(staging, chunks)
+        vectors = [allocate_vector(view, chunks * staging.chunk_columns) for view in stage.arguments]
+        results: gl.tuple = ()
+        for index in gl.static_range(length(staging.results)):
+            results += (_result_buffer(arguments, index),)
+        storers += (Storer(stage, staging, arguments, vectors, results, rows, chunks),)
+    return storers

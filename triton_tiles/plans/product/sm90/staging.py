@@ -29,7 +29,10 @@ _NARROWEST_TABLE = 16  # columns
 
 
 class MemoryDivision(NamedTuple):
-    """Which arguments and results TMA moves, and how many pipeline stages that leaves room for."""
+    """Which arguments and results TMA moves, and how many pipeline stages that leaves room for.
+
+    The last two are as in `Staging`.
+    """
 
     stages: int
     arguments: list[int]
@@ -37,6 +40,8 @@ class MemoryDivision(NamedTuple):
     chunk_columns: int
     block_columns: int
     slots: int
+    hands_on: bool
+    reused: tuple[int | None, ...]
 
 
 def _has_rows(tensor: Strided) -> bool:
@@ -110,6 +115,16 @@ def _block_scratch(store: Store, chunk: int) -> int:
     return max(sizes)
 
 
+def _reused(arguments: Sequence[Strided], results: Sequence[Strided], transposed: bool) -> tuple[int | None, ...]:
+    """For each result, an argument of its own whose blocks lie in shared memory as the result's do, if one is left."""
+    free, found = dict(enumerate(arguments)), []
+    for result in results:
+        alike = [index for index, x in free.items() if x.dtype.itemsize == result.dtype.itemsize]
+        found.append(alike[0] if alike and (transposed or _has_rows(result)) else None)
+        free = {index: x for index, x in free.items() if index != found[-1]}
+    return tuple(found)
+
+
 def divide_memory(
     available: int, store: Store, config: HopperConfig, tile: Sequence[int], stage_bytes: int, is_ragged: bool
 ) -> MemoryDivision:
@@ -126,14 +141,17 @@ def divide_memory(
     ways = [config.swapped] if is_ragged or config.swapped or config.inline_ptx else [False, True]
     results = [index for index in full_size if any(_ends_at_a_vector(stored[index], way) for way in ways)]
 
+    def hands_on() -> bool:
+        return config.consumers == 2 and bool(arguments) and not shared
+
     def with_buffers(block: int, slots: int) -> MemoryDivision:
         chunk = store.group if shared or store.is_padded else max(block, store.group)
         block = math.gcd(block, store.filled if store.is_padded else chunk)
-        moved = [store.arguments[index] for index in arguments]
-        per_row = sum(
-            (math.prod(_table_blocks(x.grouping)) if x.grouping else columns) * x.dtype.itemsize for x in moved
-        )
-        per_row += slots * block * sum(store.results[index].dtype.itemsize for index in results)
+        moved, written = [store.arguments[index] for index in arguments], [stored[index] for index in results]
+        reused = _reused(moved if hands_on() and block == chunk else [], written, config.swapped)
+        widths = [math.prod(_table_blocks(x.grouping)) if x.grouping else columns for x in moved]
+        loaded = rows * sum(width * x.dtype.itemsize for width, x in zip(widths, moved, strict=True))
+        per_row = slots * block * sum(x.dtype.itemsize for x, over in zip(written, reused, strict=True) if over is None)
         # The compiler takes scratch memory to change a layout, and to reduce across warps.
         converted = [store.results[index].dtype.itemsize for index in full_size if index not in results]
         reduced = [
@@ -144,14 +162,16 @@ def divide_memory(
         scratch = chunk * max(rows * max(converted, default=0), config.consumer_warps * max(reduced, default=0))
         scratch = max(scratch, rows * _block_scratch(store, chunk))
         left = available - _BARRIER_BYTES - config.storers * (rows * per_row + scratch + 256 * vectors)
-        return MemoryDivision(min(left // stage_bytes, _MOST_STAGES), [*arguments], [*results], chunk, block, slots)
+        stages = min((left - loaded * (1 if hands_on() else config.storers)) // stage_bytes, _MOST_STAGES)
+        return MemoryDivision(stages, [*arguments], [*results], chunk, block, slots, hands_on(), reused)
 
     widest = min(_WIDEST_CHUNK, columns & -columns, stage_tile(store, (rows, columns))[1])
     narrowest = min(widest, _NARROWEST_CHUNK)
     widest = narrowest if holds_several_blocks(store) else widest
     fewest = _FEWEST_STAGES
     while True:
-        choices = [with_buffers(*buffers) for buffers in ((widest, 2), (narrowest, 2), (narrowest, 1))]
+        first = narrowest if hands_on() else widest  # narrow chunks are handed on sooner
+        choices = [with_buffers(*buffers) for buffers in ((first, 2), (narrowest, 2), (narrowest, 1))]
         best = max(choices, key=lambda memory: min(memory.stages, 4))
         if best.stages >= fewest or not (arguments or results):
             return best
@@ -205,9 +225,8 @@ def staged(
     sizes = memory.chunk_columns, filled, memory.block_columns, memory.slots, tables, len(prefetched), lookahead
     crosswise = tuple(not (config.swapped or _has_rows(x)) for x in stored)
     span = stage_tile(store, (rows, columns))[1] // memory.chunk_columns
-    return store, Staging(
-        arguments, results, *sizes, ragged_rows, config.swapped, trimmed_width, last_results, crosswise, span
-    )
+    ways = ragged_rows, config.swapped, trimmed_width, last_results, crosswise
+    return store, Staging(arguments, results, *sizes, *ways, span, memory.hands_on, memory.reused)
 
 
 def unstaged(stage: StoreStage, staging: Staging) -> StoreStage:
