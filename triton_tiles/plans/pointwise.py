@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..epilogues.ir.splitting import block_programs
-from ..kernels.pointwise import pointwise, pointwise_each
+from ..kernels.pointwise import pointwise, pointwise_down_rows, pointwise_each
 from ..language import View
 from ..runtime.plan import Int
 from ..runtime.sizes import at_longest
@@ -19,6 +19,9 @@ Tiling = tuple[tuple[int, int], int]
 
 _BLOCK_TILE = 8192  # elements
 _TALL_TILE, _TALL_TILE_COLUMNS, _TALL_TILE_WARPS = 8192, 64, 8  # for reductions over rows
+_PREFETCH_BYTES = 64 * 1024  # of shared memory, for the next two tiles' arguments
+_RESIDENT_WARPS = 16  # on a multiprocessor: enough loads in flight, and few enough programs for few partial results
+_REGISTERS = 2048  # that a multiprocessor has for each lane of a warp
 
 
 def pointwise_tiling(store: Store, sums_partials: bool = False) -> Tiling:
@@ -74,6 +77,24 @@ def launch_pointwise(
         options = store.options | _options(builder, [store], partials, warps)
         name = kernel_name("split_k_reduction" if partials else "pointwise", tile, program=store.program)
         builder.launch(pointwise, programs, arguments, why, name=name, **options)
+
+
+def launch_down_rows(builder: PlanBuilder, store: Store, why: str) -> None:
+    """For a store that reduces over rows, and whose tiles are flat. Its programs make exactly one wave."""
+    (*batch, m, n), (tile, warps) = store.shape, pointwise_tiling(store)
+    totals = sum(not result.strides[-2] for result in store.results)
+    resident = max(_RESIDENT_WARPS if totals == 1 else _RESIDENT_WARPS // 2, warps)  # a second total takes registers
+    strips = math.prod(batch) * ceil_div(n, tile[1])
+    steps = ceil_div(m, tile[0] * max(builder.device.multiprocessors * resident // (warps * strips), 1))
+    loaded = math.prod(tile) * sum(x.dtype.itemsize for x in store.arguments if x.strides[-2])
+    stages = 3 if 2 * loaded <= min(_PREFETCH_BYTES, builder.device.shared_bytes // 2) else 1
+    options = {"num_warps": warps, **store.options, **builder.overlap}
+    if builder.device.capability:
+        options["maxnreg"] = min(_REGISTERS // resident, 255)
+    with store_stage(builder, store, (tile[0] * steps, tile[1])) as stage:
+        arguments = (tuple(map(Int, batch)), *stage.extent[-2:], Int(steps), stage, tile, stages)
+        name = kernel_name("pointwise_down_rows", tile, program=store.program)
+        builder.launch(pointwise_down_rows, strips * ceil_div(m, tile[0] * steps), arguments, why, name=name, **options)
 
 
 def _first_part(partials: Strided) -> View:

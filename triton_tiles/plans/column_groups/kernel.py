@@ -1,20 +1,12 @@
 """Plans an epilogue over groups of columns in a kernel of its own: in a copy, or after a product."""
 
-import math
-
 from ...epilogues.ir.program import Output, Program
-from ...kernels.pointwise import pointwise_down_rows
-from ...runtime.plan import Int
 from ..blocks import fits_one_kernel, split_stores
 from ..builder import PlanBuilder
-from ..names import kernel_name
-from ..pointwise import launch_pointwise, pointwise_tiling
-from ..store import Store, store_stage
-from ..strided import Strided, ceil_div, merge_axes
+from ..pointwise import launch_down_rows, launch_pointwise
+from ..store import Store
+from ..strided import Strided, merge_axes
 from .columns import as_columns
-
-_PREFETCH_BYTES = 64 * 1024  # of shared memory, for the next two tiles' arguments
-_WARPS_PER_MULTIPROCESSOR = 32  # enough loads in flight, and few enough programs to leave few partial results
 
 
 def launch_groups(builder: PlanBuilder, store: Store, why: str) -> None:
@@ -32,17 +24,7 @@ def launch_groups(builder: PlanBuilder, store: Store, why: str) -> None:
         return
     longest = max(range(len(store.shape) - 1), key=store.shape.__getitem__)
     order = [*(axis for axis in range(len(store.shape) - 1) if axis != longest), longest, -1]
-    store = store.reshaped(lambda tensor: tensor.select(order))
-    (*batch, m, n), (tile, warps) = store.shape, pointwise_tiling(store)
-    strips, room = math.prod(batch) * ceil_div(n, tile[1]), builder.device.multiprocessors * _WARPS_PER_MULTIPROCESSOR
-    steps = ceil_div(m, tile[0] * max(room // (2 * warps * strips), 1))
-    loaded = math.prod(tile) * sum(x.dtype.itemsize for x in store.arguments if x.strides[-2])
-    stages = 3 if 2 * loaded <= min(_PREFETCH_BYTES, builder.device.shared_bytes // 2) else 1
-    with store_stage(builder, store, (tile[0] * steps, tile[1])) as stage:
-        arguments = (tuple(map(Int, batch)), *stage.extent[-2:], Int(steps), stage, tile, stages)
-        options = {"num_warps": warps, **store.options, **builder.overlap}
-        name = kernel_name("pointwise_down_rows", tile, program=store.program)
-        builder.launch(pointwise_down_rows, strips * ceil_div(m, tile[0] * steps), arguments, why, name=name, **options)
+    launch_down_rows(builder, store.reshaped(lambda tensor: tensor.select(order)), why)
 
 
 def _with_rows_merged(store: Store) -> Store:
