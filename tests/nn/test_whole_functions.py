@@ -40,6 +40,12 @@ def overwriting(x):
     return x * 2
 
 
+def set_through_a_reshape(x):
+    result = x * 2
+    result.reshape(-1, WIDTH)[:, ::2] = 0
+    return result
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -92,6 +98,7 @@ MIDDLES = {
     "a gradient of its own": (lambda s, y: Reversed.apply(y), "apply"),
     "a context set up apart": (lambda s, y: Rounded.apply(y), "apply"),
     "a write to its argument": (lambda s, y: overwriting(y.mul(1)) + y, "<lambda>"),
+    "a write that no graph holds": (lambda s, y: set_through_a_reshape(y), "set_through_a_reshape"),
     "a tensor's value": (lambda s, y: y if y.sum() > 0 else -y, None),
 }
 

@@ -200,6 +200,8 @@ class Tracer(TorchFunctionMode):
             if convolution.overhang:
                 return convolve_causally(self, call, convolution)
         result = self.add(call, joint.fake_result, joint.lengths) if joint else self.add(call, compute)
+        if self.tape.steps[result.place].writes:
+            self.python_calls.note_write()
         if isinstance(value := self.tape.value(result), Tensor):
             self.tensor(result)
         else:

@@ -45,11 +45,12 @@ class PythonCalls:
     def __init__(self, tracer: Any, whole: Collection[FunctionType]) -> None:
         self._tracer, self._whole = tracer, whole
         self._open: list[_PythonCall] = []  # from the outermost. A refusal leaves them here.
+        self._round_writes: list[_PythonCall] = []  # likewise. Whether a graph can hold a write shows only later.
         self.guards: list[Guards] = []  # the probes'
 
     def call(self, function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
         call, depth = _PythonCall(function, args, kwargs), len(self._open)
-        if function in self._whole and (probed := self._probed(call)):
+        if function in self._whole and not self._has_had_an_effect() and (probed := self._probed(call)):
             self.guards.append(probed.guards)
             return self._record(call, probed.result)
         self._open.append(call)
@@ -59,9 +60,15 @@ class PythonCalls:
         del self._open[depth:]
         return result
 
+    def note_write(self) -> None:
+        if not self._has_had_an_effect():
+            self._round_writes += [x for x in self._open if not any(x is known for known in self._round_writes)]
+
     def way_round(self) -> FunctionType | None:
-        """After a refusal, the innermost function round it that can be a step."""
-        calls = [x for x in reversed(self._open) if x.function not in self._whole]
+        """After a refusal, the innermost function round it that can be a step. After a whole trace, round a write."""
+        if self._open and self._has_had_an_effect():
+            return None
+        calls = [x for x in reversed(self._open or self._round_writes) if x.function not in self._whole]
         return next((x.function for x in calls if self._probed(x)), None)
 
     def _probed(self, call: _PythonCall) -> Probed | None:
@@ -69,7 +76,7 @@ class PythonCalls:
         tracer, fakes = self._tracer, [*map(self._tracer.fake, call.tensors)]
         if not (fakes and all(map(_can_pass, (*call.args, *call.kwargs.values())))):
             return None
-        if _is_inside_a_blocks_forward(call) or self._has_had_an_effect():
+        if _is_inside_a_blocks_forward(call):
             return None
         large = tracer.tape.symbols
         fixed = {large.monomial(size).factor for x in fakes for size in x.shape} | tracer.widths
