@@ -182,6 +182,19 @@ def test_residual_streams_that_come_first():
     assert ours._traces.count == 1
 
 
+def test_a_layer_that_is_called_without_gradients():
+    def body(s, x):
+        with torch.no_grad():
+            gate = s.layer(x).sigmoid()
+        return hidden(s, x) * gate
+
+    block = Bare(body)
+    block.layer = nn.Linear(WIDTH, WIDTH)
+    ours, theirs = converted_and_not(block)
+    assert_alike(ours, theirs, randn(2, 3, WIDTH, grad=True))
+    assert not {"layer", "sigmoid"} & set(ours._traces.latest.unfused)
+
+
 def test_each_call_logs_once(caplog):
     ours, _ = converted_and_not(Bare(lambda s, x: logger.warning("slow: %s", "yes") or hidden(s, x)))
     for count in (1, 2):

@@ -16,10 +16,10 @@ _LEAST_SCALE = 1 / 32  # that of heads of 1,024. A much smaller one would take f
 
 def drop_unread_calls(graph: Graph) -> None:
     """Padding that a convolution does itself, views, and arithmetic for a path that the `forward` does not take."""
+    of_layers = {x for node in graph.nodes if "linear" in node.meta for x in node.meta["linear"].tensors.values()}
     for node in reversed(graph.nodes):
-        if not node.users and (
-            name_of(node) == "pad" or _is_one_view(node) or (is_elementwise(node) and may_move(node))
-        ):
+        has_no_effect = name_of(node) == "pad" or _is_one_view(node) or (is_elementwise(node) and may_move(node))
+        if has_no_effect and not node.users and node not in of_layers:
             graph.erase_node(node)
 
 
