@@ -93,6 +93,7 @@ class Product(NamedTuple):
     columns: tuple[Columns, ...]
     epilogue: TracedEpilogue
     input_width: int = 0  # only of one without `columns`
+    margins: tuple[int, int] = (0, 0)  # columns to leave free before and after the result: see margins.py
 
     @property
     def width(self) -> int:

@@ -219,11 +219,12 @@ class Forward(Pass):
 
     def result(self, product: Product, sums: list[Sum]) -> Any:
         program, derivative = product.epilogue.program, self.flow.derivatives.get(product)
+        out = self._between_margins(product)
         if derivative and derivative.instead == "result":
             return self.keep((product, 0), evaluate(sums, program)[0])
         if derivative and derivative.instead == "slope":
             into = self.fp8_results(product, sums, 0, {0: 1})
-            result, self.values[product, 0] = evaluate_into(sums, with_slope(program, self.dtype), (), into)
+            result, self.values[product, 0] = evaluate_into(sums, with_slope(program, self.dtype), (), into, out)
             return result
         if derivative and isinstance(gated := derivative.instead, Gated):
             result, self.values[product, gated.gate] = evaluate(sums, with_gate(gated))
@@ -240,10 +241,17 @@ class Forward(Pass):
         into = self.fp8_results(product, sums, 0, {index: place for place, index in enumerate(saved, 1)})
         program = program.giving([*program.outputs, *outputs])
         sums = [self.for_epilogue(each, product.epilogue) for each in sums]
-        result, *others = evaluate_into(sums, program, self.arguments(product.epilogue), into)
+        result, *others = evaluate_into(sums, program, self.arguments(product.epilogue), into, out)
         for index, value in zip(saved, others, strict=True):
             self.keep((product, index), as_matrix(value))
         return as_matrix(result)
+
+    def _between_margins(self, product: Product) -> Tensor | None:
+        before, after = product.margins
+        if not (before or after):
+            return None
+        shape = math.prod(self.leading), before + product.width + after
+        return self.new_empty(shape, product.epilogue.program.outputs[0].dtype)[:, before : before + product.width]
 
     def _saved_type(self, product: Product, index: int) -> torch.dtype:
         """A sum with a residual has the type that torch gives it."""

@@ -101,14 +101,18 @@ def _multiplies_well_by_sample(left: Any, samples: int) -> bool:
 
 
 def evaluate_into(
-    sums: Sequence[Sum], program: Program, args: Sequence[Tensor], into: Mapping[int, Fp8Matrix]
+    sums: Sequence[Sum],
+    program: Program,
+    args: Sequence[Tensor],
+    into: Mapping[int, Fp8Matrix],
+    out: Tensor | None = None,
 ) -> list[Any]:
     """As `evaluate`, with the results of these numbers in the given matrices. The one kernel writes every form.
 
-    Any offsets must be multiples of `BLOCK`.
+    Any offsets must be multiples of `BLOCK`. Only where there is no such matrix is there an `out`.
     """
     if not into:
-        return evaluate(sums, program, args)
+        return evaluate(sums, program, args, out)
     order = [*into, *(index for index in range(len(program.outputs)) if index not in into)]
     program, outs = program.giving(program.outputs[index] for index in order), list[Tensor]()
     for target in into.values():
