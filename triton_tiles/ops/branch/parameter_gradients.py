@@ -99,9 +99,10 @@ class ParameterGradients(Pass):
     def bias_gradients(self, step: Step, places: dict[Layer, int]) -> None:
         for dtype in dict.fromkeys(self.tensors[place].dtype for place in places.values()):
             column_sums = Program((accumulator_type(self.dtype),), (), (Output(0, dtype, "sum", (-2,)),))
-            (of_all,) = evaluate([Sum.of(self.joined[step])], column_sums)
-            spans = spans_of(step)
-            self.found |= {place: of_all[spans[x]] for x, place in places.items() if self.tensors[place].dtype == dtype}
+            spans = {place: spans_of(step)[x] for x, place in places.items() if self.tensors[place].dtype == dtype}
+            start, stop = min(x.start for x in spans.values()), max(x.stop for x in spans.values())
+            (sums,) = evaluate([Sum.of(self.joined[step][:, start:stop])], column_sums)
+            self.found |= {place: sums[x.start - start : x.stop - start] for place, x in spans.items()}
 
     def _adapter_gradients(self, step: Step, layers: Sequence[Layer], x: Any) -> None:
         adapter, gradient = adapter_of(layers), self.of_layers(step, layers)

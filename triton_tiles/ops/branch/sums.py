@@ -69,7 +69,9 @@ def _evaluate_by_sample(
     """The samples are a batch axis, so an argument for each is read where it lies, and its gradient is a reduction."""
     samples: Any = sums[0].samples
     sums = [each._replace(samples=None) for each in sums]
-    if not all(_multiplies_well_by_sample(left, samples) for each in sums for left, _ in each.terms):
+    lefts = [left for each in sums for left, _ in each.terms]
+    # Products that must store their sums in any case do so as matrices, whose terms can be chained.
+    if lefts and not (fits_in_a_tile(program, sums) and all(_multiplies_well_by_sample(x, samples) for x in lefts)):
         sums = [Sum.of(computed(each, spec_of([each]).dtype)) for each in sums]
 
     def split(x: Tensor, rank: int = 2) -> Tensor:
