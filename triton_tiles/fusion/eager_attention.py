@@ -57,21 +57,25 @@ def _without_weights(function: Any) -> Any:
 
 class _AttentionCall(BlockCall):
     def symbolic_shapes(self) -> dict[Shapes, list[int]]:
-        """The heads are fixed. So is all of a tensor of floats that is not laid out as the scores are."""
+        """Heads and their sizes are fixed, and so are the axes along which a tensor broadcasts to the scores."""
         query, key, value = self.args[:3]
         sizes = [len(query), query.shape[2], key.shape[2]]
 
+        def symbol_for(size: int, likeliest: int | None = None) -> int:
+            if likeliest is not None and sizes[likeliest] == size:
+                return ~likeliest
+            sizes.append(size)
+            return ~(len(sizes) - 1)
+
         def symbolic(x: Tensor) -> tuple[int, ...]:
             if x is query or x is key or x is value:
-                symbols = [_BATCH, None, _QUERIES if x is query else _KEYS, None]
-            elif x.ndim == 4:
-                symbols = [_BATCH, None, _QUERIES, _KEYS]
-            elif x.is_floating_point():
+                tokens = symbol_for(x.shape[2], _QUERIES if x is query else _KEYS)
+                return symbol_for(len(x), _BATCH), x.shape[1], tokens, x.shape[3]
+            if x.ndim == 1 and x.is_floating_point():  # a number for each head
                 return tuple(x.shape)
-            else:  # such as the positions, which attention is given and does not read
-                sizes.extend(x.shape)
-                return tuple(~symbol for symbol in range(len(sizes) - x.ndim, len(sizes)))
-            pairs = zip(symbols, x.shape, strict=True)
-            return tuple(~symbol if symbol is not None and sizes[symbol] == size else size for symbol, size in pairs)
+            if x.ndim != 4 and (x.ndim != 3 or x.shape[-1] != sizes[_KEYS]):  # such as positions, which are not read
+                return tuple(map(symbol_for, x.shape))
+            axes = zip(x.shape, (_BATCH, None, _QUERIES, _KEYS)[-x.ndim :], strict=True)
+            return tuple(n if axis is None or n == 1 != sizes[axis] else symbol_for(n, axis) for n, axis in axes)
 
         return {tuple(symbolic(x) for x in self.values if is_plain_tensor(x)): sizes}
