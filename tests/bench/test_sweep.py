@@ -12,7 +12,14 @@ def test_a_sample_of_families(capsys):
     hybrid, gemma, total = capsys.readouterr().out.splitlines()
     assert "agrees" in hybrid
     assert "agrees" in gemma
-    assert total == "1 of 2 families lose 75% of their calls or more."
+    assert total == "2 of 2 families lose 75% of their calls or more."
+
+
+def test_another_process_counts_alike(capsys):
+    for jobs in ("1", "2"):
+        assert not sweep.main(["--count", "--jobs", jobs, "gpt2"])
+    here, _, there, _ = capsys.readouterr().out.splitlines()
+    assert here == there
 
 
 def test_a_model_that_convert_changes_fails(capsys, monkeypatch):
