@@ -8,18 +8,17 @@ from pathlib import Path
 import torch
 
 from bench.cost_model import timings
-from bench.cost_model.fit import Verdict, by_family, fit, held_out, judge, judge_defaults
+from bench.cost_model.fit import Verdict, by_family, fit, held_out, judge
 from bench.cost_model.measure import compiled, measure
-from bench.cost_model.products import FAMILIES, PLAIN, products
-from bench.cost_model.timings import Run, Timing
+from bench.cost_model.products import FAMILIES, products
+from bench.cost_model.timings import Timing
 from bench.results import RESULTS, describe_environment, save_json
-from triton_tiles.plans.product.cost_model import FITTED, FITTED_WITH_PTX, FittedCosts
+from triton_tiles.plans.product.cost_model import FITTED
 from triton_tiles.runtime.device import describe_device
 
 NAME = "cost-model"
 _STORED = sorted(RESULTS.glob(f"{NAME}*.json"))
 _FEWEST_PRODUCTS = 7
-_FIRST_WITH_PTX = (3, 9)  # of Triton's versions
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -44,12 +43,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if missing := [path for path in options.files if not path.is_file()]:
         parser.error(f"there are no timings at {missing[0]}; `measure` makes them")
     runs = [timings.load(path) for path in options.files]
-    if any(max(map(len, by_family(run.timings).values())) < _FEWEST_PRODUCTS for run in runs):
-        parser.error(f"a fit needs timings of at least {_FEWEST_PRODUCTS} products of one family in each file")
-    if older := [run for run in runs if run.triton < _FIRST_WITH_PTX]:
-        _fit(older, "FITTED", FITTED)
-    if newer := [run for run in runs if run.triton >= _FIRST_WITH_PTX]:
-        _fit(newer, "FITTED_WITH_PTX", FITTED_WITH_PTX)
+    if max(map(len, by_family([x for run in runs for x in run]).values()), default=0) < _FEWEST_PRODUCTS:
+        parser.error(f"a fit needs timings of at least {_FEWEST_PRODUCTS} products of one family")
+    _fit(runs)
     return 0
 
 
@@ -81,20 +77,15 @@ def _report(timing: Timing) -> None:
         print(f"{title}: {ratios} ({best.name})", flush=True)
 
 
-def _fit(runs: list[Run], table: str, current: FittedCosts) -> None:
+def _fit(runs: list[list[Timing]]) -> None:
     """Each file is divided on its own, so that a product that was timed on two cards is on one side only."""
-    fitted, judges = ([x for run in runs for x in held_out(run.timings)[side] if x.ours] for side in (0, 1))
+    fitted, judges = ([x for run in runs for x in held_out(run)[side] if x.ours] for side in (0, 1))
     costs = fit(fitted)
-    print(f"{table} = FittedCosts(")
-    for name, old, new in zip(costs._fields, current, costs, strict=True):
-        print(f"    {name}={new}," + f"  # now {old}" * (new != old))
-    print(")")
+    print("FITTED = FittedCosts(", *(f"    {prices}," for prices in costs), ")", sep="\n")
     print(f"\nOn {len(judges)} timings of products that the fit did not see, as geometric mean and worst:")
     for family, own in by_family(judges).items():
         print(f"  {family} ({len(own)})")
-        if family != PLAIN:  # whose default is the choice of today's constants
-            _print_verdict("the default when timed", judge_defaults(own))
-        _print_verdict("today's constants", judge(own, current))
+        _print_verdict("today's constants", judge(own, FITTED))
         _print_verdict("these", judge(own, costs))
 
 

@@ -6,13 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import least_squares
+from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from bench.cost_model.timings import Timing
-from triton_tiles.plans.product.cost_model import FITTED, FittedCosts, estimate
+from triton_tiles.plans.product.cost_model import FITTED, FittedCosts, microseconds
 from triton_tiles.plans.product.sm90.candidates import ranked
+from triton_tiles.plans.product.sm90.workload import workload
 
-_CLOSE = 1.3  # a configuration that takes longer than this times the best is never chosen, and counts for less
-_PULL = 0.02  # towards `FITTED`, which keeps those that the timings say little of
+_CLOSE, _FAR = 1.12, 1.3  # times the best time. Slower configurations are never chosen, and count for less.
+_PULL = 0.01  # towards `FITTED`, which keeps those that the timings say little of
+_USUAL_ERROR = 0.02  # larger ones count by their size, and not by its square
+_COMMON_SHARE = 0.8  # of a product's mean error, which is taken off: only differences within it decide a choice
 
 
 class Verdict(NamedTuple):
@@ -39,37 +43,28 @@ def held_out(timings: Sequence[Timing]) -> tuple[list[Timing], list[Timing]]:
 
 
 def fit(timings: Sequence[Timing]) -> FittedCosts:
-    """By least squares on the logarithms of the times."""
-
-    def costs(logarithms: np.ndarray) -> FittedCosts:
-        return FittedCosts(*(np.exp(logarithms) * FITTED).tolist())
+    """By robust least squares on the logarithms of the times. A configuration with a tail is left out."""
+    rows = [(number, each, config) for number, each in enumerate(timings) for config in each.ours if not config.tail]
+    loads = [workload(each.product.device, each.product.problem, config) for _, each, config in rows]
+    work = tree_map(lambda *counts: np.array(counts, float), *loads)
+    products = np.unique([number for number, _, _ in rows], return_inverse=True)[1]
+    times, best = np.array([(each.ours[config], min(each.ours.values())) for _, each, config in rows]).T
+    weights = np.select([times < _CLOSE * best, times < _FAR * best], [1, 0.6], 0.25)
+    start, structure = tree_flatten(FITTED)
 
     def residuals(logarithms: np.ndarray) -> np.ndarray:
-        return np.concatenate([_PULL * logarithms, *(_errors(each, costs(logarithms)) for each in timings)])
+        errors = np.log(microseconds(work, tree_unflatten(np.exp(logarithms) * start, structure)) / times)
+        means = np.bincount(products, weights * errors) / np.bincount(products, weights)
+        return np.concatenate([_PULL * logarithms, weights * (errors - _COMMON_SHARE * means[products])])
 
-    found = least_squares(residuals, np.zeros(len(FITTED)), bounds=(-2, 2), ftol=1e-3)
-    return FittedCosts(*(float(f"{value:.3g}") for value in costs(found.x)))
-
-
-def _errors(timing: Timing, costs: FittedCosts) -> np.ndarray:
-    """Only differences within a product decide a choice, so most of its mean error is taken off."""
-    times = np.array(list(timing.ours.values()))
-    errors = np.log([estimate(timing.product.device, timing.product.problem, x, costs) for x in timing.ours] / times)
-    weights = np.where(times < _CLOSE * times.min(), 1, 0.3)
-    return weights * (errors - 0.7 * np.average(errors, weights=weights))
+    found = least_squares(residuals, np.zeros(len(start)), loss="soft_l1", f_scale=_USUAL_ERROR, ftol=1e-4)
+    return tree_unflatten([float(f"{value:.3g}") for value in np.exp(found.x) * start], structure)
 
 
 def judge(timings: Sequence[Timing], costs: FittedCosts) -> Verdict:
     """Of the choice among the configurations that were timed."""
-    return _verdict(timings, [x.ours[ranked(x.product.device, x.product.problem, x.ours, costs)[0]] for x in timings])
+    chosen = [x.ours[ranked(x.product.device, x.product.problem, x.ours, costs)[0]] for x in timings]
 
-
-def judge_defaults(timings: Sequence[Timing]) -> Verdict:
-    """Of what ran by default when they were timed, whether a rule by hand chose it or the cost model."""
-    return _verdict(timings, [next(iter(x.ours.values())) for x in timings])
-
-
-def _verdict(timings: Sequence[Timing], chosen: Sequence[float]) -> Verdict:
     def against(others: list[float]) -> tuple[float, float]:
         ratios = [other / time for other, time in zip(others, chosen, strict=True)]
         return statistics.geometric_mean(ratios), min(ratios)

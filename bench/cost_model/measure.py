@@ -1,9 +1,12 @@
 """Times each product's likeliest configurations beside torch's own kernels, on the GPU."""
 
+import math
+import random
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
@@ -12,14 +15,15 @@ from bench.accuracy import WrongResultError, relative_error
 from bench.cost_model.configs import worth_timing
 from bench.cost_model.products import Product
 from bench.cost_model.timings import Timing
-from bench.timing import Inputs, compete, graph_timers, rotation
+from bench.timing import Inputs, rotation
+from triton_tiles.plans.product.cost_model import estimate
 from triton_tiles.plans.product.plan import plan_gemm
 from triton_tiles.plans.product.sm90.config import HopperConfig
 from triton_tiles.runtime.execution import Executable
 from triton_tiles.runtime.precompile import compiling_together
 
-_SAMPLE_US = 8_000  # short, but the card is never idle between samples
-_ROUNDS = 2
+_SAMPLE_US = 300  # so short that all of a round's samples have nearly the same clock
+_ROUNDS = 5
 _MOST_ERROR = 2**-7  # of the largest value: two roundings to bf16
 
 Executables = dict[HopperConfig, Executable]
@@ -41,13 +45,43 @@ def measure(products: Sequence[Product], runs: Sequence[Executables]) -> Iterato
     for product, executables in zip(products, runs, strict=True):
         race, inputs = product.race, product.race.inputs("cuda")
         failed = failures(product, executables, inputs)
+        runs_right = {config: run for config, run in executables.items() if config not in failed}
         sets = rotation(partial(_with_operands, product, inputs), cache_bytes, _bytes_read(product, inputs))
-        calls: dict[Any, Callable[..., Any]] = {
-            config: partial(_ours, run, len(inputs)) for config, run in executables.items() if config not in failed
-        }
-        calls["peer"] = partial(_peer, race.peers.get("torch", race.reference), len(inputs))
-        times: dict[Any, float] = compete(graph_timers(calls, sets, _SAMPLE_US), ["peer"], _ROUNDS)[0]
-        yield Timing(product, times.pop("peer"), times, failed)
+        sets *= math.ceil(_SAMPLE_US / len(sets) / estimate(product.device, product.problem, next(iter(executables))))
+        calls = [partial(_ours, run, len(inputs)) for run in runs_right.values()]
+        calls.append(partial(_peer, race.peers.get("torch", race.reference), len(inputs)))
+        *ours, peer = _in_turn(_graphs(calls, sets)) / len(sets)
+        yield Timing(product, peer, dict(zip(runs_right, ours, strict=True)), failed)
+
+
+def _graphs(calls: Sequence[Callable[..., object]], sets: Sequence[Inputs]) -> list[torch.cuda.CUDAGraph]:
+    """Each makes one of the calls on every set. They never run at once, and so can share their memory."""
+    graphs, pool = [torch.cuda.CUDAGraph() for _ in calls], torch.cuda.graph_pool_handle()
+    for graph, call in zip(graphs, calls, strict=True):
+        call(*sets[0])  # cuBLAS sets itself up in its first call
+        with torch.cuda.graph(graph, pool):
+            for inputs in sets:
+                call(*inputs)
+    return graphs
+
+
+def _in_turn(graphs: Sequence[torch.cuda.CUDAGraph]) -> np.ndarray:
+    """Each graph's microseconds. They run back to back in shuffled rounds, of which the first only warms up."""
+    orders = np.array([random.sample(range(len(graphs)), len(graphs)) for _ in range(1 + _ROUNDS)])
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(1 + orders.size)]
+    events[0].record()
+    for index, event in zip(orders.flat, events[1:], strict=True):
+        graphs[index].replay()
+        event.record()
+    events[-1].synchronize()
+    in_order = np.reshape([1e3 * start.elapsed_time(end) for start, end in pairwise(events)], orders.shape)
+    return without_drift(np.take_along_axis(in_order, orders.argsort(1), 1)[1:])
+
+
+def without_drift(times: np.ndarray) -> np.ndarray:
+    """Each column's median, once every row is scaled to the same clock. A row is a round."""
+    slowness = np.median(times / np.median(times, 0), 1, keepdims=True)
+    return np.median(times / slowness, 0) * np.median(slowness)
 
 
 def failures(product: Product, executables: Executables, inputs: Inputs) -> dict[HopperConfig, str]:

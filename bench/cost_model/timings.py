@@ -3,9 +3,9 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from bench.cost_model.products import PLAIN, Product
+from bench.cost_model.products import Product
 from triton_tiles.plans.product.sm90.config import HopperConfig
 from triton_tiles.runtime.device import Device
 
@@ -18,13 +18,6 @@ class Timing:
     peer: float
     ours: dict[HopperConfig, float]
     failures: dict[HopperConfig, str] = field(default_factory=dict)
-
-
-class Run(NamedTuple):
-    """The contents of one file. `triton` is the major and the minor version."""
-
-    triton: tuple[int, ...]
-    timings: list[Timing]
 
 
 def as_json(timings: list[Timing], environment: dict[str, str]) -> dict[str, Any]:
@@ -42,18 +35,17 @@ def as_json(timings: list[Timing], environment: dict[str, str]) -> dict[str, Any
     return {"environment": environment, "device": timings[0].product.device._asdict(), "rows": rows}
 
 
-def load(path: Path) -> Run:
+def load(path: Path) -> list[Timing]:
     stored = json.loads(path.read_text(encoding="utf-8"))
-    timings = [
+    return [
         Timing(
-            Product(tuple(row["shape"]), row["kind"], Device(**stored["device"]), row.get("family", PLAIN)),
+            Product(tuple(row["shape"]), row["kind"], Device(**stored["device"]), row["family"]),
             row["peer"],
             {_config(json.loads(fields)): time for fields, time in row["ours"].items()},
             {_config(json.loads(fields)): why for fields, why in row.get("failures", {}).items()},
         )
         for row in stored["rows"]
     ]
-    return Run(triton_version(stored["environment"]), timings)
 
 
 def triton_version(environment: dict[str, str]) -> tuple[int, ...]:

@@ -19,7 +19,6 @@ from triton_tiles.plans.product.sm90.config import HopperConfig
 from triton_tiles.plans.product.sm90.quantized import SCALED_BLOCK, activation_storage
 from triton_tiles.plans.product.spec import FORMATS, GemmSpec, Operand, Storage, Term
 from triton_tiles.plans.strided import Strided, ceil_div
-from triton_tiles.runtime import ptx
 from triton_tiles.runtime.compiler import Variant
 from triton_tiles.runtime.device import Device, describe_device
 from triton_tiles.runtime.listings import placements
@@ -119,11 +118,13 @@ HOPPER = {
     "Hopper, block-scaled, two slices, a scale for each column": QuantizedGemm(
         (376, 504, 272), torch.float8_e4m3fn, "rc", HopperConfig(128, 256), block_rows=1
     ),
-}
-if ptx.AVAILABLE:
-    HOPPER["Hopper, 256×88, swapped, multicast"] = Gemm(
+    "Hopper, 256×88, swapped, multicast": Gemm(
         (261, 504, 136), torch.bfloat16, "rr", HopperConfig(256, 88, swapped=True, inline_ptx=True, multicast=True)
-    )
+    ),
+    "Hopper, 192×192, three bands": Gemm(
+        (376, 568, 136), torch.bfloat16, "cr", HopperConfig(192, 192, inline_ptx=True)
+    ),
+}
 CASES = PORTABLE | HOPPER
 
 

@@ -4,6 +4,7 @@ import itertools
 import json
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -16,18 +17,18 @@ from tests.support import DEVICE
 from triton_tiles.plans.product.cost_model import FITTED, estimate
 from triton_tiles.plans.product.plan import plan_gemm
 from triton_tiles.plans.product.sm90.config import HopperConfig
-from triton_tiles.runtime import ptx
 from triton_tiles.runtime.device import TARGETS, describe_device
 from triton_tiles.runtime.execution import Executable
 
 H100 = TARGETS["sm_90"]
-TRUTH = FITTED._replace(fixup=0.3, fixup_kilo_element=0.015, ptx_step=1.4, multicast_fetch=0.7)
 
 
-@pytest.fixture
-def _with_inline_ptx(monkeypatch):
-    """For tests that compile nothing."""
-    monkeypatch.setattr(ptx, "AVAILABLE", True)
+def with_price(group, name, factor):
+    prices = getattr(FITTED, group)
+    return FITTED._replace(**{group: prices._replace(**{name: factor * getattr(prices, name)})})
+
+
+TRUTH = with_price("storing", "transposed_bytes", 5)
 
 
 def made_up(count, family=PLAIN, truth=TRUTH):
@@ -37,37 +38,41 @@ def made_up(count, family=PLAIN, truth=TRUTH):
     ]
 
 
-def stored(path, found, triton):
-    path.write_text(json.dumps(timings.as_json(found, {"triton": triton})))
+def stored(path, found):
+    path.write_text(json.dumps(timings.as_json(found, {})))
     return path
 
 
-@pytest.mark.usefixtures("_with_inline_ptx")
 def test_a_fit_mends_the_choices_for_products_that_it_did_not_see():
-    fitted, judges = held_out(made_up(21))
+    fitted, judges = held_out(made_up(28))
     assert not {x.product for x in fitted} & {x.product for x in judges}
     costs = fit(fitted)
-    assert judge(judges, FITTED).fastest[1] < 0.97
-    assert judge(judges, costs).fastest[1] > 0.975  # a plan with a workspace must win by 2.5%
-    assert costs.multicast_fetch == pytest.approx(TRUTH.multicast_fetch, rel=0.03)
-    assert costs.ptx_step == pytest.approx(TRUTH.ptx_step, rel=0.03)
-    assert costs.kilo_operation == FITTED.kilo_operation
+    assert judge(judges, FITTED).fastest[1] < 0.95
+    assert judge(judges, costs).fastest[1] > 0.965  # a plan with a workspace, in inline PTX, must win by 3.5%
+    assert costs.storing.transposed_bytes == pytest.approx(TRUTH.storing.transposed_bytes, rel=0.05)
+    assert costs.multiplying.int4 == FITTED.multiplying.int4
 
 
 @pytest.mark.parametrize(
-    ("family", "constant"),
+    ("family", "group", "name"),
     [
-        ("loading-epilogues", "kilo_operation"),
-        ("quantised", "kilo_weights_mxfp4"),
-        ("block-fp8", "promoted_kilo_element"),
-        ("grouped", "grouped_tile"),
+        ("activations", "storing", "special_functions"),
+        ("quantised", "multiplying", "mxfp4"),
+        ("block-fp8", "multiplying", "promoted_area"),
+        ("grouped", "overheads", "tables"),
     ],
 )
-def test_each_family_moves_a_constant_of_its_own(family, constant):
-    guess = getattr(FITTED, constant)
-    truth = FITTED._replace(**{constant: 4 * guess})
+def test_each_family_moves_a_constant_of_its_own(family, group, name):
+    truth = with_price(group, name, 4)
     costs = fit(made_up(4, PLAIN, truth) + made_up(5, family, truth))
-    assert 2 * guess < getattr(costs, constant) < 5 * guess
+    assert 2 < getattr(getattr(costs, group), name) / getattr(getattr(FITTED, group), name) < 5
+
+
+def test_a_round_at_another_clock_and_one_stray_sample_change_no_ratio():
+    times = np.outer([1, 1.2, 1, 0.9, 1.1], [10, 11, 20])
+    times[2, 0] *= 3
+    found = measure.without_drift(times)
+    assert found / found[0] == pytest.approx([1, 1.1, 2])
 
 
 def test_no_product_is_one_that_the_suite_judges_by():
@@ -75,23 +80,13 @@ def test_no_product_is_one_that_the_suite_judges_by():
     assert not {x.shape for x in products(14, H100)} & set(mid_sized_shapes())
 
 
-@pytest.mark.usefixtures("_with_inline_ptx")
 def test_every_kind_of_configuration_is_timed():
     configs = [x for each in products(15, H100, [PLAIN]) for x in worth_timing(each, 20)]
-    assert {(x.swapped, x.multicast, x.stream_k) for x in configs} == set(itertools.product([False, True], repeat=3))
+    assert {(x.swapped, x.stream_k) for x in configs if x.multicast} == set(itertools.product([False, True], repeat=2))
+    assert {x.rows for x in configs} == {64, 128, 192, 256}
 
 
-@pytest.mark.usefixtures("_with_inline_ptx")
-def test_what_no_rule_offers_is_timed_too():
-    configs = [x for each in products(5, H100) for x in worth_timing(each, 8)]
-    assert {x.cluster_shape for x in configs} == {(1, 1), (2, 1), (1, 2), (2, 2)}
-    assert all(any(getattr(x, name) > 1 for x in configs) for name in ("bands", "lockstep"))
-    assert any(x.warp_mma for x in configs)
-
-
-@pytest.mark.parametrize("has_ptx", [False, True])
-def test_every_configuration_to_time_has_a_plan_and_the_default_is_first(has_ptx, monkeypatch):
-    monkeypatch.setattr(ptx, "AVAILABLE", has_ptx)
+def test_every_configuration_to_time_has_a_plan_and_the_default_is_first():
     drawn = products(5, H100)
     assert {x.kind for x in drawn} == set(KINDS)
     for product in drawn:
@@ -115,24 +110,25 @@ def test_measuring_stores_a_time_for_each_configuration(tmp_path):
     options = ["--families", "few-tokens", "quantised", "--products", "1", "--configs", "2", "--output", str(tmp_path)]
     assert cli.main(["measure", *options]) == 0
     (path,) = tmp_path.glob("*.partial.json")
-    assert [len(x.ours) for x in timings.load(path).timings] == [2, 2]
+    assert [len(x.ours) for x in timings.load(path)] == [2, 2]
 
 
 def test_timings_are_stored_whole(tmp_path):
     (product,) = products(1, H100, ["grouped"])
     ours = {HopperConfig(128, 256, tail=(256, HopperConfig(64, 64))): 1.5, HopperConfig(128, 72, swapped=True): 2.25}
     timing = timings.Timing(product, 3.0, ours, {HopperConfig(64, 64): "wrong"})
-    assert timings.load(stored(tmp_path / "timings.json", [timing], "3.10.0")) == ((3, 10), [timing])
+    assert timings.load(stored(tmp_path / "timings.json", [timing])) == [timing]
 
 
-def test_the_command_prints_constants_and_a_verdict_for_each_triton(tmp_path, capsys):
-    older = stored(tmp_path / "older.json", made_up(7), "3.6.0")
-    newer = stored(tmp_path / "newer.json", made_up(7, "grouped") + made_up(7, "block-fp8"), "3.9.0")
+def test_the_command_prints_constants_and_a_verdict_for_each_family(tmp_path, capsys):
+    plain = stored(tmp_path / "plain.json", made_up(7))
+    grouped = stored(tmp_path / "grouped.json", made_up(7, "grouped"))
     with mock.patch.object(cli, "fit", return_value=TRUTH):
-        assert cli.main(["fit", str(older), str(newer)]) == 0
-    first, second = capsys.readouterr().out.split("FITTED_WITH_PTX = ")
-    assert "On 2 timings of products that the fit did not see" in first
-    assert "grouped (2)\n    the default when timed" in second
+        assert cli.main(["fit", str(plain), str(grouped)]) == 0
+    printed = capsys.readouterr().out
+    assert f"    {TRUTH.storing}," in printed
+    assert "On 4 timings of products that the fit did not see" in printed
+    assert "grouped (2)" in printed
     with pytest.raises(SystemExit):
         cli.main(["fit", str(tmp_path / "absent.json")])
     assert "there are no timings at" in capsys.readouterr().err

@@ -12,7 +12,6 @@ from tests.support import configured, kernels_of, recording
 from triton_tiles import lanes
 from triton_tiles.inspection.tile_copy import run
 from triton_tiles.plans.product.sm90.config import HopperConfig
-from triton_tiles.runtime import ptx
 from triton_tiles.runtime.device import TARGETS
 from triton_tiles.runtime.plan import Launch, Pointer
 
@@ -108,8 +107,9 @@ def test_a_convolution_has_tiles_and_residues():
 def test_an_expert_layer_shows_its_gathered_rows_and_ragged_blocks():
     experts = tt.nn.Experts(4, 512, 256, device="meta", dtype=torch.bfloat16)
     x, weights = (torch.empty(2048, size, device="meta", dtype=torch.bfloat16) for size in (512, 2))
-    explanation = tt.explain(lambda x: experts(x, weights.long(), weights).backward(x), x)
-    up, *_, of_down, _ = (report for report in explanation.launches if report.kernel == "hopper_gemm")
+    with configured(HopperConfig(128, 256)):
+        explanation = tt.explain(lambda x: experts(x, weights.long(), weights).backward(x), x)
+        up, *_, of_down, _ = (report for report in explanation.launches if report.kernel == "hopper_gemm")
     assert up.transfers[0] == "a: none, as the producer gathers its rows with cp.async"
     assert up.transfers[-1] == "staging: 4096×256 bfloat16 in blocks of 128×32, cut off at each group's end"
     assert [tiling.extent for tiling in of_down.tiling] == [512, 256, 4096]
@@ -139,13 +139,12 @@ def test_a_swapped_tile_is_shown_along_the_products_own_axes():
 
 
 @pytest.mark.triton_version
-@pytest.mark.skipif(not ptx.AVAILABLE, reason="needs Triton 3.9")
 def test_a_tile_in_inline_ptx_shows_its_trimmed_width_and_its_accumulators():
     with configured(HopperConfig(128, 88, swapped=True, inline_ptx=True, multicast=True)):
         report = tt.explain(tt.linear, meta(300, 512), meta(1000, 512)).launches[0]
     assert "88 columns in use" in report.why
     assert report.tiling == (("m", 300, 88), ("n", 1000, 128), ("k", 512, 64))
-    assert [x.model.tile for x in report.layouts if x.role == "accumulator"] == [(128, 64), (128, 32)]
+    assert [x.model.tile for x in report.layouts if x.role == "accumulator"] == [(128, 32)]
 
 
 def test_repeated_launches_are_listed_all_and_shown_once():

@@ -15,7 +15,6 @@ from triton_tiles.epilogues.tracing.invocation import Input, Invocation
 from triton_tiles.epilogues.tracing.tracer import trace
 from triton_tiles.plans.product.portable.config import PortableConfig
 from triton_tiles.plans.product.sm90.config import HopperConfig
-from triton_tiles.runtime import ptx
 from triton_tiles.runtime.compiler import Variant, resources
 from triton_tiles.runtime.device import TARGETS
 
@@ -111,14 +110,12 @@ def test_masking_rows_does_not_serialise_the_wgmmas(dtype):
     assert not waits_after_each_wgmma(compile_all(plans, "sm_90")["hopper_gemm"])
 
 
-@pytest.mark.skipif(not ptx.AVAILABLE, reason="needs Triton 3.9")
 def test_a_tile_in_inline_ptx_of_one_width_does_not_serialise_its_wgmmas():
     with planning_for("sm_90") as plans, configured(HopperConfig(128, 224, inline_ptx=True)):
         tt.linear(empty(2048, 512), empty(2304, 512))
     assert not waits_after_each_wgmma(compile_all(plans, "sm_90")["hopper_gemm"])
 
 
-@pytest.mark.skipif(not ptx.AVAILABLE, reason="needs Triton 3.9")
 def test_one_kernel_in_inline_ptx_has_four_widths_and_no_barrier_in_their_loops():
     config = HopperConfig(256, 104, swapped=True, inline_ptx=True, multicast=True, stream_k=True)
     with planning_for("sm_90") as plans:
@@ -136,7 +133,6 @@ def test_one_kernel_in_inline_ptx_has_four_widths_and_no_barrier_in_their_loops(
     assert resources(kernel).spilled_bytes == 0
 
 
-@pytest.mark.skipif(not ptx.AVAILABLE, reason="needs Triton 3.9")
 def test_a_trimmed_tile_whose_k_is_strided_expects_the_bytes_of_whole_boxes():
     """Any other count would hang the kernel."""
     with planning_for("sm_90") as plans, configured(HopperConfig(128, 136, 2, swapped=True, inline_ptx=True)):

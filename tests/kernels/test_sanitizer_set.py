@@ -35,7 +35,7 @@ from triton_tiles.inspection import TileCopy
 from triton_tiles.ops.branch.pointwise_each import Part, run_each
 from triton_tiles.plans.product.portable.config import PortableConfig
 from triton_tiles.plans.product.sm90.config import HopperConfig
-from triton_tiles.runtime import instructions, ptx
+from triton_tiles.runtime import instructions
 
 HALF, BRAIN = torch.float16, torch.bfloat16
 assert_equal = partial(torch.testing.assert_close, rtol=0, atol=0, equal_nan=True, check_device=False)
@@ -251,8 +251,9 @@ CASES = [
     ),
     case("swapped", "hopper_gemm", fused_product, HopperConfig(128, 64, swapped=True), 264, 136),
     case("stream-K", "hopper_gemm", fused_product, HopperConfig(128, 128, stream_k=True), 264, 328),
-    *[case("trimmed, K strided", "hopper_gemm", product, parts.TRIMMED[2], 232, 136, 200, BRAIN, "tn")] * ptx.AVAILABLE,
-    *[case("trimmed, multicast", "hopper_gemm", fused_product, parts.TRIMMED[1], 264, 328)] * ptx.AVAILABLE,
+    case("trimmed, K strided", "hopper_gemm", product, parts.TRIMMED[2], 232, 136, 200, BRAIN, "tn"),
+    case("three bands", "hopper_gemm", fused_product, HopperConfig(192, 128, inline_ptx=True), 264, 328),
+    case("trimmed, multicast", "hopper_gemm", fused_product, parts.TRIMMED[1], 264, 328),
     case("mixed input", "hopper_gemm", quantized.mixed_input, "int4", (1, 32), BRAIN, BRAIN, True),
     case("int4 by mma.sync", "hopper_gemm", quantized.mixed_input, "int4", (1, 64), BRAIN, BRAIN, True),
     case("weights loaded early", "hopper_gemm", early.check, None, 5, "bf16"),

@@ -8,9 +8,11 @@ import pytest
 import torch
 
 import triton_tiles as tt
+from bench.cost_model.products import Product
 from tests.support import kernels_of, laid_out, planning_for
-from triton_tiles.runtime import ptx
+from triton_tiles.plans.product.sm90.candidates import hopper_configs
 from triton_tiles.runtime.compiler import Variant
+from triton_tiles.runtime.device import TARGETS
 from triton_tiles.runtime.plan import leaves
 
 
@@ -57,7 +59,7 @@ def test_which_kernel(arch, dtype, k, kernel):
 
 
 def assert_few_compiles(plans):
-    assert len({Variant.of(launch) for plan in plans for launch in plan.launches}) <= (24 if ptx.AVAILABLE else 12)
+    assert len({Variant.of(launch) for plan in plans for launch in plan.launches}) <= 24
 
 
 @pytest.mark.triton_version
@@ -66,7 +68,7 @@ def assert_few_compiles(plans):
     [(n, k, 8192) for n, k in [(4096, 4096), (768, 3072), (3072, 768), (2048, 5384), (1000, 1001)]]
     + [(2384, 14864, 3200), (2088, 11760, 3200)],
 )
-def test_200_sizes_of_m_compile_at_most_12_kernels_or_24_with_inline_ptx(n, k, most):
+def test_200_sizes_of_m_compile_at_most_24_kernels(n, k, most):
     x, weight = empty(8192, k), empty(n, k)
     with planning_for("sm_90") as plans:
         for m in [*range(1, 41), *random.Random(0).sample(range(41, most + 1), 160)]:
@@ -116,7 +118,7 @@ def test_workspace_is_at_most_the_padded_operands_and_34_mib_of_partial_sums():
             used[dtype] += math.prod(shape) * dtype.itemsize
         assert used.pop(torch.bfloat16, 0) <= (m + n) * (2 * k + 127) * bool(k % 16)
         assert used.pop(torch.float32, 0) <= 34 << 20
-        assert used.pop(torch.int64, 0) <= 132 * 8 * ptx.AVAILABLE  # stream-K's flags
+        assert used.pop(torch.int64, 0) <= 132 * 8  # stream-K's flags
         assert not used
 
 
@@ -128,16 +130,23 @@ def first_launch(m, n, k, **options):
 
 @pytest.mark.triton_version
 @pytest.mark.parametrize(("k", "word"), [(2432, "ptx"), (2440, "multicast")])
-def test_a_mid_sized_product_fills_one_wave_where_triton_has_inline_ptx(k, word):
+def test_a_mid_sized_product_fills_one_wave(k, word):
     launch = first_launch(1256, 1920, k)
-    assert (word in launch.name) == ptx.AVAILABLE
-    assert 120 <= launch.programs <= 132 or not ptx.AVAILABLE
+    assert word in launch.name
+    assert 120 <= launch.programs <= 132
 
 
-def test_only_the_tuner_gives_a_heavier_epilogue_the_finer_tiles(monkeypatch):
-    monkeypatch.setattr(ptx, "AVAILABLE", True)
-    assert "ptx" in first_launch(1256, 1920, 2432).name
-    assert "ptx" not in first_launch(1256, 1920, 2432, epilogue=tt.epilogues.gelu).name
+def test_a_heavier_epilogue_gets_the_finer_tiles_too():
+    assert "ptx" in first_launch(1256, 1920, 2432, epilogue=tt.epilogues.gelu).name
+
+
+@pytest.mark.parametrize(("n", "k"), [(896, 4864), (4096, 4096), (3072, 768), (2152, 3304)])
+def test_the_ranges_of_a_model_share_few_kernels(n, k):
+    device = TARGETS["sm_90"]
+    problem = Product((4096, n, k), "residual+squares", device).problem._replace(serves_many_lengths=True)
+    chosen = [hopper_configs(device, problem.rows(0, m))[0] for m in range(256, 4097, 64)]
+    assert any(config.inline_ptx for config in chosen)
+    assert len({config._replace(realigned="").name for config in chosen}) <= 7
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
@@ -169,7 +178,7 @@ def test_tf32_follows_torchs_setting(change, precision):
 
 
 def test_k_is_not_split_where_a_descriptor_has_no_axis_to_spare():
-    a, b = torch.empty(2, 2, 2, 16, 8192, dtype=torch.bfloat16), torch.empty(2, 1, 2, 8192, 64, dtype=torch.bfloat16)
+    a, b = empty(2, 2, 2, 64, 8192), empty(2, 1, 2, 8192, 64)
     with planning_for("sm_90") as plans:
         tt.matmul(a, b)
         tt.matmul(a[0], b[0])

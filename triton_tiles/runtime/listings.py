@@ -11,7 +11,6 @@ _ROLES = {
     "ttg.async_copy_global_to_local": "load",
     "tt.dot": "accumulator",
     "ttng.warp_group_dot": "accumulator",
-    "ttg.inline_asm": "accumulator",  # only wgmmas in inline PTX have tensors
     "tt.store": "store",
     "amdg.buffer_store": "store",
     "tt.elementwise_inline_asm": "assembly",
@@ -48,9 +47,10 @@ def placements(compiled: Any) -> list[Placement]:
     aliases = dict(_ALIAS.findall(ttgir))
     found = []
     for operation, rest in _OPERATION.findall(ttgir):
-        for sizes, dtype, encoding in _TENSOR.findall(rest)[0 if operation == "ttg.inline_asm" else -1 :]:
+        role = "accumulator" if "wgmma." in rest else _ROLES[operation]  # in inline PTX
+        for sizes, dtype, encoding in _TENSOR.findall(rest)[-1:]:
             shape = tuple(map(int, sizes.split("x")[:-1]))
-            found.append(Placement(_ROLES[operation], shape, dtype, aliases.get(encoding, encoding)))
+            found.append(Placement(role, shape, dtype, aliases.get(encoding, encoding)))
     return list(dict.fromkeys(found))
 
 

@@ -13,7 +13,6 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from .gluon import barrier, reinterpret
 
-AVAILABLE = hasattr(gl, "inline_asm")
 HAS_ADDRESSES = gl.constexpr(hasattr(gl, "inline_asm"))  # whether a kernel can ask where a buffer lies, as from 3.9 on
 _inline_asm: Any = getattr(gl, "inline_asm", None)
 
@@ -153,12 +152,9 @@ def pass_turn() -> None:
 
 
 @gluon.constexpr_function
-def _multicast(parameter: str, block: list, bits: int, warps: int, distance: int, cluster: int) -> str:
+def _multicast(parameter: str, block: list, bits: int, warps: int) -> str:
     lines = [_first_thread(warps), "// $0"]
-    lines.append(f".reg .b64 map; .reg .b16 both; .reg .b32 column; mov.b16 both, {1 | 1 << distance};")
-    if cluster > 2:  # the mask moves up to the lower rank of this program's pair
-        lines.append(f".reg .b32 rank; mov.u32 rank, %cluster_ctarank; and.b32 rank, rank, {cluster - 1 - distance};")
-        lines.append("shl.b16 both, both, rank;")
+    lines.append(".reg .b64 map; .reg .b16 both; .reg .b32 column; mov.b16 both, 3;")
     lines.append(f"mov.b64 map, {parameter}; cvta.param.u64 map, map;")
     box, outer = 1024 // bits, ", ".join(f"${number}" for number in range(len(block) + 1, 2, -1))
     for piece in range(block[-1] // box):  # a box is one swizzle wide
@@ -177,21 +173,15 @@ def _on_scalars(count: int) -> str:
 
 @gluon.jit
 def multicast_load(
-    parameter: gl.constexpr,
-    distance: gl.constexpr,
-    cluster: gl.constexpr,
-    at: gl.tuple,
-    target: gl.tensor,
-    full: gl.tensor,
-    like: gl.shared_memory_descriptor,
+    parameter: gl.constexpr, at: gl.tuple, target: gl.tensor, full: gl.tensor, like: gl.shared_memory_descriptor
 ) -> None:
-    """Load a block into this program, and the one of its `cluster` whose rank differs in the bit `distance`.
+    """Load a block into both programs of a cluster.
 
     Its tensor map is the kernel's `parameter` of this name. `target` and `full` are addresses, and the block has the
     shape and the type of `like`.
     """
     bits: gl.constexpr = like.dtype.primitive_bitwidth
-    text: gl.constexpr = _multicast(parameter, like.shape, bits, gl.num_warps(), distance, cluster)
+    text: gl.constexpr = _multicast(parameter, like.shape, bits, gl.num_warps())
     _run(text, _on_scalars(len(at) + 2), (target, full) + at)  # noqa: RUF005 - Triton has no star here
 
 

@@ -8,7 +8,6 @@ from tests.kernels.gemm import test_chained as chained
 from tests.kernels.gemm.test_sm90 import operand, run, statistics
 from tests.support import HAS_GPU, assert_accurate, configured, laid_out, quarters, randn
 from triton_tiles.plans.product.sm90.config import HopperConfig
-from triton_tiles.runtime import ptx
 
 pytestmark = pytest.mark.hopper
 
@@ -17,9 +16,8 @@ MULTICAST = {"inline_ptx": True, "multicast": True}
 M, N, K = (2184, 2312, 648) if HAS_GPU else (296, 392, 328)
 
 
-def needing(config, *others):
-    skip = pytest.mark.skipif(config.inline_ptx and not ptx.AVAILABLE, reason="needs Triton 3.9")
-    return pytest.param(config, *others, id=", ".join([config.name, *map(str, others)]), marks=skip)
+def named(config, *others):
+    return pytest.param(config, *others, id=", ".join([config.name, *map(str, others)]))
 
 
 def assert_exact_statistics(config, a, b, args):
@@ -41,13 +39,13 @@ TRIMMED = [
     HopperConfig(64, 200, swapped=True, inline_ptx=True),
     HopperConfig(128, 144, consumers=2, swapped=True, **MULTICAST),
 ]
-EACH_CONFIG = pytest.mark.parametrize("config", [*map(needing, ANY_LAYOUT + TRIMMED)])
+EACH_CONFIG = pytest.mark.parametrize("config", [*map(named, ANY_LAYOUT + TRIMMED)])
 
 
 @pytest.mark.parametrize(
     ("config", "layouts"),
-    [needing(x, layouts) for x in ANY_LAYOUT for layouts in ("nt", "tn")]
-    + [needing(x, layouts) for x in TRIMMED for layouts in ("nn", "tn")],
+    [named(x, layouts) for x in ANY_LAYOUT for layouts in ("nt", "tn")]
+    + [named(x, layouts) for x in TRIMMED for layouts in ("nn", "tn")],
 )
 def test_ragged(config, layouts):
     for m, n, k in [(M, N, K), (8, 8, 8)]:
@@ -56,7 +54,7 @@ def test_ragged(config, layouts):
 
 
 @pytest.mark.parametrize(("m", "layout"), [(M + 3, "n"), (M, "t")])
-@pytest.mark.parametrize("config", [needing(HopperConfig(128, 96, swapped=True, **MULTICAST))])
+@pytest.mark.parametrize("config", [named(HopperConfig(128, 96, swapped=True, **MULTICAST))])
 def test_every_width_of_one_kernel(config, m, layout):
     a, b = operand(layout, m, K), operand("t", K, N)
     for columns in (72, 80, 88, 96):
@@ -83,7 +81,7 @@ def test_in_place(config):
         assert torch.equal(tt.addmm(c, a, b, out=c), expected)
 
 
-@pytest.mark.parametrize("config", [*map(needing, TRIMMED[1:])])
+@pytest.mark.parametrize("config", [*map(named, TRIMMED[1:])])
 def test_arguments_and_reductions_of_a_weight_gradient(config):
     """Along M it loads whole boxes, and so more columns than the tile has."""
     a, b, args = operand("t", M, K), operand("n", K, N), (quarters(N), operand("n", M, N))
@@ -91,7 +89,7 @@ def test_arguments_and_reductions_of_a_weight_gradient(config):
 
 
 @pytest.mark.parametrize("layout", "nt")
-@pytest.mark.parametrize("config", [*map(needing, [HopperConfig(256, 64, swapped=True), TRIMMED[1], ANY_LAYOUT[3]])])
+@pytest.mark.parametrize("config", [*map(named, [HopperConfig(256, 64, swapped=True), TRIMMED[1], ANY_LAYOUT[3]])])
 def test_gated_pair(config, layout):
     epilogue = tt.epilogue(lambda gate, up: gate.relu() - 2 * up)
     a, gate, up = operand("n", M, K), operand(layout, K, N), operand(layout, K, N)
@@ -99,7 +97,7 @@ def test_gated_pair(config, layout):
     assert torch.equal(run(config, a, (gate, up), epilogue=epilogue), expected.bfloat16())
 
 
-@pytest.mark.parametrize("config", [*map(needing, [ANY_LAYOUT[3], TRIMMED[1]])])
+@pytest.mark.parametrize("config", [*map(named, [ANY_LAYOUT[3], TRIMMED[1]])])
 def test_chained(config):
     chained.a_pair_with_terms_of_its_own(config)
 
@@ -112,7 +110,7 @@ def test_few_tokens(m, layouts, stream_k):
     assert torch.equal(run(config, a, b), (a.double() @ b.double()).bfloat16())
 
 
-@pytest.mark.parametrize("config", [*map(needing, [HopperConfig(64, 16, swapped=True), TRIMMED[1]])])
+@pytest.mark.parametrize("config", [*map(named, [HopperConfig(64, 16, swapped=True), TRIMMED[1]])])
 def test_tokens_that_are_not_loaded_reach_no_reduction(config):
     args, b = (quarters(N), operand("n", 5, N)), operand("t", K, N)
     run(config, torch.full_like(operand("n", 200, K), torch.nan), b)  # which stays in shared memory
@@ -121,7 +119,7 @@ def test_tokens_that_are_not_loaded_reach_no_reduction(config):
 
 
 @pytest.mark.parametrize("layout", "nt")
-@pytest.mark.parametrize("config", [needing(HopperConfig(128, 224, **MULTICAST))])
+@pytest.mark.parametrize("config", [named(HopperConfig(128, 224, **MULTICAST))])
 def test_a_width_of_three_panels(config, layout):
     a, b = operand("n", M, K), operand(layout, K, N)
     assert torch.equal(run(config, a, b), (a.double() @ b.double()).bfloat16())

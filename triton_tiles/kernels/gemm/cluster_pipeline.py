@@ -1,4 +1,4 @@
-"""A pipeline in inline PTX, whose stages may be filled by any program of a cluster.
+"""A pipeline in inline PTX, whose stages may be filled by either program of a cluster.
 
 Each consumer warp releases a stage on its own, so warpgroups never wait for each other in the main loop.
 """
@@ -40,7 +40,7 @@ class ClusterPipeline:
 
     @gluon.jit
     def start(self, phase: gl.constexpr) -> PipelineState:
-        if self.cluster > 1:  # the other programs' barriers must exist
+        if self.cluster > 1:  # the other program's barriers must exist
             ptx.cluster_barrier()
         return PipelineState(gl.to_tensor(0), gl.to_tensor(phase), self.stages)
 
@@ -69,7 +69,7 @@ class ClusterPipeline:
 
     @gluon.jit
     def producer_tail(self, state: PipelineState) -> None:
-        """Keep this program's shared memory alive until the others have arrived at its barriers for the last time."""
+        """Keep this program's shared memory alive until the other has arrived at its barriers for the last time."""
         if self.cluster > 1:
             for _ in range(self.stages):
                 self.await_empty(state)

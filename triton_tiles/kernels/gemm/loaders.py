@@ -72,10 +72,10 @@ class TmaTileIterator:
             target = self.buffer.blocks.index(stage * count + index + piece)
             if not is_tuple(source):
                 tma_load(source, block_at(source, self.batch, row, column), full, target)
-            elif (stage + gl.program_id(0) // source.distance) % 2 == 0:  # a `Multicast`, at which the two take turns
+            elif (stage + gl.program_id(0)) % 2 == 0:  # a `Multicast`, at which the cluster's programs take turns
                 at = block_at(source.descriptor, self.batch, row, column)
                 place = self.buffer.addresses_of(stage * count + index + piece, stage)
-                ptx.multicast_load(source.parameter, source.distance, source.cluster, at, *place, target)
+                ptx.multicast_load(source.parameter, at, *place, target)
 
     @gluon.jit
     def next(self) -> "TmaTileIterator":

@@ -34,15 +34,10 @@ class KernelSchedule(NamedTuple):
 
 
 class Multicast(NamedTuple):
-    """Stands in for a descriptor whose blocks go to two programs, `distance` apart in a `cluster` of two or four.
-
-    PTX knows the descriptor as `parameter`.
-    """
+    """Stands in for a descriptor whose blocks go to both programs of a cluster. PTX knows it as `parameter`."""
 
     descriptor: Any
     parameter: Any
-    distance: int
-    cluster: int
 
 
 class Link(NamedTuple):

@@ -86,8 +86,7 @@ class PersistentPartition(NamedTuple):
     Uneven split-K is for tiles that would fill only most of the SMs. The first `long_programs` programs take one long
     first part each, and the others share the short second parts. In an even split, `long_programs` is 0.
 
-    The programs of a `cluster` take a block of so many rows and columns of tiles, counting down first. The last row or
-    column of tiles is repeated if it has no partner.
+    The programs of a `cluster` take tiles of one column, so the last row of tiles is repeated if it has no partner.
     Tiles with a `trimmed_width` have that many columns, and not as many as the kernel was compiled for.
     """
 
@@ -96,7 +95,7 @@ class PersistentPartition(NamedTuple):
     k_tiles: Any
     long_programs: Any
     splits_k: bool
-    cluster: tuple[int, int] = (1, 1)
+    cluster: int = 1
     trimmed_width: Any = None
 
 
@@ -124,13 +123,8 @@ class PersistentScheduler:
     @triton.jit
     def work_tile(self, index: tl.tensor) -> WorkTile:
         batch, tile_row, tile_column = self.order.place(index)
-        if tile_row // self.order.group % 2 == 1:  # serpentine, so that a wave across two groups shares its columns
+        if tile_row // _GROUP % 2 == 1:  # serpentine, so that a wave across two groups shares its columns
             tile_column = self.order.tile_columns - 1 - tile_column
-        down: tl.constexpr = self.partition.cluster[0]
-        across: tl.constexpr = self.partition.cluster[1]
-        if across > 1:  # the order has all of a cluster's tiles in one column
-            tile_column = tile_column * across + tile_row // down % across
-            tile_row = tile_row // (down * across) * down + tile_row % down
         row = tl.minimum(tile_row * self.tile[0], self.partition.last_corner[0])
         width = self.tile[1] if self.partition.trimmed_width is None else self.partition.trimmed_width
         column = tl.minimum(tile_column * width, self.partition.last_corner[1])
@@ -151,10 +145,8 @@ def make_persistent_scheduler(
     batch: tl.tuple, extent: tl.tuple, partition: PersistentPartition, tile: tl.constexpr
 ) -> PersistentScheduler:
     width = tile[1] if partition.trimmed_width is None else partition.trimmed_width
-    down: tl.constexpr = partition.cluster[0]
-    across: tl.constexpr = partition.cluster[1]
-    order = make_tile_scheduler(extent, (tile[0] * down, width * across), batch, _GROUP)
-    order = TileScheduler(order.batch, order.tile_rows * (down * across), order.tile_columns, _GROUP * across)
+    order = make_tile_scheduler(extent, (tile[0] * partition.cluster, width), batch, _GROUP)
+    order = TileScheduler(order.batch, order.tile_rows * partition.cluster, order.tile_columns, _GROUP)
     is_long = tl.program_id(0) < partition.long_programs
     stride = tl.where(is_long, order.count(), tl.num_programs(0) - partition.long_programs)
     k_tiles = tl.where(is_long, partition.first_k_tiles, partition.k_tiles)

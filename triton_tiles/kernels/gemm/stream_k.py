@@ -3,10 +3,6 @@
 The program that reaches a tile's end adds the others' partial sums, always in the same order, and runs the epilogue. It
 waits only for programs with lower numbers, which compute that partial sum first. As CUTLASS does, this assumes that the
 card starts programs in order.
-
-Programs with different shares are at different places along K, so what one has brought into the L2 cache may be gone
-when the next needs it. Those in lockstep cut neighbouring tiles in the same places, and fetch their common operand at
-the same time. A cluster's programs always are.
 """
 
 from typing import Any, NamedTuple
@@ -24,9 +20,8 @@ _LOADED_REGISTERS = 64
 
 
 class StreamK(NamedTuple):
-    """Besides `waves` of whole tiles, each program takes a `share` of the steps that are left, at most one tile's.
+    """Besides `waves` of whole tiles, each cluster takes a `share` of the steps that are left, at most one tile's.
 
-    Runs of `lockstep` programs take the same steps of neighbouring tiles.
     Each program has room for a tile in `partials`, and an int64 in `flags`.
     """
 
@@ -35,7 +30,7 @@ class StreamK(NamedTuple):
     share: Any
     partials: Any
     flags: Any
-    lockstep: int  # without a constant after `whole`, Triton 3.6 would forget those inside it
+    cluster: int  # without a constant after `whole`, Triton 3.6 would forget those inside it
 
 
 @gluon.jit
@@ -105,9 +100,9 @@ class StreamKScheduler:
     @gluon.jit
     def work_tile(self, index: gl.tensor) -> WorkTile:
         depth, wave = self.stream.whole.k_tiles, index - self.shared_tiles()
-        lockstep: gl.constexpr = self.stream.lockstep
+        cluster: gl.constexpr = self.stream.cluster
         shared = self.last // depth - index
-        number = self.stream.waves * gl.num_programs(0) + shared * lockstep + gl.program_id(0) % lockstep
+        number = self.stream.waves * gl.num_programs(0) + shared * cluster + gl.program_id(0) % cluster
         work = self.whole.work_tile(gl.where(wave < 0, number, wave * gl.num_programs(0) + gl.program_id(0)))
         start = gl.where(wave < 0, gl.maximum(self.first - shared * depth, 0), 0)
         end = gl.where(wave < 0, gl.minimum(self.last + 1 - shared * depth, depth), depth)
@@ -145,7 +140,7 @@ class StreamKScheduler:
     @gluon.jit
     def earlier_program(self, number: gl.tensor, count: gl.tensor) -> gl.tensor:
         """One of the `count` before this one that share its tile, the nearest first. Later numbers repeat the last."""
-        return gl.program_id(0) - gl.minimum(number + 1, count) * self.stream.lockstep
+        return gl.program_id(0) - gl.minimum(number + 1, count) * self.stream.cluster
 
 
 is_stream_k = inspecting(lambda scheduler: isinstance(scheduler, StreamKScheduler))
@@ -166,9 +161,7 @@ def store_or_publish(
 @gluon.jit
 def make_stream_k_scheduler(batch: gl.tuple, extent: gl.tuple, stream: StreamK, tile: gl.constexpr) -> StreamKScheduler:
     whole = make_persistent_scheduler(batch, extent, stream.whole, tile)
-    left = whole.end() - stream.waves * gl.num_programs(0)
-    # The last tiles may be too few for all in lockstep, and the later programs then have one tile less to share.
-    steps = gl.cdiv(left - gl.program_id(0) % stream.lockstep, stream.lockstep) * stream.whole.k_tiles
-    first = gl.program_id(0) // stream.lockstep * stream.share
+    steps = (whole.end() - stream.waves * gl.num_programs(0)) // stream.cluster * stream.whole.k_tiles
+    first = gl.program_id(0) // stream.cluster * stream.share
     last = gl.minimum(first + stream.share, steps) - 1
     return StreamKScheduler(whole, stream, first, last, gl.to_tensor(0), gl.to_tensor(1))

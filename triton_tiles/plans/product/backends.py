@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ...runtime.device import Device
-from ...runtime.sizes import at_longest
+from ...runtime.sizes import Size, at_longest
 from ..builder import PlanBuilder
 from .portable.config import PortableConfig, obstacle_to_portable, portable_configs
 from .portable.launch import launch_portable
@@ -44,6 +44,11 @@ def is_supported(device: Device, problem: Problem) -> bool:
     return not all(backend.obstacle(device, problem) for backend in BACKENDS)
 
 
+def _longest(problem: Problem) -> Problem:
+    is_symbolic = any(isinstance(size, Size) for size in (*problem.batch, *problem.mnk))
+    return at_longest(problem)._replace(serves_many_lengths=is_symbolic)
+
+
 def choose(device: Device, problem: Problem, config: Any = None) -> BackendChoice:
     """`config` where its backend can run the problem, and otherwise the candidates of the first backend that can."""
     for each in (problem, *(segment for _, segment in problem.segments)):
@@ -54,7 +59,7 @@ def choose(device: Device, problem: Problem, config: Any = None) -> BackendChoic
     for backend in slower:
         if isinstance(config, backend.config_type):
             return BackendChoice(backend, [config], "it was asked for")
-    configs = [config] if isinstance(config, first.config_type) else first.candidates(device, at_longest(problem))
+    configs = [config] if isinstance(config, first.config_type) else first.candidates(device, _longest(problem))
     why = "; ".join(map(str, obstacles[: BACKENDS.index(first)])) or first.why
     ranking = f", and the rules rank this first of {len(configs)} configurations" * (len(configs) > 1)
     return BackendChoice(first, configs, why + ranking)

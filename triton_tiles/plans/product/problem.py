@@ -39,6 +39,7 @@ class Problem(NamedTuple):
     promotes: bool = False  # whether sums of fp8 products are moved to fp32 as they grow
     in_place: bool = False  # whether the result may be one of the arguments
     tf32: bool = False  # whether fp32 operands are rounded to TF32
+    serves_many_lengths: bool = False  # whether its sizes are the longest of a range that a recording serves
     # If it is several products end to end: each one's first column, and its own problem.
     segments: tuple[tuple[int, "Problem"], ...] = ()
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from ....runtime.device import Device
 from ...strided import VECTOR_BYTES, ceil_div
-from ..cost_model import full_size, row_alignment
 from ..problem import Problem
 from .config import MOST_BATCH_AXES, HopperConfig
+from .workload import full_size, row_alignment
 
 # Each is one more kernel to compile as shapes vary, so there are few.
 SMALL, MEDIUM = HopperConfig(64, 64), HopperConfig(64, 128)
@@ -40,6 +40,12 @@ def basic_candidates(device: Device, problem: Problem) -> Iterator[HopperConfig]
         if config == LARGE:
             tilings += _with_a_tail(device, problem, config)
         yield from (tiling._replace(realigned=names) for tiling in tilings for names in _realignments(problem))
+
+
+def grouped_candidates(problem: Problem) -> list[HopperConfig]:
+    """A table of work tiles has no place for a split of K, a tail or a cluster."""
+    menu = [LARGE, PING_PONG, SQUARE, WIDE, MEDIUM]
+    return [config for config in menu if config.columns >= problem.store.group * problem.store.accumulators]
 
 
 def _realignments(problem: Problem) -> list[str]:

@@ -17,7 +17,6 @@ WIDTH_STEP: int = TRIM_STEP.value
 TRIMMED_BLOCK: int = MOST_TRIMMED.value + WIDTH_STEP  # columns, of which a kernel in inline PTX can leave some out
 SWIZZLE_COLUMNS = 64  # of a 16-bit type. Where they are contiguous, TMA moves no fewer.
 MOST_WARP_MMA_TOKENS = 16
-_LOST_TO_CLUSTERS_OF_FOUR = 12  # multiprocessors, since a cluster lies within one GPC
 
 
 class HopperConfig(NamedTuple):
@@ -31,10 +30,8 @@ class HopperConfig(NamedTuple):
     With `swapped` operands the tile is transposed: its rows are the result's columns, and its columns the tokens.
     With `inline_ptx`, one wgmma spans the tile. Its width may then be any multiple of 32, or of 8 if it is swapped.
     It may also have 192 rows, which three warpgroups share.
-    That pipeline can also `multicast` the operand along the tile's columns, to two tiles one above the other. With
-    `multicast_rows` two tiles side by side share the other operand, and with both a cluster has 2×2 tiles.
-    With `stream_k`, the programs share the steps of a last, partial wave equally. Runs of `lockstep` clusters then
-    stay at the same place along K, in neighbouring tiles.
+    That pipeline can also `multicast` the operand along the tile's columns, to two tiles one above the other.
+    With `stream_k`, the programs share the steps of a last, partial wave equally.
     With an `occupancy` of 2, two programs of one consumer warpgroup each share a multiprocessor.
     With `warp_mma`, MXFP4 weights take the loop of `mma.sync` that int4 takes unasked.
     """
@@ -51,8 +48,6 @@ class HopperConfig(NamedTuple):
     multicast: bool = False
     stream_k: bool = False
     occupancy: int = 1
-    multicast_rows: bool = False
-    lockstep: int = 1
     warp_mma: bool = False
 
     @property
@@ -63,9 +58,7 @@ class HopperConfig(NamedTuple):
             "swapped": self.swapped,
             "inline PTX": self.inline_ptx,
             "multicast": self.multicast,
-            "multicast of rows": self.multicast_rows,
             "stream-K": self.stream_k,
-            f"{self.lockstep} in lockstep": self.lockstep > 1,
             "mma.sync": self.warp_mma,
             f"{self.occupancy} to an SM": self.occupancy > 1,
             "split-K": self.splits > 1,
@@ -86,17 +79,8 @@ class HopperConfig(NamedTuple):
         return [width for width in (256, 128, 64, 32, 16, 8) if self.compiled_columns & width]
 
     @property
-    def cluster_shape(self) -> tuple[int, int]:
-        """In tiles, down and across."""
-        return 1 + self.multicast, 1 + self.multicast_rows
-
-    @property
     def cluster(self) -> int:
-        return math.prod(self.cluster_shape)
-
-    @property
-    def programs_in_lockstep(self) -> int:
-        return self.cluster * self.lockstep
+        return 2 if self.multicast else 1
 
     @property
     def bands(self) -> int:
@@ -120,23 +104,20 @@ class HopperConfig(NamedTuple):
     @property
     def traits(self) -> list[str]:
         """Words for the kernel's name."""
-        multicast = "multicast{}x{}".format(*self.cluster_shape) if self.multicast_rows else "multicast"
-        words = {"swapped": self.swapped, "ptx": self.inline_ptx, multicast: self.cluster > 1, "streamk": self.stream_k}
-        words[f"lockstep{self.lockstep}"] = self.lockstep > 1
+        words = {"swapped": self.swapped, "ptx": self.inline_ptx, "multicast": self.multicast, "streamk": self.stream_k}
         words["warpmma"] = self.warp_mma
         return [self.schedule, *filter(words.get, words)]
 
     def wave(self, device: Device) -> int:
         """How many programs run at once."""
-        usable = device.multiprocessors - (_LOST_TO_CLUSTERS_OF_FOUR if self.cluster == 4 else 0)
-        return usable * self.occupancy // self.programs_in_lockstep * self.programs_in_lockstep
+        return device.multiprocessors * self.occupancy // self.cluster * self.cluster
 
     def shares_columns(self, device: Device, problem: Problem, programs: int) -> bool:
         """Whether to launch clusters of two, so that the SMs of a TPC fetch the same columns.
 
         Only tiles of 64 rows wait for their fetches enough to gain by it.
         """
-        if self.rows != 64 or self.multicast_rows or problem.groups or self.extent(problem)[0] <= 64:
+        if self.rows != 64 or problem.groups or self.extent(problem)[0] <= 64:
             return False
         return 2 * programs > device.multiprocessors and programs % 2 == 0
 
@@ -144,6 +125,11 @@ class HopperConfig(NamedTuple):
         """The rows, columns and depth that the kernel is compiled for, for each weight."""
         down, across = (len(problem.bs), 1) if self.swapped else (1, len(problem.bs))
         return self.rows // down, self.compiled_columns // across, self.step_bytes(problem) // problem.a.dtype.itemsize
+
+    def band(self, problem: Problem) -> tuple[int, int, int]:
+        """What one store stage sees of the tile."""
+        rows, columns, depth = self.tile(problem)
+        return rows // self.bands, columns, depth
 
     def used_tile(self, problem: Problem) -> tuple[int, int]:
         """The tile's rows and columns once it is trimmed."""
@@ -157,13 +143,12 @@ class HopperConfig(NamedTuple):
 
     def tiles(self, problem: Problem) -> int:
         """How many tiles the programs compute, with those repeated to fill a cluster."""
-        (m, n), (rows, columns), (down, across) = self.extent(problem), self.used_tile(problem), self.cluster_shape
-        return math.prod(problem.batch) * ceil_div(m, rows * down) * self.cluster * ceil_div(n, columns * across)
+        (m, n), (rows, columns) = self.extent(problem), self.used_tile(problem)
+        return math.prod(problem.batch) * ceil_div(m, rows * self.cluster) * self.cluster * ceil_div(n, columns)
 
     def repeats_tiles(self, problem: Problem) -> bool:
         """Whether it computes some twice, to fill a cluster."""
-        sizes = zip(self.extent(problem), self.used_tile(problem), self.cluster_shape, strict=True)
-        return any(ceil_div(size, tile) % count for size, tile, count in sizes)
+        return ceil_div(self.extent(problem)[0], self.tile(problem)[0]) % self.cluster > 0
 
     def stage_bytes(self, problem: Problem) -> int:
         step = self.step_bytes(problem)

@@ -1,85 +1,123 @@
-"""The Hopper kernel's finer configurations: other widths, swapped operands, multicast and stream-K."""
+"""The Hopper kernel's finer configurations for 16 bits: other widths, swapped operands, multicast and stream-K."""
 
-import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from ....runtime.device import Device
 from ...strided import ceil_div
-from ..cost_model import fetch_alignments
 from ..problem import Problem
-from .basic_menu import LARGE, PING_PONG, TWO_PANELS, whole_k, with_k_split
-from .config import WIDTH_STEP, HopperConfig
+from .basic_menu import with_k_split
+from .config import TRIMMED_BLOCK, WIDTH_STEP, HopperConfig
+from .workload import fetch_alignments
 
-_FEW_TOKENS = HopperConfig(64, 16, swapped=True)
 _MULTICAST_ALIGNMENT = 32  # bytes. Better aligned rows are fetched about as fast without multicast.
 
 
-class _FinerMenu(NamedTuple):
-    """The tiles in inline PTX.
-
-    The basic tiles in `for_multicast` use it only to multicast. `swapped_widths` has the narrowest and the widest
-    for a tile's rows and consumers, whose accumulators must fit in registers.
-    """
-
-    for_multicast: list[HopperConfig]
-    swapped_widths: dict[tuple[int, int], tuple[int, int]]
-    stream_k: list[HopperConfig]
+def _swapped(rows: int, *widths: int, consumers: int = 1) -> list[HopperConfig]:
+    return [HopperConfig(rows, width, consumers, swapped=True, inline_ptx=True) for width in widths]
 
 
-_OTHER_WIDTH = HopperConfig(128, 224, inline_ptx=True)
+def _unswapped(rows: int, *widths: int, consumers: int = 1) -> list[HopperConfig]:
+    return [HopperConfig(rows, width, consumers, inline_ptx=True) for width in widths]
+
+
+def _streaming(tiles: list[HopperConfig]) -> list[HopperConfig]:
+    return [tile._replace(stream_k=True, multicast=True) for tile in tiles]
+
+
+def _split(tiles: list[HopperConfig]) -> list[HopperConfig]:
+    return [tile._replace(splits=2) for tile in tiles]
+
+
+def _multicasting(tiles: list[HopperConfig]) -> list[HopperConfig]:
+    return [tile._replace(multicast=True) for tile in tiles]
+
+
+# Each entry is one kernel. A swapped one in inline PTX also serves three narrower widths, and one that splits K any
+# number of parts. One that has `multicast`, and no stream-K, is only for rows that need it.
+_FEW_TOKENS = HopperConfig(64, 16, swapped=True)
+_FOR_FEW_TOKENS = [_FEW_TOKENS, _FEW_TOKENS._replace(splits=2), _FEW_TOKENS._replace(stream_k=True)]
 # Where M counts tokens, it varies from call to call, and 200 sizes may compile only 24 kernels.
-_FOR_TOKENS = _FinerMenu(
-    for_multicast=[TWO_PANELS],
-    swapped_widths={(64, 1): (72, 224), (128, 1): (104, 256), (128, 2): (136, 160), (256, 1): (136, 160)},
-    stream_k=[_FEW_TOKENS, HopperConfig(128, 192, swapped=True)],
-)
-_FOR_WEIGHT_GRADIENTS = _FinerMenu(
-    for_multicast=[*_FOR_TOKENS.for_multicast, PING_PONG, LARGE],
-    swapped_widths=_FOR_TOKENS.swapped_widths | {(128, 1): (72, 256), (256, 1): (104, 160)},
-    stream_k=[*_FOR_TOKENS.stream_k, HopperConfig(128, 224, swapped=True), TWO_PANELS, LARGE],
-)
+_FOR_TOKENS = [
+    *_swapped(64, 96, 160, 192, 224),
+    *_swapped(128, 128, 192, 224, 256),
+    *_swapped(128, 160, consumers=2),
+    *_swapped(192, 192),
+    *_split(_swapped(64, 128)),
+    *_streaming(_swapped(128, 192)),
+]
+# Each product of a model whose length varies compiles every tile that some length prefers.
+_FOR_MANY_LENGTHS = [*_swapped(64, 192), *_swapped(128, 160, consumers=2)]
+_FOR_WEIGHT_GRADIENTS = [
+    *_swapped(128, 192, 224, 256),
+    *_swapped(128, 160, consumers=2),
+    *_swapped(256, 160),
+    *_unswapped(64, 192),
+    *_unswapped(128, 160, 224),
+    *_unswapped(192, 192),
+    *_split(_unswapped(192, 192)),
+    *_streaming(_unswapped(128, 192, 256)),
+    *_multicasting([*_unswapped(64, 128), *_unswapped(128, 192, 256), *_unswapped(128, 128, consumers=2)]),
+    *_multicasting(_split(_unswapped(128, 128))),
+]
 
 
 def finer_candidates(device: Device, problem: Problem) -> Iterator[HopperConfig]:
     """Some may have an obstacle."""
-    menu = _FOR_TOKENS if problem.a.suits_tma else _FOR_WEIGHT_GRADIENTS
-    for tile in _finer_tiles(device, problem, menu):
-        kind = tile._replace(columns=tile.compiled_columns, inline_ptx=False)
-        may_multicast = tile.inline_ptx and device.multiprocessors > 1  # a cluster takes two
-        # The shared rows' alignment does not depend on the number of tokens, so this choice adds no compile.
-        multicast = may_multicast and fetch_alignments(problem, tile)[1] <= _MULTICAST_ALIGNMENT
-        if multicast or kind not in menu.for_multicast:
-            yield tile._replace(multicast=multicast)
-        if tile == _FEW_TOKENS:
-            yield from with_k_split(device, problem, tile)
-        if kind in menu.stream_k and not problem.store.program.is_bit_sensitive:
-            # Its programs are at different places along K, so they share no fetch unless they multicast.
-            streaming = tile._replace(stream_k=True, multicast=may_multicast)
-            if streaming.tiles(problem) % streaming.wave(device):
-                yield streaming
+    for kernel in _menu(problem):
+        if _suits_the_epilogue(problem, kernel):
+            for tile in _widths(device, problem, kernel):
+                for config in _fetching(device, problem, tile):
+                    yield from _sharing_k(device, problem, config)
 
 
-def _finer_tiles(device: Device, problem: Problem, menu: _FinerMenu) -> Iterator[HopperConfig]:
-    yield from (x._replace(inline_ptx=True) for x in whole_k(problem) if x in menu.for_multicast)
-    if not problem.store.has_groups:
-        yield from [_FEW_TOKENS] if problem.mnk[0] <= _FEW_TOKENS.columns else _swapped_tiles(device, problem, menu)
-        yield _OTHER_WIDTH
+def _menu(problem: Problem) -> list[HopperConfig]:
+    if problem.mnk[0] <= _FEW_TOKENS.columns:
+        return _FOR_FEW_TOKENS
+    if not problem.a.suits_tma:
+        return _FOR_WEIGHT_GRADIENTS
+    return _FOR_MANY_LENGTHS if problem.serves_many_lengths else _FOR_TOKENS
 
 
-def _swapped_tiles(device: Device, problem: Problem, menu: _FinerMenu) -> Iterator[HopperConfig]:
-    """The widths at which M just fills the fewest waves, or one or two more."""
-    m, n, _ = problem.mnk
+def _suits_the_epilogue(problem: Problem, kernel: HopperConfig) -> bool:
+    store, weights = problem.store, len(problem.bs)
+    if store.has_blocks or (store.has_groups and kernel.swapped):
+        return False
+    return kernel.swapped or kernel.panel_widths[-1] >= store.group * weights
+
+
+def _widths(device: Device, problem: Problem, kernel: HopperConfig) -> list[HopperConfig]:
+    """The kernel at the width that leaves its busiest program the fewest columns."""
+    if not (kernel.swapped and kernel.inline_ptx):
+        return [kernel]
+
+    def columns(tile: HopperConfig) -> int:
+        is_whole = tile.splits == 1 and not tile.stream_k
+        return tile.columns * (ceil_div(tile.tiles(problem), tile.wave(device)) if is_whole else tile.tiles(problem))
+
+    tiles = [kernel._replace(columns=kernel.columns - trimmed) for trimmed in range(0, TRIMMED_BLOCK, WIDTH_STEP)]
     # Where M is contiguous, a rounder width starts its tiles at better aligned addresses.
-    steps = [WIDTH_STEP] if problem.a.suits_tma else [WIDTH_STEP, 2 * WIDTH_STEP, 4 * WIDTH_STEP]
-    for (rows, consumers), (narrowest, widest) in menu.swapped_widths.items():
-        per_column = math.prod(problem.batch) * ceil_div(n * len(problem.bs), rows)
-        fewest = ceil_div(m, widest)
-        waves = ceil_div(fewest * per_column, device.multiprocessors)
-        counts = [fewest, *((waves + more) * device.multiprocessors // per_column for more in range(3))]
-        for width in dict.fromkeys(ceil_div(m, count * step) * step for count in counts for step in steps):
-            config = HopperConfig(rows, width, consumers, swapped=True, inline_ptx=True)
-            # In one wave a ping-pong has no second tile to overlap. Over several, tiles of 64 rows fetch too much.
-            pays = consumers == 1 if config.tiles(problem) <= device.multiprocessors else rows > 64
-            if width >= narrowest and pays:
-                yield config
+    choices = [tiles] if problem.a.suits_tma else [tiles, tiles[::2], tiles[:1]]
+    return list(dict.fromkeys(min(choice, key=columns) for choice in choices))
+
+
+def _fetching(device: Device, problem: Problem, tile: HopperConfig) -> Iterator[HopperConfig]:
+    """With multicast or without. That follows the rows' alignment, and so adds no compile as the tokens vary."""
+    alignment = fetch_alignments(problem, tile)[1]
+    # Stream-K's programs are at different places along K, so they share no fetch unless they multicast.
+    gains = tile.inline_ptx and (tile.stream_k or alignment <= _MULTICAST_ALIGNMENT)
+    if gains and _may_multicast(device, problem):
+        yield tile._replace(multicast=True)
+    elif not tile.multicast:
+        yield tile
+
+
+def _may_multicast(device: Device, problem: Problem) -> bool:
+    """A cluster takes two multiprocessors, loads nothing early, and may compute a tile twice."""
+    return device.multiprocessors > 1 and not (problem.streams_constant_weights or problem.in_place)
+
+
+def _sharing_k(device: Device, problem: Problem, config: HopperConfig) -> Iterator[HopperConfig]:
+    if config.splits > 1:
+        yield from with_k_split(device, problem, config._replace(splits=1))
+    elif not config.stream_k or config.tiles(problem) % config.wave(device):
+        yield config

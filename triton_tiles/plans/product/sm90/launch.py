@@ -15,11 +15,10 @@ from ....kernels.gemm.loaders import (
 )
 from ....kernels.gemm.mixed_input import MIXED_INPUT, packed_a_tiles
 from ....kernels.gemm.parts import Parts
-from ....kernels.gemm.pipeline import KernelSchedule, make_pipeline
+from ....kernels.gemm.pipeline import KernelSchedule
 from ....kernels.gemm.scaled_loaders import scaled_a_tiles, scaled_b_tiles
 from ....kernels.gemm.sm90 import hopper_gemm
 from ....kernels.gemm.warp_mma import WARP_MMA
-from ....runtime import ptx
 from ....runtime.plan import Int
 from ...builder import PlanBuilder
 from ...names import kernel_name
@@ -29,13 +28,12 @@ from ..problem import Problem, Scheduling, second_kernel, split_k
 from ..ragged import with_biases
 from ..spec import K, M, N
 from .config import HopperConfig
+from .memory import shared_memory
 from .panels import make_panels, make_segments, pipeline_maker
 from .scheduling import plan_scheduler
-from .staging import divide_memory, obstacle_to_blocks, stage_tile, staged, unstaged
+from .staging import obstacle_to_blocks, stage_tile, staged, unstaged
 from .support import obstacle_to_config, realigned
 
-_RESERVED_BYTES = 1024  # of shared memory, which the card keeps for each program
-_SWIZZLE_ALIGNMENT = 1024  # bytes
 _REGISTERS = 512  # that a multiprocessor has for each of a warpgroup's threads
 
 
@@ -96,14 +94,7 @@ def _launch_kernel(
     tile, (a, loaded, bs) = config.tile(problem), make_panels(problem, config)
     segments = make_segments(problem, config)
     store = store.reshaped(Strided.transposed) if config.swapped else store
-    shared_bytes = (builder.device.shared_bytes + _RESERVED_BYTES) // config.occupancy - _RESERVED_BYTES
-    if parts.make_pipeline is not make_pipeline and not ptx.HAS_ADDRESSES:
-        shared_bytes -= ptx.PAGE_BYTES.value
-    if problem.is_block_scaled:  # the stages' scales leave a gap before the next swizzled buffer
-        shared_bytes -= _SWIZZLE_ALIGNMENT
-    stage_bytes = config.stage_bytes(problem) + config.scale_bytes(problem)
-    band = (tile[0] // config.bands, *tile[1:])  # what one store stage sees of the tile
-    memory = divide_memory(shared_bytes, store, config, band, stage_bytes, problem.ragged_axis == M)
+    memory, band = shared_memory(builder.device, problem, store, config), config.band(problem)
     store, staging = staged(store, memory, config, band, problem.ragged_axis == M, bs[0].trimmed_width)
 
     producer_warps = 4 if problem.gathered_side else 1

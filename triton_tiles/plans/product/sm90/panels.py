@@ -12,7 +12,6 @@ from ....kernels.gemm.cluster_pipeline import make_cluster_pipeline
 from ....kernels.gemm.concatenation import Segment
 from ....kernels.gemm.pipeline import Link, Multicast, Panel, make_pipeline
 from ....kernels.gemm.scaled_loaders import make_scaled_pipeline
-from ....runtime import ptx
 from ....runtime.plan import Descriptor, Int, ParameterName, map_leaves
 from ...strided import Strided, ceil_div
 from ..problem import Problem
@@ -59,8 +58,7 @@ def pipeline_maker(problem: Problem, config: HopperConfig) -> Any:
     """
     if problem.is_block_scaled:
         return make_scaled_pipeline
-    gains = config.swapped or problem.quantized
-    return make_cluster_pipeline if config.inline_ptx or (gains and ptx.AVAILABLE) else make_pipeline
+    return make_cluster_pipeline if config.inline_ptx or config.swapped or problem.quantized else make_pipeline
 
 
 def make_panels(problem: Problem, config: HopperConfig) -> tuple[Panel, Int | None, tuple[Panel, ...]]:
@@ -141,8 +139,6 @@ def _plain_panels(problem: Problem, config: HopperConfig) -> tuple[Panel, Int, t
         a = make_panel(down, ends, 0, config.rows // config.bands, depth, moved)._replace(width=config.rows)
     left_out = config.rows * (4 - quarters) // 4 + (config.compiled_columns - columns) * is_k_major(across)
     loaded = Int(config.stage_bytes(problem) - left_out * config.step_bytes(problem) if counts_bytes else quarters)
-    if config.multicast_rows:
-        a = _multicast(a, config.cluster_shape[0], config.cluster)
     if config.inline_ptx:
         return a, loaded, (_whole_panel(problem, config, across, ends, columns),)
     if len(across[0]) > 1 and len(config.panel_widths) > 1:
@@ -166,18 +162,11 @@ def make_panel(terms: _Terms, ends: list[int], start: int, width: int, depth: in
     return Panel(first, k_major, start, width, tuple(Link(Int(k, 16), blocks, absent) for k, blocks, absent in links))
 
 
-def _multicast(panel: Panel, distance: int, cluster: int) -> Panel:
-    def shared(leaf: Any) -> Any:
-        return Multicast(leaf, ParameterName(), distance, cluster) if isinstance(leaf, Descriptor) else leaf
-
-    return map_leaves(shared, panel)
-
-
 def _whole_panel(problem: Problem, config: HopperConfig, terms: _Terms, ends: list[int], moved: int) -> Panel:
     """One panel as wide as the tile. A block is a power of two, so it may take several."""
     is_one_box = is_k_major(terms) and len(terms[0]) == 1
     block = TRIMMED_BLOCK if is_one_box else max(config.panel_widths[-1], SWIZZLE_COLUMNS)
     panel = make_panel(terms, ends, 0, block, config.tile(problem)[2], moved * is_one_box)
     if config.multicast:
-        panel = _multicast(panel, 1, config.cluster)
+        panel = map_leaves(lambda x: Multicast(x, ParameterName()) if isinstance(x, Descriptor) else x, panel)
     return panel._replace(width=config.compiled_columns, trimmed_width=trimmed_width(problem, config))

@@ -24,12 +24,11 @@ def k_tiles(problem: Problem, config: HopperConfig) -> int:
 
 
 def stream_k_shares(device: Device, problem: Problem, config: HopperConfig) -> tuple[int, int, int]:
-    """The whole waves, the steps that each program then takes, and how many programs there are."""
-    wave, together, depth = config.wave(device), config.programs_in_lockstep, k_tiles(problem, config)
-    waves, left = divmod(config.tiles(problem), wave)
-    steps = ceil_div(left, together) * depth
-    share = max(ceil_div(steps, wave // together), ceil_div(depth, MOST_SHARES.value))
-    return waves, share, wave if waves else ceil_div(steps, share) * together
+    """The whole waves, the steps that each cluster then takes, and how many clusters there are."""
+    clusters, depth = config.wave(device) // config.cluster, k_tiles(problem, config)
+    waves, left = divmod(config.tiles(problem) // config.cluster, clusters)
+    share = max(ceil_div(left * depth, clusters), ceil_div(depth, MOST_SHARES.value))
+    return waves, share, clusters if waves else ceil_div(left * depth, share)
 
 
 def plan_scheduler(builder: PlanBuilder, problem: Problem, config: HopperConfig) -> Scheduling:
@@ -44,14 +43,13 @@ def plan_scheduler(builder: PlanBuilder, problem: Problem, config: HopperConfig)
     row, column = (Int(start, _CORNER_STEP) for start in _last_corner(problem, config))
     if width := trimmed_width(problem, config):
         column = Int(column.value, width.multiple_of)
-    whole = PersistentPartition((row, column), Int(depth), Int(depth), Int(0), False, config.cluster_shape, width)
+    whole = PersistentPartition((row, column), Int(depth), Int(depth), Int(0), False, config.cluster, width)
     if config.stream_k:
-        waves, share, programs = stream_k_shares(builder.device, problem, config)
+        waves, share, clusters = stream_k_shares(builder.device, problem, config)
+        programs = clusters * config.cluster
         partials = builder.workspace((programs, config.rows * config.compiled_columns), problem.accumulator)
         flags = builder.workspace((programs,), torch.int64)
-        stream = StreamK(
-            whole, Int(waves), Int(share), partials.pointer(), flags.pointer(), config.programs_in_lockstep
-        )
+        stream = StreamK(whole, Int(waves), Int(share), partials.pointer(), flags.pointer(), config.cluster)
         return Scheduling(make_stream_k_scheduler, stream, programs)
     if config.uneven and depth > config.uneven:
         other = depth // (config.uneven + 1)

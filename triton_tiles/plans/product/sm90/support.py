@@ -77,7 +77,6 @@ def obstacle_to_config(problem: Problem, config: HopperConfig) -> str | None:
         "a tile repeated to fill a cluster would add twice in place": problem.in_place
         and config.repeats_tiles(problem),
         "mma.sync takes MXFP4 only for up to 16 tokens in bf16": config.warp_mma and not config.has_warp_mma(problem),
-        "lockstep needs stream-K": config.lockstep > 1 and not config.stream_k,
         "stream-K takes one consumer, and no other split of K": config.stream_k
         and (config.consumers > 1 or config.splits > 1 or config.uneven),
     }
