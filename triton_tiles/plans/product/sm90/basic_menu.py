@@ -13,6 +13,7 @@ SMALL, MEDIUM = HopperConfig(64, 64), HopperConfig(64, 128)
 SQUARE, PING_PONG = HopperConfig(128, 128), HopperConfig(128, 128, consumers=2)
 TWO_PANELS, LARGE = HopperConfig(128, 192), HopperConfig(128, 256)
 WIDE = HopperConfig(64, 256)
+_LEAST_PART = 256  # of K
 _LONG_K = 16384  # past which an even split of TWO_PANELS is worth its compile
 
 
@@ -36,7 +37,7 @@ def _menu(problem: Problem) -> list[HopperConfig]:
 
 def basic_candidates(device: Device, problem: Problem) -> Iterator[HopperConfig]:
     for config in whole_k(problem):
-        tilings = [config, *with_k_split(device, problem, config)]
+        tilings = [config] if config == SMALL else [config, *with_k_split(device, problem, config)]
         if config == LARGE:
             tilings += _with_a_tail(device, problem, config)
         yield from (tiling._replace(realigned=names) for tiling in tilings for names in _realignments(problem))
@@ -61,8 +62,10 @@ def with_k_split(device: Device, problem: Problem, config: HopperConfig) -> Iter
         return
     if 2 * tiles > programs and k >= 4096 and config in (LARGE, TWO_PANELS):
         yield config._replace(uneven=ceil_div(tiles, programs - tiles))
-    elif (splits := min(programs // tiles, k // 512)) > 1 and config != SMALL and (config != TWO_PANELS or k > _LONG_K):
-        yield config._replace(splits=splits)
+    elif config != TWO_PANELS or k > _LONG_K:
+        # In half the multiprocessors, the programs fetch faster and leave room for the next kernel to start up.
+        counts = (min(most // tiles, k // _LEAST_PART) for most in (programs, programs // 2))
+        yield from (config._replace(splits=count) for count in counts if count > 1)
 
 
 def _with_a_tail(device: Device, problem: Problem, config: HopperConfig) -> Iterator[HopperConfig]:

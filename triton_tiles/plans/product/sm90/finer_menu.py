@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ....runtime.device import Device
 from ...strided import ceil_div
 from ..problem import Problem
-from .basic_menu import with_k_split
+from .basic_menu import SMALL, with_k_split
 from .config import TRIMMED_BLOCK, WIDTH_STEP, HopperConfig
 from .workload import fetch_alignments
 
@@ -54,7 +54,7 @@ _FOR_WEIGHT_GRADIENTS = [
     *_unswapped(64, 192),
     *_unswapped(128, 160, 224),
     *_unswapped(192, 192),
-    *_split(_unswapped(192, 192)),
+    *_split([SMALL, *_unswapped(192, 192)]),
     *_streaming(_unswapped(128, 192, 256)),
     *_multicasting([*_unswapped(64, 128), *_unswapped(128, 192, 256), *_unswapped(128, 128, consumers=2)]),
     *_multicasting(_split(_unswapped(128, 128))),
