@@ -11,6 +11,7 @@ from ..integrations import loss
 from .called import was_called
 from .layers import Conv1D, DepthwiseConv1d, DepthwiseConv2d, Linear
 from .outcomes import Outcome, lines_of
+from .patches import kind_of_convolution
 from .quantized_layer import QuantizedLayer
 
 _LINEAR_LAYERS, _CONVOLUTIONS = (Linear, Conv1D, QuantizedLayer), (DepthwiseConv1d, DepthwiseConv2d)
@@ -35,7 +36,7 @@ def uncalled_layers(module: nn.Module, name: str = "") -> Iterator[Outcome]:
     if _is_compiled(module):
         return
     if isinstance(module, _LINEAR_LAYERS + _CONVOLUTIONS) and not was_called(module):
-        kind = "linear layer" if isinstance(module, _LINEAR_LAYERS) else "depthwise convolution"
+        kind = "linear layer" if isinstance(module, _LINEAR_LAYERS) else kind_of_convolution(module)
         yield Outcome(name, module, kind, "it was not called, so torch computes whatever uses its weight")
     for child_name, child in _children(module, name):
         yield from uncalled_layers(child, child_name)

@@ -20,6 +20,7 @@ from . import layers
 from .class_change import change_class, hides_forward
 from .experts import Experts
 from .outcomes import IN_A_BLOCK, Outcome
+from .patches import embeds_patches, kind_of_convolution
 from .precision import check_model, put_in_fp8
 from .precompile import compile_at_first_call
 from .quantization import CONV1D, Choice, checked_choice, quantize_module
@@ -138,9 +139,9 @@ def _convert_layer(name: str, module: Any, is_excluded: bool) -> Outcome | None:
     is_convolution = isinstance(module, nn.Conv1d | nn.Conv2d)
     if not (is_convolution or isinstance(module, nn.Linear) or CONV1D in map(type_name, kind.__mro__)):
         return None
-    if is_convolution and (reason := _unsupported_convolution(module)):
+    if is_convolution and not embeds_patches(module) and (reason := _unsupported_convolution(module)):
         return Outcome(name, module, "convolution", reason)
-    what = "depthwise convolution" if is_convolution else "linear layer"
+    what = kind_of_convolution(module) if is_convolution else "linear layer"
     if is_excluded:
         return Outcome(name, module, what, EXCLUDED)
     if isinstance(module, QuantizedModule) and module._original is not layers.Linear:

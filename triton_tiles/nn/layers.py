@@ -17,6 +17,7 @@ from ..ops.fp8.recipe import recipe_of
 from ..ops.product.api import linear
 from ..ops.quantized.tensor import Quantized
 from .called import note_call
+from .patches import embed_patches, embeds_patches, has_patches
 from .subclasses import Mixin, as_shipped, is_patched
 
 _LINEAR = as_shipped(nn.Linear)
@@ -122,10 +123,21 @@ class DepthwiseConv2d(nn.Conv2d):
 
 
 class Conv2d(DepthwiseConv2d):
-    """What `convert` makes. It has torch's constructor, since PEFT builds dense adapters from a layer's type."""
+    """What `convert` makes of a depthwise convolution or a patch embedding.
+
+    It has torch's constructor, since PEFT builds dense adapters from a layer's type.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super(DepthwiseConv2d, self).__init__(*args, **kwargs)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not embeds_patches(self):
+            return super().forward(input)
+        note_call(self)
+        if self._is_patched() or not has_patches(input, self.weight):
+            return super(DepthwiseConv2d, self).forward(input)
+        return embed_patches(input, self.weight, self.bias)
 
 
 class DepthwiseConv1d(nn.Conv1d):
