@@ -153,6 +153,7 @@ def _grouped(draw: random.Random, count: int) -> Draws:
 FAMILIES: dict[str, Callable[[random.Random, int], Draws]] = {
     PLAIN: _plain,
     "few-tokens": _few_tokens,
+    "decoding": partial(_layers, ["forward"], 1, 64),
     "small-gradients": _small_gradients,
     "activations": partial(_layers, ["bias+gelu", "swiglu", "rotary"], 300, 8192),
     "loading-epilogues": partial(_layers, ["residual+squares", "swiglu backward", "bias+silu+residual"], 300, 8192),
