@@ -1,11 +1,10 @@
-"""What needs no gradient is one kernel, a router's scores are its epilogue, and a lone norm is a block."""
+"""What needs no gradient is one kernel, and a router's scores are its product's epilogue."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-import triton_tiles as tt
 from tests.nn.families import assert_agree, fused_steps
 from tests.nn.test_own_models import WIDTH, Bare, assert_alike, reason, twins
 from tests.support import DEVICE, kernels_of, randn, recording
@@ -148,24 +147,3 @@ def test_a_routers_logits_round_before_its_epilogue(score):
     assert ours._traces.latest.unfused == ("topk",)
     assert (found == found[..., :1]).all()
     torch.testing.assert_close(found, theirs(x))
-
-
-class Stack(nn.Module):
-    def __init__(self, norm):
-        super().__init__()
-        self.layers = nn.ModuleList(tt.nn.MLP(WIDTH, WIDTH) for _ in range(2))
-        self.norm, self.encoder = norm(WIDTH), nn.TransformerEncoderLayer(WIDTH, 2, WIDTH)
-        nn.init.normal_(self.norm.weight)
-
-    def forward(self, x):
-        return self.norm(self.layers[0](x))
-
-
-@pytest.mark.parametrize("norm", [nn.LayerNorm, nn.RMSNorm])
-def test_a_norm_outside_the_layers(norm):
-    ours, theirs = twins(Stack(norm))
-    assert_alike(ours, theirs, randn(2, 3, WIDTH, grad=True))
-    assert fused_steps(ours.norm) == "norm"
-    assert type(ours.encoder.norm1) is nn.LayerNorm
-    assert type(tt.nn.revert(ours).norm) is norm
-    assert type(tt.nn.convert(ours, exclude=["norm"]).norm) is norm

@@ -6,24 +6,15 @@ from torch import nn
 
 from ..nn.subclasses import Mixin, is_pretrained
 from ..ops.common.arguments import OPERAND_TYPES
-from .block import Block
 from .linear import is_linear
 
 _OWN_CODE = {"torch", "peft", "triton_tiles"}
-_NORMS = (nn.LayerNorm, nn.RMSNorm)
 _KNOWN_SUBCLASSING = {"builtins", "typing", "transformers"}
 
 
 def may_be_block(module: nn.Module) -> bool:
     """One layer of a model, a part of one that has products, or a leaf with only vectors, as a norm is."""
     return _has_work_to_fuse(module) and _obstacle(module) is None
-
-
-def lone_norms(model: nn.Module) -> set[nn.Module]:
-    """Torch's own norms that no block holds, as after a model's last layer. Each becomes a block by itself."""
-    held = {part for module in model.modules() if isinstance(module, Block) for part in module.modules()}
-    parents = [x for x in model.modules() if _package(type(x)) != "torch"]  # torch's layers have fast paths
-    return {x for parent in parents for x in parent.children() if type(x) in _NORMS} - held
 
 
 def why_no_block(module: nn.Module) -> str | None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..fusion.block import Block
-from ..fusion.candidates import is_linear_subclass, lone_norms, may_be_block
+from ..fusion.candidates import is_linear_subclass, may_be_block
 from ..integrations import adapters, experts, experts_choice, loss
 from ..integrations.checkpoints import takeover
 from ..integrations.generation.model import replay_generation
@@ -72,8 +72,10 @@ def convert(
     if choice:
         _quantize(model, choice, {*excluded, *(x.module for x in outcomes if x.reason)})
     outcomes = _with_formats(model, outcomes)
-    _make_blocks(filter(may_be_block, model.modules()), excluded)
-    _make_blocks(lone_norms(model), excluded)
+    for module in model.modules():
+        # A block would fuse its excluded children too.
+        if may_be_block(module) and not hides_forward(module) and excluded.isdisjoint(module.modules()):
+            change_class(module, subclass_of(Block, type(module)))
     outcomes = _with_subclasses_in_blocks(model, outcomes)
     in_16_bits = put_in_fp8(model, outcomes) if precision else []
     replay_generation([x for x in model.modules() if x not in excluded], report)
@@ -89,13 +91,6 @@ def convert(
         print_report(model, outcomes, of_loss=outcome, in_16_bits=in_16_bits)
     compile_at_first_call(model)
     return model
-
-
-def _make_blocks(modules: Iterable[nn.Module], excluded: Collection[nn.Module]) -> None:
-    for module in modules:
-        # A block would fuse its excluded children too.
-        if not hides_forward(module) and not any(x in excluded for x in module.modules()):
-            change_class(module, subclass_of(Block, type(module)))
 
 
 def _with_subclasses_in_blocks(model: nn.Module, outcomes: list[Outcome]) -> list[Outcome]:
