@@ -181,7 +181,7 @@ def with_a_fixed_length(s, x):
 
 @pytest.mark.parametrize(
     ("body", "advice"),
-    [(counting, "Return the value"), (branching, "Move"), (overwriting, "Make a new"), (with_a_fixed_length, "Move")],
+    [(counting, "Return the value"), (branching, "Keep"), (overwriting, "Make a new"), (with_a_fixed_length, "Move")],
 )
 def test_a_reason_gives_the_users_line_and_what_to_change(body, advice):
     ours, _ = twins(Bare(body))

@@ -127,8 +127,8 @@ class _Found:
 
     def _product(self, node: Node) -> tuple[Node, Node, bool]:
         """Its left side, the module's stack of matrices, and whether those are stored as (K, N)."""
-        _require(name_of(node) in ("bmm", "matmul") and len(node.args) == 2)
-        left, stack = node.args
+        _require(name_of(node) in ("bmm", "matmul") and len(node.args) == len(node.all_input_nodes) == 2)
+        left, stack = node.all_input_nodes
         _require(value_of(node).shape[:-1] == self._leading and is_parameter(stack))
         _require(value_of(stack).shape[:-2] == self._leading[:1] and value_of(stack).dtype in OPERAND_TYPES)
         self.calls.add(node)
@@ -181,7 +181,7 @@ class _Found:
         _require(_swaps_last_axes(transposed) and value_of(transposed).shape == self._leading)
         self.views.add(transposed)
         scores = node = transposed.all_input_nodes[0]
-        calls = []
+        calls = list[Node]()
         while name_of(node := self._before_reshapes(node, set())) != "scatter":
             is_softmax = name_of(node) == "softmax" and _is_along_last_axis(node)
             _require(len(node.all_input_nodes) == 1 and (makes_a_new_tensor(node) or is_softmax))
@@ -198,7 +198,9 @@ class _Found:
 
 def _unchosen(filled: Node, calls: Sequence[Node]) -> Tensor:
     """What the calls make of the value that a new tensor is filled with."""
-    value = 0 if name_of(filled) in _FILLED_WITH_ZEROS else filled.kwargs.get("fill_value", [None, *filled.args][-1])
+    value: Any = 0
+    if name_of(filled) in _FILLED:
+        value = filled.kwargs["fill_value"] if "fill_value" in filled.kwargs else filled.args[-1]
     _require(name_of(filled) in _FILLED_WITH_ZEROS | _FILLED and type(value) in (int, float))
     x = torch.full((1,), value, dtype=value_of(filled).dtype, device="cpu")
     for call in calls:

@@ -178,6 +178,12 @@ def _symbol_of(size: int, sizes: list[int]) -> int:
     return sizes[::-1].index(size) - len(sizes)
 
 
+def fixed_sizes(shapes: Shapes) -> set[int]:
+    """Those of symbolic shapes, with the factors of any multiples."""
+    sizes = {x.factor if type(x) is SizeProduct else x for shape in shapes for x in shape}
+    return {size for size in sizes if size > 0}
+
+
 def fake_size(size: Any, primes: Sequence[int]) -> int:
     """What an axis of a symbolic shape has in a fake tensor."""
     if type(size) is SizeProduct:

@@ -26,7 +26,7 @@ from .linear import is_linear, multiply
 from .modes import Modes
 from .reasons import explained
 from .segments import segment_call
-from .signature import GUESSES, Shapes, symbolic_shapes, with_values
+from .signature import GUESSES, Shapes, fixed_sizes, symbolic_shapes, with_values
 from .sizes import Shape, TracedSize, TracedSizes
 from .stand_ins import StandIn, Watched, class_of, noted, real, refusals, refuse
 from .tape import Marker, ReturnedShape, Tape, TapeCall, TapeValue, log, update_cache
@@ -63,7 +63,7 @@ class Tracer(TorchFunctionMode):
         super().__init__()
         self.arguments = Arguments(self, shapes, sizes)
         self.widths = _widths(call.block)
-        fixed = {size for shape in shapes for x in shape if (size := getattr(x, "factor", x)) > 0}
+        fixed = fixed_sizes(shapes)
         symbols = Primes(len(sizes), fixed | self.widths)
         self.call, self.sizes, self.modes = call, TracedSizes(symbols, sizes), Modes.current()
         self.tape, self.watcher = Tape((call.signature, shapes), symbols), Watcher(call.block, self)
