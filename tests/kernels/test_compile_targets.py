@@ -270,7 +270,7 @@ def test_a_later_process_reuses_the_compiled_kernel(tmp_path, monkeypatch):
 
 def test_the_sample_has_every_primitive():
     program = trace(Invocation(every_primitive(), 1, [Input(SINGLE, (True, True)), Input(torch.int64, (True,))]))
-    traced = PRIMITIVES.keys() - {"approximate_reciprocal"}  # which `sigmoid` calls
+    traced = PRIMITIVES.keys() - {"approximate_reciprocal", "flushed_exp2"}  # which `sigmoid` calls
     assert {node.op for node in program.nodes} == {*traced, "const", "cast", "where"}
 
 

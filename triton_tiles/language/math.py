@@ -118,7 +118,7 @@ def round_to_even(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _exp2(x: tl.tensor) -> tl.tensor:
+def flushed_exp2(x: tl.tensor) -> tl.tensor:
     if compiling_for_nvidia():  # flushing results under 2**-126 to zero saves three instructions
         return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
     else:
@@ -127,7 +127,7 @@ def _exp2(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def exp(x: tl.tensor) -> tl.tensor:
-    return _exp2(x * _LOG2_E) if x.dtype == tl.float32 else tl.exp(x)
+    return flushed_exp2(x * _LOG2_E) if x.dtype == tl.float32 else tl.exp(x)
 
 
 @triton.jit
@@ -189,7 +189,7 @@ def copysign(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
     if x.dtype == tl.float32 and compiling_for_nvidia():
-        return approximate_reciprocal(1 + _exp2(x * -_LOG2_E))
+        return approximate_reciprocal(1 + flushed_exp2(x * -_LOG2_E))
     else:
         return 1 / (1 + tl.exp(-x))
 
@@ -221,7 +221,7 @@ def _normal_cdf(x: tl.tensor, coarse: tl.constexpr) -> tl.tensor:
         exponent = t * coefficients[0]
         for power in tl.static_range(1, 5 if coarse else 8):
             exponent = (exponent + coefficients[power]) * t
-        tail = _exp2(exponent - 1)
+        tail = flushed_exp2(exponent - 1)
         return tl.where(x < 0, tail, 1 - tail)
     else:
         return 0.5 * libdevice.erfc(x * -_SQRT_HALF)

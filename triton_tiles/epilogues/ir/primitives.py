@@ -49,6 +49,7 @@ PRIMITIVES = {
     "approximate_reciprocal": Primitive(
         torch.reciprocal, "math.approximate_reciprocal({})", frozenset({torch.float32})
     ),
+    "flushed_exp2": Primitive(torch.exp2, "math.flushed_exp2({})", frozenset({torch.float32})),
     "quotient": Primitive(lambda x, y: torch.div(x, y, rounding_mode="trunc"), "{} // {}", INTEGERS),
     "integer_power": Primitive(torch.pow, "math.integer_power({}, {})", INTEGERS),
     "abs": Primitive(torch.abs, "tl.abs({})", NUMBERS),

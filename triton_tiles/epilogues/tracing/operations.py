@@ -18,7 +18,7 @@ DECOMPOSED_BY_TORCH = frozenset(
     }
 )
 # Primitives that only a program names.
-_NOT_IN_ATEN = {"approximate_reciprocal", "quotient", "integer_power", "detach"}
+_NOT_IN_ATEN = {"approximate_reciprocal", "flushed_exp2", "quotient", "integer_power", "detach"}
 
 ELEMENTWISE = frozenset({*(PRIMITIVES.keys() - _NOT_IN_ATEN), "where", *DECOMPOSITIONS, *DECOMPOSED_BY_TORCH})
 COPIES = frozenset({"clone", "_to_copy", "convert_element_type"})

@@ -46,9 +46,9 @@ def _group_sums(
 ) -> tuple[Tensor, ...]:
     """The matrices of `GroupSums`, for one group. Powers of two take half the instructions of `exp`."""
     logits = capped(logits, softcap, reciprocal)
-    label_logit = torch.where(classes == label, logits, -math.inf).amax(-1, keepdim=True)
+    earlier_peak = torch.where(classes < label, logits, -math.inf).amax(-1, keepdim=True)
     others = torch.where(classes == label, -math.inf, logits)
-    earlier_peak = torch.where(classes < label, others, -math.inf).amax(-1, keepdim=True)
+    label_logit = torch.where(classes == label, logits, -math.inf).amax(-1, keepdim=True)
     peak = others.amax(-1, keepdim=True).clamp(min=torch.finfo(logits.dtype).min)
     exponent = _as_exponent((others - peak) * (inverse_temperature * math.log2(math.e)))
     power = torch.exp2(exponent)

@@ -1,5 +1,6 @@
 """The forward product of a linear cross-entropy, with the three things that its epilogue can make of the logits."""
 
+import dataclasses
 import functools
 import math
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from ...epilogues.decorator import Epilogue, epilogue
 from ...epilogues.ir.composition import identity, preceded_by, with_default_dtype
-from ...epilogues.ir.program import Builder, Output, Program
+from ...epilogues.ir.program import Builder, Node, Output, Program
 from ...epilogues.ir.staged import first_program, parse_epilogue
 from ...kernels.loss import gradient
 from ...kernels.loss.tokens import TokenVectors
@@ -81,7 +82,13 @@ def _traced(
     examples = [kind and torch.empty(shapes[kind[0]], dtype=kind[1], device=cpu) for kind in kinds]
     text, _ = lower_epilogue(function, examples, (2, group), cpu, accumulator_type(dtype))
     assert text is not None
-    return with_default_dtype(first_program(parse_epilogue(text)), dtype)
+    program = with_default_dtype(first_program(parse_epilogue(text)), dtype)
+    return dataclasses.replace(program, nodes=tuple(map(_flushed, program.nodes)))
+
+
+def _flushed(node: Node) -> Node:
+    """No term of a softmax under 2**-126 matters, and `exp2` takes four more instructions to keep those."""
+    return node._replace(op="flushed_exp2") if (node.op, node.dtype) == ("exp2", torch.float32) else node
 
 
 def product(
