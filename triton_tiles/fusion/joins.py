@@ -36,12 +36,15 @@ def store_between_margins(graph: Graph) -> None:
 
 def _joins_features(node: Any) -> bool:
     """Of one type, and each a whole number of vectors wide, so that TMA can store there."""
-    joined, (parts, *axes) = value_of(node), (*node.args, *node.kwargs.values())
-    if not node.args or "modes" in node.meta or axes not in ([-1], [joined.ndim - 1]) or not joined.is_contiguous():
+    if not node.args or not isinstance(node.args[0], list | tuple) or "modes" in node.meta:
         return False
-    tensors = [value_of(x) for x in parts]
+    joined, tensors = value_of(node), [value_of(x) for x in node.args[0]]
+    if not all(isinstance(x, Tensor) for x in (joined, *tensors)) or not joined.is_contiguous():
+        return False
+    if [*node.args[1:], *node.kwargs.values()] not in ([-1], [joined.ndim - 1]):
+        return False
     are_alike = all((x.dtype, x.shape[:-1]) == (joined.dtype, joined.shape[:-1]) and x.numel() for x in tensors)
-    return len(parts) > 1 and are_alike and all(x.shape[-1] * x.itemsize % VECTOR_BYTES == 0 for x in tensors)
+    return len(tensors) > 1 and are_alike and all(x.shape[-1] * x.itemsize % VECTOR_BYTES == 0 for x in tensors)
 
 
 def _is_only_read_by(node: Any, *readers: Node) -> bool:
