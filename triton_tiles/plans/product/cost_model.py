@@ -32,8 +32,8 @@ class Power(NamedTuple):
 
 class Factors(NamedTuple):
     shared_port: float  # how much longer a fetch takes where `is_crowded`
-    lone_store: float  # and a store where `is_lone`
     exposed_store: float  # the share of a ping-pong's store that delays the other consumer
+    port_byte: float  # microseconds for which one of a ping-pong's `moved_bytes` keeps the other's fetches waiting
     overlap: float  # the order of the norm in which the programs' time and the memory's blend
 
 
@@ -53,10 +53,9 @@ class FittedCosts(NamedTuple):
 
 FITTED = FittedCosts(
     Multiplying(
-        area=0.554,
-        area_in_three_stages=0.00589,
-        promoted_area=0.162,
-        lone_promoted_area=0.314,
+        area=0.543,
+        promoted_area=0.174,
+        lone_promoted_area=0.316,
         area_with_column_scales=0.1,
         int4=0.8,
         mxfp4=1.0,
@@ -64,40 +63,40 @@ FITTED = FittedCosts(
         int4_for_warp_mma=0.6,
         mxfp4_for_warp_mma=0.9,
     ),
-    Fetching(at_128=0.757, at_64=0.846, at_32=0.931, at_16=1.44, paired=0.566, multicast=0.733, multicast_at_16=0.809),
-    SharedMemory(written=0.108, read=0.302),
-    Waiting(barriers=0.0815, latency=1.07),
+    Fetching(at_128=0.742, at_64=0.866, at_32=0.922, at_16=1.38, paired=0.569, multicast=0.751, multicast_at_16=0.814),
+    SharedMemory(written=0.0838, read=0.269),
+    Waiting(barriers=0.125, latency=0.957),
     Storing(
-        tiles=0.0465,
-        grouped_tiles=0.012,
-        bytes=0.696,
-        transposed_bytes=0.839,
-        partial_sums=2.07,
-        staged_bytes=0.0167,
-        unstaged_bytes=1.27,
+        tiles=0.105,
+        bytes=0.702,
+        transposed_bytes=0.867,
+        partial_sums=0.755,
+        staged_bytes=0.0675,
+        staged_transposed_bytes=1.12,
+        unstaged_bytes=1.31,
         unstaged_transposed_bytes=3.0,
-        operations=0.00823,
-        special_functions=0.37,
-        reductions_along_rows=0.25,
-        reductions_down_columns=2.89,
+        operations=0.00214,
+        special_functions=0.619,
+        reductions_along_rows=0.473,
+        reductions_down_columns=2.73,
     ),
-    Traffic(read=0.226, read_again=0.0644, written=0.308, written_at_16=0.449),
+    Traffic(read=0.233, read_again=0.0662, written=0.296, written_at_16=0.0831),
     Overheads(
-        launches=1.67,
-        late_starts=0.308,
-        late_reductions=1.2,
-        clusters=0.246,
-        tables=4.36,
-        fixups=0.234,
-        fixup_area=1.97,
-        reductions=0.0985,
-        parts=0.212,
-        partial_megabytes=0.268,
-        copies=0.678,
-        copied_megabytes=0.649,
+        launches=1.72,
+        late_starts=0.347,
+        late_reductions=0.663,
+        clusters=0.247,
+        tables=4.27,
+        fixups=0.182,
+        fixup_area=2.2,
+        reductions=0.263,
+        parts=0.227,
+        partial_megabytes=0.401,
+        copies=0.695,
+        copied_megabytes=0.715,
     ),
-    Power(multiplying=0.0812, fetching=0.15, shared_memory=0.216),
-    Factors(shared_port=0.232, lone_store=0.0209, exposed_store=0.274, overlap=3.22),
+    Power(multiplying=0.0962, fetching=0.225, shared_memory=0.11),
+    Factors(shared_port=0.201, exposed_store=0.14, port_byte=0.391, overlap=3.44),
 )
 
 
@@ -118,9 +117,10 @@ def microseconds(work: Workload, costs: FittedCosts) -> float:
     limits = multiplying, fetching, _priced(work.shared_memory, costs.shared_memory)
     main_loops = work.steps * _norm(_SHARP, *limits, *map(operator.mul, work.waiting, costs.waiting))
 
-    store = _priced(work.storing, costs.storing) * (1 + factors.lone_store * work.is_lone)
+    store = _priced(work.storing, costs.storing)
     in_turn = main_loops + work.tiles * store
-    overlapped = _norm(_SHARP, main_loops, in_turn / 2) + store * (1 + factors.exposed_store * (work.tiles - 1))
+    port = work.steps * fetching + (work.tiles - 1) * work.storing.moved_bytes * factors.port_byte
+    overlapped = _norm(_SHARP, main_loops, port, in_turn / 2) + store * (1 + factors.exposed_store * (work.tiles - 1))
     programs = work.is_ping_pong * overlapped + (1 - work.is_ping_pong) * in_turn
     programs += work.mean_steps * _priced(limits, costs.power)
 

@@ -6,13 +6,14 @@ from ....runtime.device import Device
 from ...strided import VECTOR_BYTES, ceil_div
 from ..problem import Problem
 from .config import MOST_BATCH_AXES, HopperConfig
-from .workload import full_size, row_alignment
+from .workload import row_alignment
 
 # Each is one more kernel to compile as shapes vary, so there are few.
 SMALL, MEDIUM = HopperConfig(64, 64), HopperConfig(64, 128)
 SQUARE, PING_PONG = HopperConfig(128, 128), HopperConfig(128, 128, consumers=2)
 TWO_PANELS, LARGE = HopperConfig(128, 192), HopperConfig(128, 256)
 WIDE = HopperConfig(64, 256)
+WIDEST_LONE_GROUP = 32  # columns. A warpgroup that has 128 rows to itself spills on a wider one.
 _LEAST_PART = 256  # of K
 _LONG_K = 16384  # past which an even split of TWO_PANELS is worth its compile
 
@@ -28,9 +29,7 @@ def _menu(problem: Problem) -> list[HopperConfig]:
         return [SQUARE, MEDIUM] if gated or problem.store.program.is_bit_sensitive else [SQUARE, MEDIUM, SMALL]
     # A gated pair shares one panel.
     menu = [LARGE, PING_PONG, MEDIUM] if gated else [LARGE, TWO_PANELS, PING_PONG, MEDIUM, SMALL]
-    # A lone warpgroup spills on a wide group, and a short main loop cannot hide its work on five tensors.
-    is_wide = max(problem.store.group, *problem.store.block) >= 64
-    if is_wide or (len(full_size(problem.store.tensors)) >= 5 and problem.mnk[2] < 1536):
+    if max(problem.store.group, *problem.store.block) > WIDEST_LONE_GROUP:
         menu[menu.index(PING_PONG)] = SQUARE
     return menu
 

@@ -10,7 +10,7 @@ from ..cost_model import FITTED, FittedCosts, estimate
 from ..problem import Problem
 from .basic_menu import TWO_PANELS, basic_candidates, grouped_candidates
 from .config import HopperConfig
-from .finer_menu import finer_candidates
+from .finer_menu import WIDE_PING_PONG, finer_candidates
 from .quantized import quantized_configs
 from .staging import holds_several_blocks, obstacle_to_blocks
 from .support import obstacle_to_config, realigned
@@ -19,7 +19,7 @@ _MOST_STREAMING_TOKENS = 32
 
 # A plan that needs a workspace or a second launch must be clearly better.
 _WORKSPACE_MARGIN, _TAIL_MARGIN = 1.025, 1.01
-_PTX_MARGIN = 1.01  # and so must one that is likely to need a new compile
+_TRIMMED_MARGIN = 1.01  # and so must one of the many widths, which is likely to need a new compile
 
 
 def hopper_configs(device: Device, problem: Problem) -> list[HopperConfig]:
@@ -60,8 +60,11 @@ def _menu(device: Device, problem: Problem) -> list[HopperConfig]:
 
 def _gives_way(problem: Problem, basic: HopperConfig, finer: list[HopperConfig]) -> bool:
     """Whether to save a compile by leaving a basic configuration out, as a finer one does much the same."""
-    if problem.serves_many_lengths and problem.a.suits_tma and any(x.rows == basic.rows for x in finer):
-        return basic.columns == TWO_PANELS.columns or bool(basic.tail)
+    has_wide_ping_pong = any(x._replace(multicast=False) == WIDE_PING_PONG for x in finer)
+    if basic.columns == TWO_PANELS.columns and has_wide_ping_pong:
+        return True
+    if problem.serves_many_lengths and basic.tail:
+        return any(x.rows == basic.rows for x in finer)
     return basic._replace(inline_ptx=True, multicast=True) in finer
 
 
@@ -92,4 +95,5 @@ def ranked(
 
 def _margin(config: HopperConfig) -> float:
     workspaces = (config.splits > 1 or config.uneven > 0 or config.stream_k) + bool(config.realigned)
-    return _WORKSPACE_MARGIN**workspaces * _TAIL_MARGIN ** bool(config.tail) * _PTX_MARGIN**config.inline_ptx
+    is_trimmed = config.inline_ptx and config.swapped
+    return _WORKSPACE_MARGIN**workspaces * _TAIL_MARGIN ** bool(config.tail) * _TRIMMED_MARGIN**is_trimmed

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 
 from ....runtime.device import Device
+from ...store import Store
 from ...strided import ceil_div
 from ..problem import Problem
-from .basic_menu import SMALL, with_k_split
+from .basic_menu import PING_PONG, SMALL, WIDEST_LONE_GROUP, with_k_split
 from .config import TRIMMED_BLOCK, WIDTH_STEP, HopperConfig
-from .workload import fetch_alignments
+from .workload import fetch_alignments, full_size
 
+_MOST_SHORT_TOKENS = 4096
 _MULTICAST_ALIGNMENT = 32  # bytes. Better aligned rows are fetched about as fast without multicast.
 
 
@@ -35,28 +37,36 @@ def _multicasting(tiles: list[HopperConfig]) -> list[HopperConfig]:
 # Each entry is one kernel. A swapped one in inline PTX also serves three narrower widths, and one that splits K any
 # number of parts. One that has `multicast`, and no stream-K, is only for rows that need it.
 _FEW_TOKENS = HopperConfig(64, 16, swapped=True)
-_FOR_FEW_TOKENS = [_FEW_TOKENS, _FEW_TOKENS._replace(splits=2), _FEW_TOKENS._replace(stream_k=True)]
+WIDE_PING_PONG = HopperConfig(128, 192, consumers=2, inline_ptx=True)
+_FOR_FEW_TOKENS = [
+    _FEW_TOKENS,
+    _FEW_TOKENS._replace(occupancy=2),
+    _FEW_TOKENS._replace(stream_k=True),
+    *_split([_FEW_TOKENS]),
+]
 # Where M counts tokens, it varies from call to call, and 200 sizes may compile only 24 kernels.
 _FOR_TOKENS = [
+    WIDE_PING_PONG,
     *_swapped(64, 96, 160, 192, 224),
-    *_swapped(128, 128, 192, 224, 256),
-    *_swapped(128, 160, consumers=2),
-    *_swapped(192, 192),
-    *_split(_swapped(64, 128)),
+    *_swapped(128, 96, 128, 224, 256),
+    *_swapped(128, 160, 192, consumers=2),
+    *_split([*_swapped(64, 128), *_swapped(128, 192)]),
     *_streaming(_swapped(128, 192)),
 ]
 # Each product of a model whose length varies compiles every tile that some length prefers.
-_FOR_MANY_LENGTHS = [*_swapped(64, 192), *_swapped(128, 160, consumers=2)]
+_FOR_SHORT_RANGES = [WIDE_PING_PONG]
+_FOR_LONG_RANGES = [WIDE_PING_PONG, *_swapped(128, 160, consumers=2)]
 _FOR_WEIGHT_GRADIENTS = [
-    *_swapped(128, 192, 224, 256),
-    *_swapped(128, 160, consumers=2),
+    WIDE_PING_PONG,
+    *_swapped(128, 224, 256),
+    *_swapped(128, 160, 192, consumers=2),
     *_swapped(256, 160),
     *_unswapped(64, 192),
     *_unswapped(128, 160, 224),
     *_unswapped(192, 192),
     *_split([SMALL, *_unswapped(192, 192)]),
     *_streaming(_unswapped(128, 192, 256)),
-    *_multicasting([*_unswapped(64, 128), *_unswapped(128, 192, 256), *_unswapped(128, 128, consumers=2)]),
+    *_multicasting([*_unswapped(64, 128), *_unswapped(128, 256), PING_PONG._replace(inline_ptx=True)]),
     *_multicasting(_split(_unswapped(128, 128))),
 ]
 
@@ -75,14 +85,23 @@ def _menu(problem: Problem) -> list[HopperConfig]:
         return _FOR_FEW_TOKENS
     if not problem.a.suits_tma:
         return _FOR_WEIGHT_GRADIENTS
-    return _FOR_MANY_LENGTHS if problem.serves_many_lengths else _FOR_TOKENS
+    if problem.serves_many_lengths:
+        return _FOR_LONG_RANGES if problem.mnk[0] > _MOST_SHORT_TOKENS else _FOR_SHORT_RANGES
+    return _FOR_TOKENS
 
 
 def _suits_the_epilogue(problem: Problem, kernel: HopperConfig) -> bool:
     store, weights = problem.store, len(problem.bs)
     if store.has_blocks or (store.has_groups and kernel.swapped):
         return False
+    if kernel.consumers == 2 and (store.group > WIDEST_LONE_GROUP or (kernel.columns == 192 and _is_heavy(store))):
+        return False
     return kernel.swapped or kernel.panel_widths[-1] >= store.group * weights
+
+
+def _is_heavy(store: Store) -> bool:
+    """Whether it needs more than the 40 registers that 192 of accumulators leave."""
+    return len(full_size(store.tensors)) > 2 or len(store.results) > 2
 
 
 def _widths(device: Device, problem: Problem, kernel: HopperConfig) -> list[HopperConfig]:

@@ -27,7 +27,6 @@ class Multiplying(NamedTuple):
     """In one step. Weights are dequantised in thousands of rows."""
 
     area: float = 0
-    area_in_three_stages: float = 0  # where the producer cannot get far enough ahead
     promoted_area: float = 0
     lone_promoted_area: float = 0  # with no other warpgroup to multiply meanwhile
     area_with_column_scales: float = 0
@@ -68,17 +67,22 @@ class Storing(NamedTuple):
     """For one tile. All but the first are multiples of its area."""
 
     tiles: float = 0
-    grouped_tiles: float = 0
     bytes: float = 0
     transposed_bytes: float = 0
     partial_sums: float = 0
     staged_bytes: float = 0
+    staged_transposed_bytes: float = 0
     unstaged_bytes: float = 0
     unstaged_transposed_bytes: float = 0
     operations: float = 0
     special_functions: float = 0
     reductions_along_rows: float = 0
     reductions_down_columns: float = 0
+
+    @property
+    def moved_bytes(self) -> float:
+        """Those that TMA moves."""
+        return self.bytes + self.transposed_bytes + self.staged_bytes + self.staged_transposed_bytes
 
 
 class Traffic(NamedTuple):
@@ -87,7 +91,7 @@ class Traffic(NamedTuple):
     read: float = 0
     read_again: float = 0  # stream-K's programs are at different places along K, and so share little in the L2 cache
     written: float = 0
-    written_at_16: float = 0
+    written_at_16: float = 0  # over the length of a stored run, in cache lines, since both its ends are part sectors
 
 
 class Overheads(NamedTuple):
@@ -116,7 +120,6 @@ class Workload(NamedTuple):
     last_wave: tuple[float, float]  # its share of the busiest multiprocessor's work, and of all the work
     is_crowded: float  # whether the two multiprocessors of a TPC both fetch, through the port that they share
     is_ping_pong: float
-    is_lone: float  # whether one warpgroup stores the whole tile
     multiplying: Multiplying
     fetching: Fetching
     shared_memory: SharedMemory
@@ -169,6 +172,7 @@ def workload(device: Device, problem: Problem, config: HopperConfig) -> Workload
     is_paired = config.splits == 1 and not config.stream_k and config.shares_columns(device, problem, programs)
     fetching, step_share = _fetching(problem, config, is_paired), 128 / config.step_bytes(problem)
     fetched = sum(fetching) - (fetching.multicast + fetching.multicast_at_16) / 2
+    run = config.band(problem)[0] if config.swapped else memory.block_columns
     late = max(2 * programs - wave, 0) / programs
     overheads = _other_launches(problem, config, parts)._replace(
         launches=1,
@@ -187,13 +191,12 @@ def workload(device: Device, problem: Problem, config: HopperConfig) -> Workload
         else _last_wave(device, tiles * config.splits, is_paired or config.multicast),
         is_crowded=is_crowded,
         is_ping_pong=config.consumers == 2,
-        is_lone=config.consumer_warps * config.bands == 4,
-        multiplying=_multiplying(problem, config, memory.stages),
+        multiplying=_multiplying(problem, config),
         fetching=fetching,
         shared_memory=SharedMemory(sum(fetching), _rows_read(problem, config)),
         waiting=Waiting(step_share / sharing, step_share / sharing / max(memory.stages, 1)),
         storing=_storing(problem, store, config, memory, parts),
-        traffic=_traffic(problem, tiles * depth * fetched * 0.128, streamed / tiles),
+        traffic=_traffic(problem, tiles * depth * fetched * 0.128, streamed / tiles, run),
         overheads=overheads,
     )
 
@@ -233,9 +236,9 @@ def _weight_share(problem: Problem) -> float:
     return problem.mixed.bits / 16 if problem.mixed else 1
 
 
-def _multiplying(problem: Problem, config: HopperConfig, stages: int) -> Multiplying:
+def _multiplying(problem: Problem, config: HopperConfig) -> Multiplying:
     area = config.rows * config.columns / _AREA
-    counts = {"area": area, "area_in_three_stages": area * (stages < 4)}
+    counts = {"area": area}
     if problem.mixed:
         counts[problem.mixed.name + "_for_warp_mma" * config.has_warp_mma(problem)] = config.rows / 1000
     elif problem.promotes:
@@ -273,13 +276,14 @@ def _storing(problem: Problem, store: Store, config: HopperConfig, memory: Memor
     area /= len(problem.bs)
     operations = [node.op for node in store.program.nodes if node.op not in ("const", "cast")]
     stored = area * sum(x.dtype.itemsize for x in full_size(store.results))
+    staged = area * sum(store.arguments[index].dtype.itemsize for index in memory.arguments)
     unstaged = area * sum(x.dtype.itemsize for x in full_size(_unstaged(store, memory)))
     return Storing(
         tiles=1,
-        grouped_tiles=bool(problem.groups),
         bytes=stored * (not config.swapped),
         transposed_bytes=stored * config.swapped,
-        staged_bytes=area * sum(store.arguments[index].dtype.itemsize for index in memory.arguments),
+        staged_bytes=staged * (not config.swapped),
+        staged_transposed_bytes=staged * config.swapped,
         unstaged_bytes=unstaged * (not config.swapped),
         unstaged_transposed_bytes=unstaged * config.swapped,
         operations=area * len(operations),
@@ -293,14 +297,14 @@ def _unstaged(store: Store, memory: MemoryDivision) -> list[Strided]:
     return [x for index, x in enumerate(store.arguments) if index not in memory.arguments and x.alignment]
 
 
-def _traffic(problem: Problem, fetched_megabytes: float, streamed_share: float) -> Traffic:
+def _traffic(problem: Problem, fetched_megabytes: float, streamed_share: float, run: int) -> Traffic:
     (m, n, k), store, matrices = problem.mean_mnk, problem.store, _matrices(problem) / 1e6
     operands = matrices * (m + n * len(problem.bs) * _weight_share(problem)) * k * problem.a.dtype.itemsize
     arguments = matrices * m * n * sum(x.dtype.itemsize for x in full_size(store.arguments) if not x.grouping)
     written = matrices * m * n * sum(x.dtype.itemsize for x in full_size(store.results))
     is_unaligned = row_alignment(store.results[0]) == VECTOR_BYTES
     read_again = streamed_share * max(fetched_megabytes - operands, 0)
-    return Traffic(operands + arguments, read_again, written * (not is_unaligned), written * is_unaligned)
+    return Traffic(operands + arguments, read_again, written, written * is_unaligned * 64 / run)
 
 
 def _other_launches(problem: Problem, config: HopperConfig, parts: int) -> Overheads:
