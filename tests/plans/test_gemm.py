@@ -94,15 +94,21 @@ def test_sizes_of_m_in_even_ratios_keep_that_limit_too(layout, k, n):
     [
         ((4097, 1152, 4097), ["realign", "realign", "hopper_gemm"]),
         ((4096, 50257, 768), ["hopper_gemm"]),
-        ((14344, 1688, 1368), ["pointwise", "hopper_gemm"]),
-        ((14344, 1688, 1376), ["hopper_gemm"]),
     ],
-    ids=["odd pitches", "an odd output", "odd multiples of 16 bytes", "multiples of 32 bytes"],
+    ids=["odd pitches", "an odd output"],
 )
 def test_ragged_products_reach_the_hopper_kernel(shape, kernels):
     m, n, k = shape
     with planning_for("sm_90") as plans:
         tt.linear(empty(m, k), empty(n, k))
+    assert kernels_of(plans)[: len(kernels)] == kernels
+
+
+@pytest.mark.parametrize(("k", "kernels"), [(2736, ["pointwise", "hopper_gemm"]), (2752, ["hopper_gemm"])])
+def test_rows_at_odd_multiples_of_16_bytes_are_copied_where_no_tile_multicasts_them(k, kernels):
+    a, b = empty(14344, k, dtype=torch.int8), empty(1688, k, dtype=torch.int8)
+    with planning_for("sm_90") as plans:
+        tt.matmul(a, b.t())
     assert kernels_of(plans)[: len(kernels)] == kernels
 
 
