@@ -99,7 +99,8 @@ def failures(product: Product, executables: Executables, inputs: Inputs) -> dict
 def _check(results: Sequence[Tensor], truths: Sequence[Tensor]) -> None:
     errors = [relative_error(x.reshape(truth.shape), truth) for x, truth in zip(results, truths, strict=True)]
     for result in results:
-        result.fill_(torch.nan)  # a later configuration may be given this memory, and must write all of it
+        # A later configuration may be given this memory, and must write all of it.
+        result.fill_(torch.nan if result.is_floating_point() else -1)
     if not all(error <= _MOST_ERROR for error in errors):
         raise WrongResultError(f"the results are off by {', '.join(f'{error:.3g}' for error in errors)}")
 

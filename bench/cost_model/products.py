@@ -63,6 +63,9 @@ KINDS: dict[str, Callable[..., Race]] = {
     "rotary": partial(heads.race, size=128, normalizes=False, backward=False),
     "swiglu backward": _swiglu_backward_race,
     **{format: partial(quantized.weight_only_race, format=format) for format in quantized.BLOCKS},
+    "fp8 operands": partial(gemm.fp8_product, fast=False),
+    "fp8 operands, fast": partial(gemm.fp8_product, fast=True),
+    "int8": gemm.int8_product,
     "block fp8": quantized.block_fp8_race,
     **{f"grouped {name}": partial(_grouped_race, name=name) for name in _LAYOUTS},
 }
@@ -159,6 +162,7 @@ FAMILIES: dict[str, Callable[[random.Random, int], Draws]] = {
     "loading-epilogues": partial(_layers, ["residual+squares", "swiglu backward", "bias+silu+residual"], 300, 8192),
     "quantised": partial(_layers, list(quantized.BLOCKS), 1, 1024),
     "quantised-decoding": partial(_layers, ["mxfp4", "int4", "mxfp4"], 1, 16),
+    "eight-bit": partial(_layers, ["fp8 operands", "fp8 operands, fast", "int8"], 64, 8192),
     "block-fp8": partial(_layers, ["block fp8"], 32, 8192),
     "grouped": _grouped,
 }

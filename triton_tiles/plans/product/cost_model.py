@@ -32,6 +32,7 @@ class Power(NamedTuple):
 
 class Factors(NamedTuple):
     shared_port: float  # how much longer a fetch takes where `is_crowded`
+    grouped_fetch: float  # and where `is_grouped`
     exposed_store: float  # the share of a ping-pong's store that delays the other consumer
     port_byte: float  # microseconds for which one of a ping-pong's `moved_bytes` keeps the other's fetches waiting
     overlap: float  # the order of the norm in which the programs' time and the memory's blend
@@ -63,40 +64,40 @@ FITTED = FittedCosts(
         int4_for_warp_mma=0.6,
         mxfp4_for_warp_mma=0.9,
     ),
-    Fetching(at_128=0.742, at_64=0.866, at_32=0.922, at_16=1.38, paired=0.569, multicast=0.751, multicast_at_16=0.814),
-    SharedMemory(written=0.0838, read=0.269),
+    Fetching(at_128=0.739, at_64=0.866, at_32=0.923, at_16=1.38, paired=0.572, multicast=0.752, multicast_at_16=0.815),
+    SharedMemory(written=0.0578, read=0.402),
     Waiting(barriers=0.125, latency=0.957),
     Storing(
-        tiles=0.105,
-        bytes=0.702,
-        transposed_bytes=0.867,
-        partial_sums=0.755,
+        tiles=0.103,
+        bytes=0.705,
+        transposed_bytes=0.87,
+        partial_sums=0.766,
         staged_bytes=0.0675,
-        staged_transposed_bytes=1.12,
-        unstaged_bytes=1.31,
+        staged_transposed_bytes=1.11,
+        unstaged_bytes=1.3,
         unstaged_transposed_bytes=3.0,
-        operations=0.00214,
-        special_functions=0.619,
-        reductions_along_rows=0.473,
-        reductions_down_columns=2.73,
+        operations=0.00176,
+        special_functions=0.608,
+        reductions_along_rows=0.449,
+        reductions_down_columns=2.71,
     ),
-    Traffic(read=0.233, read_again=0.0662, written=0.296, written_at_16=0.0831),
+    Traffic(read=0.233, read_again=0.0659, written=0.294, written_at_16=0.0839),
     Overheads(
         launches=1.72,
-        late_starts=0.347,
-        late_reductions=0.663,
-        clusters=0.247,
-        tables=4.27,
-        fixups=0.182,
-        fixup_area=2.2,
-        reductions=0.263,
-        parts=0.227,
-        partial_megabytes=0.401,
-        copies=0.695,
-        copied_megabytes=0.715,
+        late_starts=0.349,
+        late_reductions=0.669,
+        clusters=0.245,
+        tables=3.84,
+        fixups=0.183,
+        fixup_area=2.19,
+        reductions=0.27,
+        parts=0.224,
+        partial_megabytes=0.399,
+        copies=0.697,
+        copied_megabytes=0.716,
     ),
-    Power(multiplying=0.0962, fetching=0.225, shared_memory=0.11),
-    Factors(shared_port=0.201, exposed_store=0.14, port_byte=0.391, overlap=3.44),
+    Power(multiplying=0.0934, fetching=0.228, shared_memory=0.0823),
+    Factors(shared_port=0.199, grouped_fetch=0.139, exposed_store=0.139, port_byte=0.4, overlap=3.41),
 )
 
 
@@ -114,6 +115,7 @@ def microseconds(work: Workload, costs: FittedCosts) -> float:
     factors = costs.factors
     multiplying = _priced(work.multiplying, costs.multiplying)
     fetching = _priced(work.fetching, costs.fetching) * (1 + factors.shared_port * work.is_crowded)
+    fetching *= 1 + factors.grouped_fetch * work.is_grouped
     limits = multiplying, fetching, _priced(work.shared_memory, costs.shared_memory)
     main_loops = work.steps * _norm(_SHARP, *limits, *map(operator.mul, work.waiting, costs.waiting))
 

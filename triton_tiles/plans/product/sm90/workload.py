@@ -119,6 +119,7 @@ class Workload(NamedTuple):
     mean_steps: float
     last_wave: tuple[float, float]  # its share of the busiest multiprocessor's work, and of all the work
     is_crowded: float  # whether the two multiprocessors of a TPC both fetch, through the port that they share
+    is_grouped: float  # so that fewer programs fetch the same tiles at the same time
     is_ping_pong: float
     multiplying: Multiplying
     fetching: Fetching
@@ -190,6 +191,7 @@ def workload(device: Device, problem: Problem, config: HopperConfig) -> Workload
         if config.stream_k
         else _last_wave(device, tiles * config.splits, is_paired or config.multicast),
         is_crowded=is_crowded,
+        is_grouped=bool(problem.groups),
         is_ping_pong=config.consumers == 2,
         multiplying=_multiplying(problem, config),
         fetching=fetching,
