@@ -97,7 +97,7 @@ def failures(product: Product, executables: Executables, inputs: Inputs) -> dict
 
 
 def _check(results: Sequence[Tensor], truths: Sequence[Tensor]) -> None:
-    errors = [relative_error(x.reshape(truth.shape), truth) for x, truth in zip(results, truths, strict=True)]
+    errors = [relative_error(x.reshape(y.shape), y.float()) for x, y in zip(results, truths, strict=True)]
     for result in results:
         # A later configuration may be given this memory, and must write all of it.
         result.fill_(torch.nan if result.is_floating_point() else -1)
