@@ -99,10 +99,19 @@ class Guess(NamedTuple):
     has_biases_by_sample: bool = False  # that are (batch * heads, 1, keys)
 
 
-GUESSES: tuple[Guess, ...] = Guess(), Guess(True), Guess(True, True), Guess(True, fixes_coordinates=True)
-GUESSES += (Guess(True, fixes_few=True),)
-GUESSES += Guess(fixes_streams=True), Guess(True, fixes_streams=True), Guess(True, fixes_heads=True)
-GUESSES += Guess(True, fixes_stacks=True), Guess(has_biases=True), Guess(has_biases_by_sample=True)
+GUESSES = (
+    Guess(),
+    Guess(fixes_tables=True),
+    Guess(fixes_tables=True, fixes_ones=True),
+    Guess(fixes_tables=True, fixes_coordinates=True),
+    Guess(fixes_tables=True, fixes_few=True),
+    Guess(fixes_streams=True),
+    Guess(fixes_tables=True, fixes_streams=True),
+    Guess(fixes_tables=True, fixes_heads=True),
+    Guess(fixes_tables=True, fixes_stacks=True),
+    Guess(has_biases=True),
+    Guess(has_biases_by_sample=True),
+)
 _FEW = 9
 
 

@@ -144,7 +144,8 @@ class TracedSize:
         return _computes() if rest is None else self.sizes.size(rest)
 
     def __rsub__(self, other: Any) -> "_Remainder":
-        return _Remainder(other, self) if type(other) is int and other <= self else _computes()
+        is_not_positive = type(other) is int and self.sizes.compare(operator.ge, self, other)
+        return _Remainder(other, self) if is_not_positive else _computes()
 
     def __bool__(self) -> bool:
         return self != 0
