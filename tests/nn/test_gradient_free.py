@@ -111,6 +111,12 @@ def test_a_buffer_that_requires_a_gradient_gets_one():
     assert_agree(*gradients)
 
 
+def test_a_gradient_flows_through_as_tensor():
+    ours, theirs = twins(Bare(lambda s, x: (x @ s.a).tanh() + torch.as_tensor((x * 2).sin(), dtype=torch.float64)))
+    assert_alike(ours, theirs, randn(2, 3, WIDTH, grad=True))
+    assert fused_steps(ours), reason(ours)
+
+
 def test_a_constant_that_is_written_or_returned_is_made_anew():
     def body(s, x):
         counts, returned = torch.ones(WIDTH, device=x.device) * 2, torch.ones(3, device=x.device) + 1

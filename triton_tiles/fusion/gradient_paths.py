@@ -8,7 +8,8 @@ from torch.fx import Graph, Node
 from .graph import leaves, name_of, value_of
 from .torch_calls import FACTORIES
 
-_READING_ONLY_A_SHAPE = {"detach", *FACTORIES, *(f"{x}_like" for x in ("empty", "full", "ones", "zeros"))}
+_PASSING_NO_GRADIENT = {"detach", *FACTORIES, *(f"{x}_like" for x in ("empty", "full", "ones", "zeros"))}
+_PASSING_NO_GRADIENT -= {"as_tensor"}  # of a tensor, it is a cast
 
 
 class GradientPaths:
@@ -23,7 +24,7 @@ class GradientPaths:
             self._note_sources(node)
         for node in reversed(self._nodes):
             is_opaque = value_of(node) is None and node.target is not operator.getitem
-            readers = [x for x in node.users if name_of(x) not in _READING_ONLY_A_SHAPE]
+            readers = [x for x in node.users if name_of(x) not in _PASSING_NO_GRADIENT]
             if is_opaque or (not _has_no_floats(node) and not self.leading_to_a_result.isdisjoint(readers)):
                 self.leading_to_a_result.add(node)
 
@@ -37,7 +38,7 @@ class GradientPaths:
             return
         else:
             is_plain = self.without_activations.issuperset(node.all_input_nodes)
-            is_cut = _has_no_floats(node) or name_of(node) in _READING_ONLY_A_SHAPE
+            is_cut = _has_no_floats(node) or name_of(node) in _PASSING_NO_GRADIENT
             is_free = is_cut or self._without_a_source.issuperset(node.all_input_nodes)
         if is_plain:
             self.without_activations.add(node)
