@@ -64,6 +64,7 @@ def with_constant_weights(s, q, k, v, mask):
 FUSED = {
     "filled in place": lambda s, q, k, v, mask: (0.25 * (q @ k.mT)).masked_fill_(mask < 0, -1e4).softmax(-1) @ v,
     "with a trained scale": lambda s, q, k, v, mask: torch.softmax(torch.matmul(q, k.mT) * s.slopes + mask, 3) @ v,
+    "with a scale on the CPU": lambda s, q, k, v, mask: (q @ k.mT / torch.tensor(4.0) + mask).softmax(-1) @ v,
     "by bmm": by_bmm,
     "by einsum": by_einsum,
     "with sinks": with_sinks,
@@ -106,6 +107,23 @@ def test_few_queries_for_many_keys_are_left_to_torch():
         with recording() as plans:
             assert_alike(ours, theirs, randn(2, queries, WIDTH, grad=True), randn(2, keys, WIDTH))
         assert ("attend" in kernels_of(plans)) == is_fused, reason(ours)
+
+
+class Remembering(Attention):
+    def forward(self, x, memory):
+        memory = memory.clone()
+        return (self.out(x) @ memory.mT / 4).softmax(-1) @ memory
+
+
+def test_a_memory_that_was_cloned_may_change_before_the_backward_pass():
+    x, memory, gradients = randn(2, 3, WIDTH, grad=True), randn(2, 7, WIDTH), []
+    with recording() as plans:
+        for model in twins(Remembering(None)):
+            y = model(x, given := memory.clone())
+            given.zero_()
+            gradients.append(torch.autograd.grad(y.square().sum(), x))
+    assert "attend" in kernels_of(plans)
+    families.assert_agree(*gradients)
 
 
 def test_under_autocast():

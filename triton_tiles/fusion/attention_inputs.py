@@ -50,14 +50,14 @@ def operands_of(found: WrittenAttention, shape: tuple[int, ...]) -> list[OpInput
 def _operand(
     node: Node, is_transposed: bool, scores: tuple[int, ...], dtype: torch.dtype, may_repeat: bool
 ) -> OpInput | None:
-    """Before the calls that only transpose, widen, copy or repeat it."""
+    """Before the calls that only transpose, widen, lay out or repeat it. A `clone` stays, as its source may change."""
     batch, heads = scores[:2]
     leading = tuple(value_of(node).shape[:-2])
     if leading not in ((batch, heads), (batch * heads,), (batch, 1)):
         return None
     heads = 1 if leading == (batch, 1) else heads
     while node.all_input_nodes and isinstance(before := value_of(node.all_input_nodes[0]), Tensor):
-        if has_a_step_between(node, max(node.users)):
+        if name_of(node) == "clone" or has_a_step_between(node, max(node.users)):
             break
         if _transposes_matrices(node):
             node, is_transposed = node.all_input_nodes[0], not is_transposed
