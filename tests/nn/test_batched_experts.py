@@ -26,6 +26,10 @@ def softmax_after_choosing(logits):
     return F.softmax(torch.full_like(logits, -torch.inf).scatter(-1, index, values), dim=-1)
 
 
+def chosen_or_not(logits):
+    return torch.zeros_like(logits, dtype=torch.bool).scatter(-1, logits.topk(2).indices, True)
+
+
 def gated(y):
     gate, up = y.chunk(2, dim=-1)
     return up * F.silu(gate)
@@ -81,6 +85,7 @@ SPARSE = {
 DENSE = {
     "every expert has a weight": (lambda y: y.softmax(-1), scaling_the_result),
     "the others' weights are not zero": (lambda y: sigmoid_of_chosen(y, rest=0), scaling_the_input),
+    "the weights are no floats": (chosen_or_not, scaling_the_result),
     "a row of zeros gives a result": (sigmoid_of_chosen, lambda *x: scaling_the_input(*x, not_zero_at_zero)),
     "an expert's result is read": (sigmoid_of_chosen, read_elsewhere),
     "the weights are not transposed": (lambda y: sigmoid_of_chosen(y).view(EXPERTS, -1).t(), scaling_the_result),

@@ -192,7 +192,7 @@ class _Found:
         _require(_is_along_last_axis(node) and value_of(index).shape[:-1] == value_of(node).shape[:-1])
         _require(index.target is operator.getitem and index.args[1] == 1 and name_of(index.args[0]) == "topk")
         _require(named_arguments(index.args[0], "input", "k", "dim").get("dim", -1) in (-1, value_of(index).ndim - 1))
-        _require(_unchosen(given["input"], calls) == 0)
+        _require(value_of(scores).dtype in OPERAND_TYPES and _unchosen(given["input"], calls) == 0)
         return scores, index
 
 
