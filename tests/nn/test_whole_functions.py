@@ -276,7 +276,7 @@ class Extending(Bare):
 
     def __init__(self, also=lambda s: True):
         super().__init__(Extending.mixed_and_stored)
-        self.also, self.table, self.lengths = also, torch.ones(1, device=DEVICE), []
+        self.also, self.table, self.seen = also, torch.ones(1, device=DEVICE), {"lengths": []}
 
     def forward(self, x, stored):
         return self.body(self, x, stored)
@@ -292,9 +292,9 @@ class Extending(Bare):
         return scan(x)[0]
 
     def extend(self, length):
-        if not self.lengths and self.also(self):
+        if not self.seen["lengths"] and self.also(self):
             self.table = torch.arange(WIDTH, device=DEVICE)
-        self.lengths.append(length)
+        self.seen["lengths"].append(length)
 
 
 def test_all_that_a_step_has_set_is_taken_back_before_later_calls_have_effects():
@@ -304,7 +304,7 @@ def test_all_that_a_step_has_set_is_taken_back_before_later_calls_have_effects()
         model(x, {})
         assert type(model) is Extending or fused_steps(model), reason(model)
         results.append([model(y, stored := {}), stored["y"], model(x, {})])
-        assert model.lengths == [3]
+        assert model.seen == {"lengths": [3]}
     assert_agree(*results)
 
 

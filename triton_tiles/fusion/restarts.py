@@ -21,7 +21,7 @@ class Restarts:
     def __init__(self, block: nn.Module, objects: Sequence[Any], guards: Guards) -> None:
         attributes = [vars(x) for x in dict.fromkeys(block.modules())] + [vars(x) for x in objects]
         hooks = {id(x) for each in attributes for name, x in each.items() if name.startswith("_") and "hooks" in name}
-        self._containers = [*{id(x): x for x in containers_in(attributes) if id(x) not in hooks}.values()]
+        self._containers = [x for x in containers_in(attributes) if id(x) not in hooks]
         self._buffers = [x._buffers for x in block.modules() if x._buffers]
         self._guards, self._name = guards, type(block).__name__
 

@@ -7,8 +7,13 @@ _KINDS = (dict, list, set)
 
 
 def containers_in(holders: Sequence[Any]) -> list[Any]:
-    """The holders, and the dictionaries, lists and sets that they hold."""
-    return [*holders, *(x for holder in holders for x in _contents(holder) if issubclass(type(x), _KINDS))]
+    """The holders, and the dictionaries, lists and sets inside them at any depth, each once."""
+    found, pending = dict[int, Any](), [*holders]
+    while pending:
+        if id(container := pending.pop()) not in found:
+            found[id(container)] = container
+            pending += [x for x in _contents(container) if issubclass(type(x), _KINDS)]
+    return [*found.values()]
 
 
 def _contents(container: Any) -> list[Any]:
