@@ -42,6 +42,13 @@ def test_other_inputs_are_left_to_torch():
             ours(randn(*shape))
 
 
+def test_a_filter_that_was_replaced_keeps_the_layers_stride():
+    ours, theirs = twins(3, 8, 4, stride=4)
+    for layer in (ours, theirs):
+        layer.weight = nn.Parameter(layer.weight.detach()[..., :2, :2])
+    assert_alike(ours, theirs, randn(2, 3, 8, 8))
+
+
 @pytest.mark.parametrize("change", [{"stride": 1}, {"padding": 1}, {"dilation": 2}, {"in_channels": 8}], ids=str)
 def test_other_convolutions_are_not_converted(change):
     options = {"in_channels": 3, "out_channels": 8, "kernel_size": 2, "stride": 2}

@@ -135,7 +135,7 @@ class Conv2d(DepthwiseConv2d):
         if not embeds_patches(self):
             return super().forward(input)
         note_call(self)
-        if self._is_patched() or not has_patches(input, self.weight):
+        if self._is_patched() or not has_patches(input, self.weight) or self.weight.shape[2:] != self.stride:
             return super(DepthwiseConv2d, self).forward(input)
         return embed_patches(input, self.weight, self.bias)
 
