@@ -124,14 +124,14 @@ def test_an_entry_can_only_name_a_candidate(clock, folder):
 
 
 def test_a_candidate_that_does_not_compile_is_skipped():
-    plans = {name: gemm.plan(job(4096), gemm.candidates(job(4096))[name]) for name in ("128x256", "128x192", "64x64")}
+    plans = {name: gemm.plan(job(4096), gemm.candidates(job(4096))[name]) for name in ("128x256", "64x128", "64x64")}
 
     def compiled(variant, arch):
-        if variant == Variant.of(plans["128x192"].launches[0]):
+        if variant == Variant.of(plans["64x128"].launches[0]):
             raise RuntimeError("out of registers")
         return mock.Mock(metadata=mock.Mock(shared=0))
 
-    with mock.patch.object(Variant, "compile", compiled), pytest.warns(UserWarning, match="128x192.*registers"):
+    with mock.patch.object(Variant, "compile", compiled), pytest.warns(UserWarning, match="64x128.*registers"):
         assert [trial._is_usable(*named, TARGETS["sm_90"]) for named in plans.items()] == [True, False, True]
 
 

@@ -4,7 +4,7 @@ A step goes 128 bytes along K. An area is in tiles of 128×256, and rows are in 
 """
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -159,7 +159,7 @@ def workload(device: Device, problem: Problem, config: HopperConfig) -> Workload
     )
     parts = 2 if config.uneven else config.splits
     waves, programs = ceil_div(tiles * config.splits, wave), min(tiles * parts, wave)
-    steps = waves * math.ceil(depth * (config.uneven / (config.uneven + 1) if config.uneven else 1 / parts))
+    steps: float = waves * math.ceil(depth * (config.uneven / (config.uneven + 1) if config.uneven else 1 / parts))
     fixups = streamed = 0
     if config.stream_k:
         whole, taken, clusters = stream_k_shares(device, problem, config)
@@ -265,7 +265,7 @@ def _fetching(problem: Problem, config: HopperConfig, is_paired: bool) -> Fetchi
         kind = "multicast_at_16" if across == VECTOR_BYTES else "multicast"
     else:
         kind = "paired" if is_paired and across == CACHE_LINE_BYTES else f"at_{across}"
-    counts: dict[str, float] = Counter()
+    counts = defaultdict[str, float](float)
     counts[f"at_{down}"] += rows * _weight_share(problem) / 1000
     counts[kind] += columns / 1000
     return Fetching(**counts)
