@@ -9,7 +9,8 @@ from torch.fx import Graph, Node
 
 from ..ops.attention.op import attend
 from ..plans.attention.problem import Attention
-from .attention_inputs import OpInput, has_a_step_between, logits_program, operands_of
+from .attention_inputs import OpInput, logits_program, operands_of
+from .barriers import has_a_step_between
 from .calls import PERMUTES
 from .graph import Primes, add_call, is_view, name_of, value_of
 from .scores import WrittenAttention, attention_round, keeps_values

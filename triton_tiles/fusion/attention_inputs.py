@@ -14,10 +14,11 @@ from ..epilogues.ir.program import EpilogueError, Program
 from ..epilogues.ir.staged import parse_epilogue
 from ..ops.common.arguments import lower_epilogue
 from ..plans.attention.tiles import LARGEST_HEAD
-from .calls import PERMUTES
+from .barriers import has_a_step_between
+from .calls import named_arguments, swaps_last_axes
 from .codegen import generate
 from .graph import add_call, is_view, name_of, value_of
-from .scores import Product, WrittenAttention, keeps_values, named_arguments
+from .scores import Product, WrittenAttention, keeps_values
 from .torch_calls import FACTORIES
 
 _TYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -59,7 +60,7 @@ def _operand(
     while node.all_input_nodes and isinstance(before := value_of(node.all_input_nodes[0]), Tensor):
         if name_of(node) == "clone" or has_a_step_between(node, max(node.users)):
             break
-        if _transposes_matrices(node):
+        if swaps_last_axes(node):
             node, is_transposed = node.all_input_nodes[0], not is_transposed
         elif may_repeat and value_of(node).shape[:2] == (batch, heads) and (source := _before_repeats(node)):
             node, heads = source, value_of(source).shape[1]
@@ -71,13 +72,6 @@ def _operand(
             break
     rows, columns = value_of(node).shape[-2:]
     return OpInput(node, (batch, heads, *((columns, rows) if is_transposed else (rows, columns))), dtype, is_transposed)
-
-
-def _transposes_matrices(node: Node) -> bool:
-    if not is_view(node) or not (name_of(node) in PERMUTES or getattr(node.target, "__self__", None) is Tensor.mT):
-        return False
-    x, y = value_of(node.all_input_nodes[0]).mT, value_of(node)
-    return (x.shape, x.stride()) == (y.shape, y.stride()) and x.stride(-1) != x.stride(-2)
 
 
 def _before_repeats(node: Node) -> Node | None:
@@ -149,8 +143,3 @@ def _with_addend(product: Product, sums: Node, operand: Callable[[Node], Node]) 
     if not (product.addend and product.beta) or name_of(product.addend) in ("zeros", "new_zeros"):
         return sums
     return add_call(graph, torch.add, (sums, operand(product.addend)), {"alpha": product.beta})
-
-
-def has_a_step_between(first: Node, last: Node) -> bool:
-    """A function that runs as it is might write to what the op would then read."""
-    return any(first < x < last and name_of(x) == "run_function" for x in first.graph.nodes)

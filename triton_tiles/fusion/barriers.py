@@ -37,6 +37,11 @@ def barriers_at_steps(graph: Graph) -> Iterator[None]:
         graph.erase_node(marked)
 
 
+def has_a_step_between(first: Node, last: Node) -> bool:
+    """It might write to a tensor that a call would read later, if that moved from the one place to the other."""
+    return any(first < x < last for x in first.graph.find_nodes(op="call_function", target=run_function))
+
+
 def keep_arguments_contiguous(graph: Graph, tape: Tape) -> None:
     """Those that were traced so, since a step may view them. If that takes a copy, all readers get the copy."""
     steps = graph.find_nodes(op="call_function", target=run_function)

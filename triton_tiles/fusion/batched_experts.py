@@ -19,11 +19,10 @@ from ..epilogues.ir.program import EpilogueError
 from ..ops.common.arguments import OPERAND_TYPES
 from ..ops.experts.api import run_experts, traced_activation
 from ..ops.experts.layer import MOST_EXPERTS, ExpertLayer, Projection
-from .calls import RESHAPES, makes_a_new_tensor
+from .barriers import has_a_step_between
+from .calls import RESHAPES, is_along_last_axis, makes_a_new_tensor, named_arguments, swaps_last_axes
 from .codegen import function_of
-from .graph import SizeProduct, add_call, is_parameter, is_view, leaves, name_of, value_of
-from .scores import named_arguments
-from .torch_calls import name_of_function
+from .graph import SizeProduct, add_call, is_parameter, leaves, name_of, value_of
 
 _FILLED_WITH_ZEROS, _FILLED = {"zeros", "zeros_like", "new_zeros"}, {"full", "full_like", "new_full"}
 
@@ -97,7 +96,7 @@ class _Found:
         _require(not scales_input or function(*torch.zeros(count, 1, device="cpu")) == 0)
 
         _require(all(self.calls.issuperset(node.users) and "modes" not in node.meta for node in self.calls - {total}))
-        _require(not any(name_of(node) == "run_function" for node in total.graph.nodes if x < node < total))
+        _require(not has_a_step_between(x, total))
         try:
             activation = traced_activation(Epilogue(function), count, value_of(x))
         except EpilogueError:
@@ -132,7 +131,7 @@ class _Found:
         _require(value_of(node).shape[:-1] == self._leading and is_parameter(stack))
         _require(value_of(stack).shape[:-2] == self._leading[:1] and value_of(stack).dtype in OPERAND_TYPES)
         self.calls.add(node)
-        if _swaps_last_axes(stack):
+        if swaps_last_axes(stack):
             self.views.add(stack)
             return left, stack.all_input_nodes[0], False
         return left, stack, True
@@ -178,18 +177,18 @@ class _Found:
     def _choices(self, factor: Node) -> tuple[Node, Node]:
         """The routing weights with the experts last, and the indices outside which they are zero."""
         transposed = self._before_reshapes(factor, self.views, keeps_columns=False)
-        _require(_swaps_last_axes(transposed) and value_of(transposed).shape == self._leading)
+        _require(swaps_last_axes(transposed) and value_of(transposed).shape == self._leading)
         self.views.add(transposed)
         scores = node = transposed.all_input_nodes[0]
         calls = list[Node]()
         while name_of(node := self._before_reshapes(node, set())) != "scatter":
-            is_softmax = name_of(node) == "softmax" and _is_along_last_axis(node)
+            is_softmax = name_of(node) == "softmax" and is_along_last_axis(node)
             _require(len(node.all_input_nodes) == 1 and (makes_a_new_tensor(node) or is_softmax))
             calls.insert(0, node)
             node = node.all_input_nodes[0]
         given = named_arguments(node, "input", "dim", "index")
         index = given["index"]
-        _require(_is_along_last_axis(node) and value_of(index).shape[:-1] == value_of(node).shape[:-1])
+        _require(is_along_last_axis(node) and value_of(index).shape[:-1] == value_of(node).shape[:-1])
         _require(index.target is operator.getitem and index.args[1] == 1 and name_of(index.args[0]) == "topk")
         _require(named_arguments(index.args[0], "input", "k", "dim").get("dim", -1) in (-1, value_of(index).ndim - 1))
         _require(value_of(scores).dtype in OPERAND_TYPES and _unchosen(given["input"], calls) == 0)
@@ -219,14 +218,3 @@ def _on_parts(function: Callable[..., Tensor], count: int, x: Tensor) -> Tensor:
 
 def _only_adds_axes(index: Any) -> bool:
     return all(x is None or x is ... or x == slice(None) for x in (index if type(index) is tuple else (index,)))
-
-
-def _swaps_last_axes(node: Node) -> bool:
-    if not is_view(node) or name_of_function(node.target) not in ("t", "T", "mT", "transpose", "permute"):
-        return False
-    x, y = value_of(node.all_input_nodes[0]), value_of(node)
-    return x.ndim > 1 and (x.mT.shape, x.mT.stride()) == (y.shape, y.stride()) and x.stride(-1) != x.stride(-2)
-
-
-def _is_along_last_axis(node: Node) -> bool:
-    return named_arguments(node, "input", "dim").get("dim") in (-1, value_of(node).ndim - 1)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from .graph import leaves, name_of, value_of
+from .graph import is_view, leaves, name_of, value_of
+from .torch_calls import name_of_function
 
 PERMUTES = {"transpose", "permute", "movedim", "swapaxes"}
 RESHAPES = {"reshape", "flatten", "unflatten", "unsqueeze"}
@@ -19,6 +20,7 @@ DIM_POSITIONS = dict.fromkeys(("cat", "concat", "stack", "unbind", "mean", "sum"
 DIM_POSITIONS |= {"softmax": 1}
 COPY_IF_NEEDED = {"reshape", "reshape_as", "flatten", "ravel", "contiguous", "to"}
 
+_TRANSPOSES = {"t", "T", "mT", *PERMUTES}
 _ACROSS_COLUMNS = {"getitem", *DIM_POSITIONS, *REDUCTIONS}
 # Those that ATen does not tag as pointwise, or has by another name.
 _ELEMENTWISE = {"to", "contiguous", "dropout", "truediv", "rdiv", "rpow", "radd", "rmul", "iadd", "isub", "imul"}
@@ -47,6 +49,23 @@ def _tags(name: str) -> set[torch.Tag]:
     packet: Any = getattr(torch.ops.aten, name, None) if name else None
     overloads = packet.overloads() if hasattr(packet, "overloads") else []
     return {tag for overload in overloads for tag in getattr(packet, overload).tags}
+
+
+def named_arguments(node: Node, *names: str) -> dict[str, Any]:
+    return dict(zip(names, node.args, strict=False)) | node.kwargs
+
+
+def is_along_last_axis(node: Node) -> bool:
+    """Of a call whose second argument is its `dim`."""
+    dim = named_arguments(node, "input", "dim").get("dim")
+    return [*leaves(dim)] in ([-1], [value_of(node.all_input_nodes[0]).ndim - 1])
+
+
+def swaps_last_axes(node: Node) -> bool:
+    if not is_view(node) or name_of_function(node.target) not in _TRANSPOSES:
+        return False
+    x, y = value_of(node.all_input_nodes[0]), value_of(node)
+    return x.ndim > 1 and (x.mT.shape, x.mT.stride()) == (y.shape, y.stride()) and x.stride(-1) != x.stride(-2)
 
 
 def is_elementwise(node: Node) -> bool:

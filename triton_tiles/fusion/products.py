@@ -4,12 +4,10 @@ import torch
 from torch.fx import Node
 
 from ..ops.common.arguments import OPERAND_TYPES
-from .calls import ancestors_from, may_move
+from .calls import ancestors_from, may_move, swaps_last_axes
 from .graph import LinearCall, is_parameter, is_view, name_of, value_of
-from .torch_calls import name_of_function
 
 _MATMULS = {"matmul", "mm"}
-_TRANSPOSES = {"t", "T", "mT", "transpose", "permute"}
 
 
 def linear_call_of(node: Node) -> LinearCall | None:
@@ -39,15 +37,11 @@ def _as_stored(node: Node, dtype: torch.dtype) -> tuple[Node, bool]:
         after = value_of(node)
         if node.target is torch.Tensor.to and before.dtype == torch.float32 and after.dtype == dtype != torch.float64:
             node = node.all_input_nodes[0]
-        elif _is_transpose(node) and after.ndim == 2 and after.stride() == before.stride()[::-1] != before.stride():
+        elif after.ndim == 2 and swaps_last_axes(node):
             node, is_transposed = node.all_input_nodes[0], not is_transposed
         else:
             break
     return node, is_transposed
-
-
-def _is_transpose(node: Node) -> bool:
-    return is_view(node) and name_of_function(node.target) in _TRANSPOSES
 
 
 def _suits(node: Node, device: torch.device) -> bool:

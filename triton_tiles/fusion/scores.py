@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from .calls import can_compute_in, is_elementwise, is_unused_item, may_move
+from .calls import can_compute_in, is_along_last_axis, is_elementwise, is_unused_item, may_move, named_arguments
 from .graph import SizeProduct, leaves, name_of, value_of
 
 _MOST_CALLS = 64
@@ -56,7 +56,7 @@ class WrittenAttention(NamedTuple):
 
 def attention_round(softmax: Node) -> WrittenAttention | None:
     """None unless the call is the softmax of such attention."""
-    if name_of(softmax) != "softmax" or not _is_along_rows(softmax) or not (path := _path_to_values(softmax)):
+    if name_of(softmax) != "softmax" or not is_along_last_axis(softmax) or not (path := _path_to_values(softmax)):
         return None
     logits, sinks, before = _before_softmax(softmax)
     scores, arithmetic = _from_product(logits)
@@ -64,7 +64,7 @@ def attention_round(softmax: Node) -> WrittenAttention | None:
     cuts, dropouts = [x for x in weights if _cuts_sinks(x)], [x for x in weights if name_of(x) == "dropout"]
     if not (scores and (output := product_of(last))) or len(cuts) != (sinks is not None) or len(dropouts) > 1:
         return None
-    sums = [x for x in logits.users if name_of(x) == "logsumexp" and _is_along_rows(x) and sinks is None][:1]
+    sums = [x for x in logits.users if name_of(x) == "logsumexp" and is_along_last_axis(x) and sinks is None][:1]
     calls = sorted({scores.node, *arithmetic, *before, *path, *sums})
     calls += [user for x in calls for user in x.users if is_unused_item(user)]
     read = [x for x in calls if x not in (last, *sums) and not set(calls).issuperset(x.users)]
@@ -74,10 +74,6 @@ def attention_round(softmax: Node) -> WrittenAttention | None:
         return None
     logsumexp, read_weights = next(iter(sums), None), next(iter(read), None)
     return WrittenAttention(scores, arithmetic, sinks, rate, output, logsumexp, read_weights, sorted(calls))
-
-
-def named_arguments(node: Node, *names: str) -> dict[str, Any]:
-    return dict(zip(names, node.args, strict=False)) | node.kwargs
 
 
 def product_of(node: Node) -> Product | None:
@@ -110,11 +106,6 @@ def keeps_values(node: Node) -> bool:
     return are_floats and (x.shape[-2:], x.device) == (y.shape[-2:], y.device)
 
 
-def _is_along_rows(node: Node) -> bool:
-    dim = named_arguments(node, "input", "dim").get("dim")
-    return [*leaves(dim)] in ([-1], [value_of(node.all_input_nodes[0]).ndim - 1])
-
-
 def _before_softmax(softmax: Node) -> tuple[Node, Node | None, list[Node]]:
     """The keys' logits, any sinks, and the calls between those and the softmax."""
     node, calls = softmax.all_input_nodes[0], list[Node]()
@@ -127,7 +118,7 @@ def _before_softmax(softmax: Node) -> tuple[Node, Node | None, list[Node]]:
             break
         node = node.all_input_nodes[0]
     parts: Any = node.args[0] if name_of(node) in ("cat", "concat") and node.args else ()
-    if len(parts) == 2 and _is_along_rows(node) and value_of(parts[1]).shape[-1] == 1:
+    if len(parts) == 2 and is_along_last_axis(node) and value_of(parts[1]).shape[-1] == 1:
         return parts[0], parts[1], [*calls, node]
     return node, None, calls
 
@@ -141,7 +132,7 @@ def _maximum_subtracted_by(node: Node) -> list[Node]:
         calls.append(calls[-1].all_input_nodes[0])
     is_maximum = name_of(calls[-1]) in ("max", "amax") and calls[-1].all_input_nodes == [logits]
     keeps_axis = value_of(calls[0]).shape == (*value_of(logits).shape[:-1], 1)
-    return calls if is_maximum and keeps_axis and _is_along_rows(calls[-1]) else []
+    return calls if is_maximum and keeps_axis and is_along_last_axis(calls[-1]) else []
 
 
 def _from_product(logits: Node) -> tuple[Product | None, list[Node]]:
