@@ -95,6 +95,24 @@ def test_forms_of_attention(name):
     assert ("softmax" in ours._traces.latest.unfused) == (name in LEFT), reason(ours)
 
 
+MASKS = {
+    "queries and keys": (lambda batch, length: (length, length), lambda mask: mask),
+    "of each head": (lambda batch, length: (HEADS, length, length), lambda mask: mask),
+    "of each sample": (lambda batch, length: (batch, length, length), lambda mask: mask[:, None]),
+    "a sample's keys": (lambda batch, length: (batch, length), lambda mask: mask[:, None, None]),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_one_trace_serves_a_mask_of_floats_with_fewer_axes(name):
+    shape_of, widened = MASKS[name]
+    ours, theirs = twins(Attention(lambda s, q, k, v, mask: (q @ k.mT / 4 + widened(mask)).softmax(-1) @ v))
+    for batch, length in ((3, 5), (2, 2)):
+        assert_alike(ours, theirs, randn(batch, length, WIDTH, grad=True), randn(*shape_of(batch, length)))
+        assert (reason(ours), ours._traces.latest.unfused) == (None, ())
+    assert ours._traces.count == 1
+
+
 class CrossAttention(Attention):
     def forward(self, x, memory):
         q, (_, k, v) = self.out(x), self.qkv(memory).chunk(3, -1)

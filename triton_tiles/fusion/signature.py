@@ -97,6 +97,7 @@ class Guess(NamedTuple):
     fixes_coordinates: bool = False  # of positions that are (a few coordinates, batch, tokens)
     has_biases: bool = False  # that are (heads, 1, keys), as ALiBi's
     has_biases_by_sample: bool = False  # that are (batch * heads, 1, keys)
+    has_masks: bool = False  # of floats with two or three axes, such as (queries, keys) or (batch, keys)
 
 
 GUESSES = (
@@ -111,6 +112,7 @@ GUESSES = (
     Guess(fixes_tables=True, fixes_stacks=True),
     Guess(has_biases=True),
     Guess(has_biases_by_sample=True),
+    Guess(fixes_tables=True, has_masks=True),
 )
 _FEW = 9
 
@@ -141,6 +143,8 @@ def symbolic_shapes(
             is_by_sample = guess.has_biases_by_sample and len(x) % sizes[0] == 0
             keys = _symbol_of(x.shape[2], sizes)
             return SizeProduct(len(x) // sizes[0], (0,)) if is_by_sample else len(x), 1, keys
+        if guess.has_masks and x.ndim in (2, 3) and any(y.shape[-2:-1] == x.shape[-1:] for y in tensors):
+            return _shape_of_a_mask(x, sizes, tokens)
         heads = axis_of_heads(x, widths) if guess.fixes_heads else None
         return symbolic_shape(x, sizes, has_features or heads is not None, guess.fixes_ones, most_fixed, heads)
 
@@ -153,6 +157,16 @@ def _may_be_a_table(x: Tensor, tokens: int, features: int) -> bool:
         return False
     is_like_a_mask = x.shape[-1] == tokens and x.shape[-2] in (1, tokens) and tokens not in x.shape[1:-2]
     return features % x.shape[-1] == 0 and not is_like_a_mask
+
+
+def _shape_of_a_mask(x: Tensor, sizes: list[int], tokens: int) -> tuple[int, ...]:
+    """Before the keys may come the queries and the batch. Any other axis is fixed, as that of the heads."""
+    *leading, keys = x.shape
+    if leading[-1] == tokens:
+        leading[-1] = _symbol_of(tokens, sizes)
+    if leading[0] == sizes[0]:
+        leading[0] = ~0
+    return *leading, _symbol_of(keys, sizes)
 
 
 def axis_of_heads(x: Tensor, widths: Collection[int]) -> int | None:
