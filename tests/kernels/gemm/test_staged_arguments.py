@@ -6,7 +6,7 @@ import torch
 import triton_tiles as tt
 from tests.kernels.gemm.test_sm90 import operand
 from tests.ops.grouped import reference as grouped
-from tests.support import HAS_GPU, configured, planning_for, quarters, recording
+from tests.support import HAS_GPU, as_tuple, configured, planning_for, quarters, recording
 from triton_tiles.kernels.gemm.staging import Staging
 from triton_tiles.plans.product.sm90.config import HopperConfig
 from triton_tiles.runtime.compiler import Variant, resources
@@ -42,7 +42,7 @@ def check(name, config=PING_PONG):
     assert staging_of(plans).hands_on
     assert staging_of(plans).reused == EPILOGUES[name][2]
     exact = epilogue((a.double() @ b.double()).float(), *(x.float() for x in args))
-    assert all(torch.equal(ours, truth.to(ours.dtype)) for ours, truth in zip(found, exact, strict=True))
+    assert all(torch.equal(ours, truth.to(ours.dtype)) for ours, truth in zip(as_tuple(found), exact, strict=True))
 
 
 @pytest.mark.hopper
