@@ -41,9 +41,10 @@ def _finish_strip(
     offset, strides = (0, strip.to(size.dtype) * tile[1]), (size.to(parts.dtype), 1)
     tiles = make_tile_iterator(partials, (parts, size), strides, offset, tile, 0, overhang="end")
     neutral = identity(reduction, partials.dtype.element_ty)
-    total = tl.full((1, tile[1]), neutral, neutral.dtype)
-    for row in range(0, parts, tile[0]):
-        total = combine(total, reduce_axis(tiles.advance(row).load(other=neutral), 0, reduction), reduction)
+    totals = tiles.load(other=neutral)
+    for row in range(tile[0], parts, tile[0]):
+        totals = combine(totals, tiles.advance(row).load(other=neutral), reduction)
+    total = reduce_axis(totals, 0, reduction)
     if divisor is not None:
         total = math.divide(total, divisor.to(total.dtype))
     columns = tiles.indices(1)

@@ -21,6 +21,7 @@ _BLOCK_TILE = 8192  # elements
 _TALL_TILE, _TALL_TILE_COLUMNS, _TALL_TILE_WARPS = 8192, 64, 8  # for reductions over rows
 _PREFETCH_BYTES = 64 * 1024  # of shared memory, for the next two tiles' arguments
 _RESIDENT_WARPS = 16  # on a multiprocessor: enough loads in flight, and few enough programs for few partial results
+_WARP_ELEMENTS = 256  # a 16-bit vector for each lane
 _REGISTERS = 2048  # that a multiprocessor has for each lane of a warp
 
 
@@ -81,9 +82,7 @@ def launch_pointwise(
 
 def launch_down_rows(builder: PlanBuilder, store: Store, why: str) -> None:
     """For a store that reduces over rows, and whose tiles are flat. Its programs make exactly one wave."""
-    (*batch, m, n), (tile, warps) = store.shape, pointwise_tiling(store)
-    totals = sum(not result.strides[-2] for result in store.results)
-    resident = max(_RESIDENT_WARPS if totals == 1 else _RESIDENT_WARPS // 2, warps)  # a second total takes registers
+    (*batch, m, n), ((tile, warps), resident) = store.shape, _tiling_down_rows(store)
     strips = math.prod(batch) * ceil_div(n, tile[1])
     steps = ceil_div(m, tile[0] * max(builder.device.multiprocessors * resident // (warps * strips), 1))
     loaded = math.prod(tile) * sum(x.dtype.itemsize for x in store.arguments if x.strides[-2])
@@ -95,6 +94,16 @@ def launch_down_rows(builder: PlanBuilder, store: Store, why: str) -> None:
         arguments = (tuple(map(Int, batch)), *stage.extent[-2:], Int(steps), stage, tile, stages)
         name = kernel_name("pointwise_down_rows", tile, program=store.program)
         builder.launch(pointwise_down_rows, strips * ceil_div(m, tile[0] * steps), arguments, why, name=name, **options)
+
+
+def _tiling_down_rows(store: Store) -> tuple[Tiling, int]:
+    """With the warps that a multiprocessor holds. Several totals take so many registers that it has fewer elements."""
+    (rows, columns), warps = pointwise_tiling(store)
+    if sum(not result.strides[-2] for result in store.results) == 1:
+        return ((rows, columns), warps), _RESIDENT_WARPS
+    if columns > 4 * _WARP_ELEMENTS:
+        return ((rows, columns), warps), max(_RESIDENT_WARPS // 2, warps)
+    return ((ceil_div(_WARP_ELEMENTS, columns), columns), ceil_div(columns, _WARP_ELEMENTS)), _RESIDENT_WARPS
 
 
 def _first_part(partials: Strided) -> View:

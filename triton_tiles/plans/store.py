@@ -307,7 +307,8 @@ def finish_partials(
     first, _ = pairs[0]
     parts, size = first.shape
     columns = power_of_two(at_longest(size) // builder.device.multiprocessors, 8, 128)
-    tile = (min(64, 4096 // columns) if parts <= 128 else 4096 // columns, columns)  # two heights, for few compiles
+    rows, warps = (min(64, 4096 // columns), 4) if parts <= 128 else (8192 // columns, 8)  # two, for few compiles
+    tile = rows, columns
     arguments = (
         tuple(partials.pointer() for partials, _ in pairs),
         tuple(result.pointer() for _, result in pairs),
@@ -319,4 +320,4 @@ def finish_partials(
     )
     why = f"{reduction} of {parts} partial results each, in a fixed order"
     name, programs = kernel_name(f"finish_{_partial(reduction)}", tile), len(pairs) * ceil_div(size, columns)
-    builder.launch(finish_reduction, programs, arguments, why, name=name, num_warps=4, **builder.overlap)
+    builder.launch(finish_reduction, programs, arguments, why, name=name, num_warps=warps, **builder.overlap)

@@ -42,8 +42,8 @@ def as_gated(program: Program) -> Gated | None:
     match sorted(factors(result.value)):
         case [0, 1, last] if last in nodes and nodes[last].op == "sigmoid":
             (logit,) = nodes[last].operands
-            read = program.sources_of([logit]) & {0, 1}
-            return Gated(program, *read, *({0, 1} - read), logit) if len(read) == 1 else None
+            read = sorted(program.sources_of([logit]) & {0, 1})
+            return Gated(program, read[0], 1 - read[0], logit) if len(read) == 1 else None
     return None
 
 
