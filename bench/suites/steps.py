@@ -14,7 +14,7 @@ from bench.steps.cases import (
     TRAINING,
     StepCase,
 )
-from bench.steps.networks import DECODERS, Network
+from bench.steps.networks import DECODERS, ENCODERS, Network
 from bench.suite import OURS, Suite
 
 PROMPTS = Padding(sequences=4, median=300, longest=1024)
@@ -53,6 +53,12 @@ SUITES = [
         "Training steps, prefill and decoding on one large batch. Decoders, BERT and ViT are cut to 4 layers, and "
         "their vocabularies in proportion.",
         [case for network in networks.DENSE for case in cases_of(network)],
+        unit="ms",
+    ),
+    Suite(
+        "steps-training",
+        "The training steps of the steps suite's decoders and encoders, against torch.compile alone.",
+        [_against_compiled(each, TRAINING) for each in networks.DENSE if each.group in (DECODERS, ENCODERS)],
         unit="ms",
     ),
     Suite(
