@@ -144,6 +144,16 @@ def test_a_memory_that_was_cloned_may_change_before_the_backward_pass():
     families.assert_agree(*gradients)
 
 
+@pytest.mark.parametrize(("dtype", "is_fused"), [(torch.float32, False), (torch.bfloat16, True)])
+def test_large_heads_are_fused_only_in_16_bits(dtype, is_fused):
+    ours, _ = twins(
+        Attention(lambda s, q, k, v, mask: (q.repeat(1, 1, 1, 5) @ k.repeat(1, 1, 1, 5).mT).softmax(-1) @ v)
+    )
+    with recording() as plans, torch.no_grad():
+        ours.to(dtype)(randn(2, 3, WIDTH, dtype=dtype), None)
+    assert ("attend" in kernels_of(plans)) == is_fused, reason(ours)
+
+
 def test_under_autocast():
     ours, theirs = twins(Attention(with_sinks))
     with torch.autocast(DEVICE, torch.bfloat16), recording() as plans:

@@ -13,7 +13,7 @@ from ..epilogues.ir.composition import with_default_dtype
 from ..epilogues.ir.program import EpilogueError, Program
 from ..epilogues.ir.staged import parse_epilogue
 from ..ops.common.arguments import lower_epilogue
-from ..plans.attention.tiles import LARGEST_HEAD
+from ..plans.attention.tiles import LARGEST_FP32_HEAD, LARGEST_HEAD
 from .barriers import has_a_step_between
 from .calls import named_arguments, swaps_last_axes
 from .codegen import generate
@@ -45,7 +45,8 @@ def operands_of(found: WrittenAttention, shape: tuple[int, ...]) -> list[OpInput
     # A wider product of 16-bit operands is what ours computes. Autocast's own casts are written out.
     if value_of(scores.node).dtype != dtype and {value_of(x.node).dtype for x in (query, key)} != {dtype}:
         return None
-    return [query, key, value] if all(0 < x.shape[3] <= LARGEST_HEAD for x in (key, value)) else None
+    largest = LARGEST_FP32_HEAD if dtype == torch.float32 else LARGEST_HEAD
+    return [query, key, value] if all(0 < x.shape[3] <= largest for x in (key, value)) else None
 
 
 def _operand(

@@ -80,7 +80,7 @@ def test_one_compile_of_each_kernel_serves_all_lengths():
 
 
 @pytest.mark.parametrize(
-    ("target", "dtype", "size"), [("sm_90", BRAIN, 64), ("sm_80", SINGLE, 256), ("gfx942", BRAIN, 128)]
+    ("target", "dtype", "size"), [("sm_90", BRAIN, 256), ("sm_80", SINGLE, 64), ("gfx942", BRAIN, 64)]
 )
 def test_every_part_compiles_and_is_explained(target, dtype, size):
     def both_passes():

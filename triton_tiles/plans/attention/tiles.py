@@ -6,6 +6,7 @@ from ...kernels.attention.parts import Heads
 from ...runtime.device import Device
 
 LARGEST_HEAD = 256
+LARGEST_FP32_HEAD = 64  # with larger ones, computing the scores again costs more than torch's passes over them
 _LEAST_TILE = 16
 
 
@@ -22,11 +23,11 @@ class Tiling(NamedTuple):
         return {"num_warps": self.warps, "num_stages": self.stages}
 
 
-# For 16-bit operands, by the larger of a head's tiles.
+# For 16-bit operands, by the larger of a head's tiles. Timed on an H200, at short lengths and at long ones.
 _TILINGS = {
-    "attend": {64: Tiling(128, 64, 8, 3), 128: Tiling(128, 64, 8, 3), 256: Tiling(128, 32, 8, 3)},
-    "query_gradients": {64: Tiling(128, 64, 8, 3), 128: Tiling(128, 64, 8, 2), 256: Tiling(128, 32, 8, 2)},
-    "key_gradients": {64: Tiling(128, 64, 8, 3), 128: Tiling(128, 32, 8, 3), 256: Tiling(128, 32, 8, 2)},
+    "attend": {64: Tiling(64, 64, 4, 3), 128: Tiling(64, 64, 4, 2), 256: Tiling(128, 32, 8, 3)},
+    "query_gradients": {64: Tiling(64, 64, 4, 3), 128: Tiling(64, 64, 4, 2), 256: Tiling(128, 32, 8, 2)},
+    "key_gradients": {64: Tiling(64, 64, 4, 3), 128: Tiling(64, 64, 4, 2), 256: Tiling(128, 32, 8, 2)},
 }
 _FP32_TILING = Tiling(64, 32, 4, 2)
 _INTERPRETED_TILING = Tiling(32, 16, 4, 1)
