@@ -21,7 +21,7 @@ from .names import kernel_name
 from .strided import VECTOR_BYTES, Strided, ceil_div, extent, power_of_two
 
 _TILE_ELEMENTS, _TILE_TOKENS, _WARPS = 4096, 2048, 8
-_TILE_OF_GROUPS = 8, 128  # a warp for each token
+_TILE_OF_GROUPS = 4, 512  # wide, as each step along a row waits for its loads
 
 # Each chunk reads and writes the whole weight gradient and rounds it once more, so chunks are few and long.
 LOSS_CHUNKS, LOG_PROB_CHUNKS = 3, 4  # as a rule. With 4, a chunk and its workspaces hold under a third of the logits.

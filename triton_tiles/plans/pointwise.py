@@ -17,6 +17,7 @@ from .tile_views import by_tile
 
 Tiling = tuple[tuple[int, int], int]
 
+_WARP_COLUMNS = 256  # that a warp loads at once, in a 16-bit type
 _BLOCK_TILE = 8192  # elements
 _TALL_TILE, _TALL_TILE_COLUMNS, _TALL_TILE_WARPS = 8192, 64, 8  # for reductions over rows
 _PREFETCH_BYTES = 64 * 1024  # of shared memory, for the next two tiles' arguments
@@ -39,12 +40,27 @@ def pointwise_tiling(store: Store, sums_partials: bool = False) -> Tiling:
         columns = max(power_of_two(n, 1, 512), store.group)
         if columns >= 2048 and not (reduces_rows or sums_partials):  # more for each lane, as some only hold padding
             return (max(4096 // columns, 1), columns), power_of_two(columns // 1024, 4, 16)
+        if not sums_partials and (warps_for_heads := _warps_for_a_rotation(store, columns, reduces_rows)):
+            return (2, columns), warps_for_heads
         rows = max((1024 if sums_partials else 2048) // columns, 1)
         return (rows, columns), power_of_two(columns // 512, 4, 16)
     widest = _TALL_TILE_COLUMNS if transposes or reduces_rows else 512
     most_rows = elements // power_of_two(n, 1, widest)
     rows = most_rows if sums_partials else power_of_two(m, 1, most_rows)  # a product's M varies from call to call
     return (rows, power_of_two(n, 1, elements // rows)), warps
+
+
+def _warps_for_a_rotation(store: Store, columns: int, reduces_rows: bool) -> int | None:
+    """So few that a head lies within one warp. Across warps, a norm and a rotation take three times as long.
+
+    With more lanes than a vector such as the norm's gain has loads, Triton computes in that vector's layout.
+    """
+    if columns not in (_WARP_COLUMNS, 2 * _WARP_COLUMNS) or all(x.op != "exchange" for x in store.program.nodes):
+        return None
+    if store.group > _WARP_COLUMNS:
+        return 1
+    has_a_vector = any(x.alignment and x.strides[-1] and not x.strides[-2] for x in store.arguments)
+    return columns // _WARP_COLUMNS if has_a_vector and not reduces_rows else None
 
 
 def _block_tiling(store: Store) -> Tiling:

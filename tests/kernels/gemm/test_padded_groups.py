@@ -49,6 +49,7 @@ def check(epilogue, size, layout="n"):
         (rotated, 96, "n"),
         (rotated, 80, "t"),
         (rotated, 48, "n"),
+        (rotated, 256, "n"),
         (rotated_by_halves, 96, "t"),
         (rotated_by_halves, 192, "n"),
         (rotated_by_halves, 128, "n"),
@@ -80,3 +81,34 @@ def test_the_compiler_knows_where_each_column_goes():
     kernel = Variant.of(launch).compile("sm_90")
     assert "FSEL" not in kernel.asm["sass"]
     assert resources(kernel).spilled_bytes == 0
+
+
+class Heads(torch.nn.Module):
+    def __init__(self, size, normalizes):
+        super().__init__()
+        self.layer = torch.nn.Linear(DEPTH, 12 * tile_columns(size), bias=False, dtype=torch.bfloat16)
+        self.size, self.normalizes = size, normalizes
+
+    def forward(self, x, cos, sin):
+        heads = self.layer(x).unflatten(-1, (-1, self.size))
+        heads = torch.nn.functional.rms_norm(heads, (self.size,)) if self.normalizes else heads
+        low, high = heads.chunk(2, -1)
+        return heads * cos + torch.cat([-high, low], -1) * sin
+
+
+@pytest.mark.parametrize(
+    ("size", "normalizes", "tables", "kernels"),
+    [
+        (96, True, torch.bfloat16, 1),
+        (128, True, torch.bfloat16, 1),
+        (128, True, torch.float32, 2),
+        (256, False, torch.bfloat16, 1),
+        (256, True, torch.bfloat16, 2),
+    ],
+)
+def test_a_block_takes_a_second_kernel_only_where_that_is_faster(size, normalizes, tables, kernels):
+    rows = 1280  # the top of a range of lengths, for which a block's tiles are chosen
+    block, (cos, sin) = tt.nn.convert(Heads(size, normalizes)), torch.zeros(2, rows, 1, size, dtype=tables)
+    with planning_for("sm_90") as plans:
+        block(torch.zeros(rows, DEPTH, dtype=torch.bfloat16), cos, sin)
+    assert kernels_of(plans) == ["hopper_gemm", "pointwise"][:kernels]

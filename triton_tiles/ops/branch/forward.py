@@ -20,10 +20,8 @@ from .derivatives import with_slope
 from .flow import FP8_INPUT, FP8_WEIGHTS, Flow
 from .gates import Gated, with_gate
 from .pointwise_each import Part, run_each
-from .sums import Sum, as_matrix, cast, computed, evaluate, evaluate_into, fits_in_a_tile, reshaped, spec_of
+from .sums import Sum, as_matrix, cast, computed, evaluate, evaluate_into, gains_in_a_tile, reshaped, spec_of
 from .views import viewed
-
-_WIDEST_UNSPILLED_GROUP = 128  # columns, in a product's registers. Storing the accumulator too takes twice as many.
 
 
 class Pass:
@@ -230,8 +228,8 @@ class Forward(Pass):
             result, self.values[product, gated.gate] = evaluate(sums, with_gate(gated))
             return result
         saved = dict(derivative.saved) if derivative else {}
-        registers = program.group * (2 if saved else 1)
-        if product.columns and not (fits_in_a_tile(program, sums) and registers <= _WIDEST_UNSPILLED_GROUP):
+        args = self.arguments(product.epilogue)
+        if product.columns and not gains_in_a_tile(program, sums, args, saves=bool(saved)):
             rounded = [computed(each, self.dtype) for each in sums]
             sums = [Sum.of(each) for each in rounded]
             for index, accumulator in enumerate(rounded):
@@ -241,7 +239,7 @@ class Forward(Pass):
         into = self.fp8_results(product, sums, 0, {index: place for place, index in enumerate(saved, 1)})
         program = program.giving([*program.outputs, *outputs])
         sums = [self.for_epilogue(each, product.epilogue) for each in sums]
-        result, *others = evaluate_into(sums, program, self.arguments(product.epilogue), into, out)
+        result, *others = evaluate_into(sums, program, args, into, out)
         for index, value in zip(saved, others, strict=True):
             self.keep((product, index), as_matrix(value))
         return as_matrix(result)

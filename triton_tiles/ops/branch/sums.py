@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ...epilogues.ir.composition import adding_first, identity
 from ...epilogues.ir.fp8 import with_fp8_input
-from ...epilogues.ir.program import Program
-from ...plans.column_groups.padding import suits_a_padded_tile
+from ...epilogues.ir.program import GROUP_REDUCTIONS, Program
+from ...plans.column_groups.padding import suits_a_padded_tile, suits_the_widest_tile
 from ...plans.product.casting import plan_pointwise_into, plan_product_into
 from ...plans.product.plan import widest_group
 from ...plans.product.spec import GemmSpec, Groups, Operand, Term
@@ -27,6 +27,8 @@ from ..fp8.matrix import BLOCK, Fp8Matrix, Scaled
 from ..product.op import call_of, gemm
 
 _TILE_ROWS = 128
+_WIDEST_UNSPILLED_GROUP = 128  # columns, in any kernel's registers. Storing the accumulator too takes twice as many.
+_STAGED_TABLE_BYTES = 512  # for each row, which leave Hopper's widest tile three stages
 
 _sum_rows = UntunedOp("sum_rows", plan_sum_rows)
 _INTO = {gemm: UntunedOp("gemm_into", plan_product_into), pointwise: UntunedOp("pointwise_into", plan_pointwise_into)}
@@ -179,6 +181,22 @@ def fits_in_a_tile(program: Program, sums: Sequence[Sum]) -> bool:
         return program.group <= widest_group(len(sums), promotes=False)
     spec = spec_of(sums)
     return suits_a_padded_tile(planned_for(spec.terms[0].a.data.device), spec, program.group)
+
+
+def gains_in_a_tile(program: Program, sums: Sequence[Sum], args: Sequence[Tensor], saves: bool) -> bool:
+    """Whether an epilogue, which may save its accumulators, is faster in its product's kernel than in a second."""
+    if not fits_in_a_tile(program, sums):
+        return False
+    if program.group * (2 if saves else 1) <= _WIDEST_UNSPILLED_GROUP:
+        return True
+    spec = spec_of(sums)
+    if not suits_the_widest_tile(planned_for(spec.terms[0].a.data.device), spec, program.group):
+        return False
+    table_bytes = sum(x.shape[-1] * x.dtype.itemsize for x in args if x.ndim == 3)
+    if program.group <= _WIDEST_UNSPILLED_GROUP:
+        return table_bytes <= _STAGED_TABLE_BYTES
+    is_a_bare_rotation = not (saves or sums[0].addends or any(x.op in GROUP_REDUCTIONS for x in program.nodes))
+    return is_a_bare_rotation and table_bytes <= 2 * _STAGED_TABLE_BYTES  # the other half waits in registers
 
 
 def reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:

@@ -24,10 +24,14 @@ def tile_columns(group: int) -> int:
 
 
 def suits_a_padded_tile(device: Device, spec: GemmSpec, group: int) -> bool:
-    """Whether it is one plain product in 16 bits, which such tiles would spread evenly over the card."""
     needs_padding = group & (group - 1) != 0 and group % _NARROWEST_BLOCK == 0 and group < _PADDED_COLUMNS
+    return needs_padding and suits_the_widest_tile(device, spec, group)
+
+
+def suits_the_widest_tile(device: Device, spec: GemmSpec, group: int) -> bool:
+    """Whether it is one plain product in 16 bits, which Hopper's widest tiles of whole groups would spread evenly."""
     is_plain = spec.is_plain and len(spec.terms[0].bs) == 1 and spec.dtype.itemsize == 2
-    if device.arch != "sm_90" or not (needs_padding and is_plain):
+    if device.arch != "sm_90" or not is_plain:
         return False
     *batch, rows, columns = at_longest(spec.shape)
     tiles = math.prod(batch) * ceil_div(rows, TILE_ROWS) * ceil_div(columns, tile_columns(group))
