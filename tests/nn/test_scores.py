@@ -10,6 +10,7 @@ from tests.nn import families
 from tests.nn.test_own_models import HEADS, WIDTH, Bare, assert_alike, reason, result_and_gradients, twins
 from tests.support import DEVICE, kernels_of, randn, recording
 from triton_tiles.nn.call_report import block_lines
+from triton_tiles.runtime.device import Device
 
 
 class Attention(nn.Module):
@@ -152,6 +153,13 @@ def test_large_heads_are_fused_only_in_16_bits(dtype, is_fused):
     with recording() as plans, torch.no_grad():
         ours.to(dtype)(randn(2, 3, WIDTH, dtype=dtype), None)
     assert ("attend" in kernels_of(plans)) == is_fused, reason(ours)
+
+
+def test_a_card_without_tensor_cores_keeps_torchs_attention(monkeypatch):
+    monkeypatch.setattr("triton_tiles.fusion.attention.describe_device", lambda _: Device("sm_75", 40, 65_536))
+    ours, _ = twins(Attention(lambda s, q, k, v, mask: (q @ k.mT / 7).softmax(-1) @ v))
+    ours(randn(2, 3, WIDTH), None)
+    assert "softmax" in ours._traces.latest.unfused
 
 
 def test_under_autocast():

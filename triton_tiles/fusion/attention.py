@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 
 from ..ops.attention.op import attend
 from ..plans.attention.problem import Attention
+from ..runtime.device import describe_device
 from .attention_inputs import OpInput, logits_program, operands_of
 from .barriers import has_a_step_between
 from .calls import PERMUTES
@@ -27,6 +28,9 @@ def fuse_attention(graph: Graph, symbols: Primes) -> list[Node]:
 
 
 def _replace(found: WrittenAttention, symbols: Primes) -> Node | None:
+    device = value_of(found.logits).device
+    if device.type != "meta" and not describe_device(device).has_tensor_cores:
+        return None
     if not (shape := _shape_of_scores(found, symbols)) or not (operands := operands_of(found, shape)):
         return None
     if not (traced := logits_program(found, shape)):

@@ -38,7 +38,7 @@ def choose_tiling(kernel: str, device: Device, heads: Heads, itemsize: int, argu
     if device.interpreted:
         return _INTERPRETED_TILING
     size = max(heads.key_tile, heads.value_tile, 64)
-    tiling = _TILINGS[kernel][size] if itemsize == 2 and device.has_tensor_cores else _FP32_TILING
+    tiling = _TILINGS[kernel][size] if itemsize == 2 else _FP32_TILING
     walked = (heads.key_tile + heads.value_tile) * itemsize
     held = heads.key_tile * itemsize if kernel == "attend" else walked
 
