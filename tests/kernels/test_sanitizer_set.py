@@ -17,6 +17,7 @@ from tests.epilogues.blocks import test_fp8_results as casts
 from tests.kernels.gemm import test_block_scaled_sm90 as block_scaled
 from tests.kernels.gemm import test_chained as chained
 from tests.kernels.gemm import test_early_loads as early
+from tests.kernels.gemm import test_epilogue_warps as epilogue_warps
 from tests.kernels.gemm import test_padded_groups as padded
 from tests.kernels.gemm import test_quantized_sm90 as quantized
 from tests.kernels.gemm import test_sm90_parts as parts
@@ -234,6 +235,7 @@ CASES = [
     case("cooperative", "hopper_gemm finish_reduction", fused_product, HopperConfig(128, 256), 264, 136),
     case("ping-pong, plain stores", "hopper_gemm", fused_product, HopperConfig(128, 128, consumers=2), 267, 136),
     case("ping-pong, buffers handed on", "hopper_gemm", staged.check, "one of three apart"),
+    case("epilogue warps", "hopper_gemm", epilogue_warps.check_arguments),
     case("a gated pair with biases", "hopper_gemm", gated_pair),
     case("groups in the store stage", "hopper_gemm", groups, HopperConfig(128, 128), 64),
     case("padded groups, narrow tables", "hopper_gemm", padded.check, padded.rotated_by_halves, 96),

@@ -31,6 +31,7 @@ class KernelSchedule(NamedTuple):
     cluster: int
     constant: tuple[int, ...] = ()
     bands: int = 1
+    epilogue_warps: bool = False
 
 
 class Multicast(NamedTuple):

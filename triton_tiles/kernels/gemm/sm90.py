@@ -12,6 +12,7 @@ from ...runtime import ptx
 from ...runtime.frontend import rearranging
 from .bands import BAND_ROWS, band_of_pipeline, store_band
 from .concatenation import pipeline_for, within_segment
+from .epilogue_warps import EPILOGUE_REGISTERS, EPILOGUE_WARPS, make_shared_sums, store_tiles
 from .parts import Parts
 from .pipeline import KernelSchedule, OrderBarrier, Panel, Pipeline, PipelineState, make_order_barrier
 from .prefetch import Prefetcher
@@ -122,7 +123,7 @@ def _consume(
         if is_stream_k(scheduler):
             store_or_publish(scheduler, work, tile_storer, accumulators, fetched, tiles_done)
         else:
-            following = _following(scheduler, index) if storer.staging.hands_on else None
+            following = _following(scheduler, index) if order.consumers == 2 else None
             tile_storer.store(accumulators, fetched, work.batch, work.row, work.column, tiles_done, following)
         # Not `last.next()`: if the state outlives the main loop, Triton 3.6's ptxas makes that loop a third longer.
         skipped = scheduler.k_tiles(index + scheduler.stride) if order.consumers == 2 else 0  # the other's tile
@@ -168,14 +169,19 @@ def _partitions(consumer: Any, storers: Any, others: Any, workers: Any) -> list[
 
 
 @gluon.constexpr_function
-def _worker_warps(consumers: int, consumer_warps: int, producer_warps: int, cluster: int) -> list:
+def _worker_warps(
+    consumers: int, consumer_warps: int, producer_warps: int, cluster: int, has_epilogue_warps: bool
+) -> list:
     """Of each partition after the first. Partitions come in powers of two, so three spare warps make two."""
-    return [consumer_warps] * (consumers - 1) + [producer_warps] + [1, 2] * (cluster > 1)
+    spare = [EPILOGUE_WARPS.value] if has_epilogue_warps else [1, 2] * (cluster > 1)
+    return [consumer_warps] * (consumers - 1) + [producer_warps] + spare
 
 
 @gluon.constexpr_function
-def _worker_registers(consumers: int, workers: int) -> list:
-    """The producer's warpgroup gives most of its share to the consumers."""
+def _worker_registers(consumers: int, workers: int, has_epilogue_warps: bool) -> list:
+    """The producer's warpgroup gives most of its share to the consumers, unless it runs the epilogue too."""
+    if has_epilogue_warps:
+        return [EPILOGUE_REGISTERS.value] * workers
     consumer, producer = (160, 32) if consumers == 3 else (232, 40)
     return [consumer] * (consumers - 1) + [producer] * (workers - consumers + 1)
 
@@ -200,22 +206,27 @@ def hopper_gemm(
     pipeline = parts.make_pipeline(a, loaded, b_panels, schedule)
     prefetcher = Prefetcher(stage.arguments[: staging.prefetched], (m, n), tile)
     order = make_order_barrier(schedule.consumers)
-    storers = make_storers(stage, staging, tile[0] // schedule.bands, tile[1], schedule.consumers * schedule.bands)
+    if schedule.epilogue_warps:
+        storers = (make_shared_sums(pipeline.a.blocks.dtype, tile, len(b_panels[0].descriptors)),)
+    else:
+        storers = make_storers(stage, staging, tile[0] // schedule.bands, tile[1], schedule.consumers * schedule.bands)
     fence_async_shared()
     scheduler = parts.make_scheduler(batch, (m, n), partition, tile)
     consume: gl.constexpr = _consume_band if schedule.bands > 1 else _consume
-    warps: gl.constexpr = _worker_warps(len(storers), gl.num_warps(), schedule.producer_warps, schedule.cluster)
+    warps: gl.constexpr = _worker_warps(
+        len(storers), gl.num_warps(), schedule.producer_warps, schedule.cluster, schedule.epilogue_warps
+    )
     gl.warp_specialize(
         _partitions(
             (consume, (scheduler, pipeline, segments, parts, order)),
             storers,
             [
                 (_produce, (scheduler, pipeline, segments, parts, prefetcher, schedule.constant)),
-                (_join_cluster, ()),
+                (store_tiles, (scheduler, storers[0], stage)) if schedule.epilogue_warps else (_join_cluster, ()),
                 (_join_cluster, ()),
             ],
             len(warps),
         ),
         warps,
-        _worker_registers(len(storers), len(warps)),
+        _worker_registers(len(storers), len(warps), schedule.epilogue_warps),
     )

@@ -157,7 +157,8 @@ def spec_of(sums: Sequence[Sum], multiple_of: int = 1) -> GemmSpec:
             rights[index] = Operand.of(right)
     biases = [each.bias for each in sums if each.bias is not None]
     groups = None if sums[0].offsets is None else Groups(sums[0].offsets, biases, True, multiple_of)
-    return GemmSpec(tuple(Term(Operand.of(left), tuple(rights)) for left, rights in terms.values()), groups)
+    spec = GemmSpec(tuple(Term(Operand.of(left), tuple(rights)) for left, rights in terms.values()), groups)
+    return spec._replace(fast_accum=spec.dtype == torch.bfloat16)  # torch rounds its sums too
 
 
 def computed(total: Sum, dtype: torch.dtype) -> Tensor:

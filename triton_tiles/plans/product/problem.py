@@ -37,6 +37,7 @@ class Problem(NamedTuple):
     groups: Groups | None = None
     ragged_axis: int | None = None
     promotes: bool = False  # whether sums of fp8 products are moved to fp32 as they grow
+    fast_accum: bool = False  # as in its `GemmSpec`
     in_place: bool = False  # whether the result may be one of the arguments
     tf32: bool = False  # whether fp32 operands are rounded to TF32
     serves_many_lengths: bool = False  # whether its sizes are the longest of a range that a recording serves
@@ -139,6 +140,7 @@ def make_problem(job: Job, spec: GemmSpec, store: Store) -> Problem:
     return Problem(
         *(a, bs, store, first, tuple(later), spec.groups, spec.ragged_axis),
         promotes=promotes(spec),
+        fast_accum=spec.fast_accum,
         in_place=bool(job.out and store.arguments),
         tf32=job.tf32 and dtype == torch.float32 and job.device.has_tf32,
     )

@@ -120,7 +120,7 @@ class GemmSpec(NamedTuple):
 
     terms: tuple[Term, ...]
     groups: Groups | None = None
-    fast_accum: bool = False  # fp8 sums may stay in the tensor cores' short accumulator
+    fast_accum: bool = False  # fp8 sums may stay in the tensor cores' short accumulator, and bf16 ones be rounded
 
     @property
     def operands(self) -> list[Operand]:

@@ -32,6 +32,7 @@ class HopperConfig(NamedTuple):
     It may also have 192 rows, which three warpgroups share.
     That pipeline can also `multicast` the operand along the tile's columns, to two tiles one above the other.
     With `stream_k`, the programs share the steps of a last, partial wave equally.
+    With `epilogue_warps`, two more warps run the epilogue, on rounded sums.
     With an `occupancy` of 2, two programs of one consumer warpgroup each share a multiprocessor.
     With `warp_mma`, MXFP4 weights take the loop of `mma.sync` that int4 takes unasked.
     """
@@ -48,6 +49,7 @@ class HopperConfig(NamedTuple):
     multicast: bool = False
     stream_k: bool = False
     occupancy: int = 1
+    epilogue_warps: bool = False
     warp_mma: bool = False
 
     @property
@@ -59,6 +61,7 @@ class HopperConfig(NamedTuple):
             "inline PTX": self.inline_ptx,
             "multicast": self.multicast,
             "stream-K": self.stream_k,
+            "epilogue warps": self.epilogue_warps,
             "mma.sync": self.warp_mma,
             f"{self.occupancy} to an SM": self.occupancy > 1,
             "split-K": self.splits > 1,
@@ -106,6 +109,7 @@ class HopperConfig(NamedTuple):
         """Words for the kernel's name."""
         words = {"swapped": self.swapped, "ptx": self.inline_ptx, "multicast": self.multicast, "streamk": self.stream_k}
         words["warpmma"] = self.warp_mma
+        words["epiloguewarps"] = self.epilogue_warps
         return [self.schedule, *filter(words.get, words)]
 
     def wave(self, device: Device) -> int:

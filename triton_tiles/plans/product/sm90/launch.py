@@ -101,7 +101,14 @@ def _launch_kernel(
     is_early = problem.streams_constant_weights and config.cluster == 1
     constant = ((0,) if config.swapped else tuple(range(1, 1 + len(bs)))) if is_early else ()
     schedule = KernelSchedule(
-        tile, memory.stages, config.consumers, producer_warps, config.cluster, constant, config.bands
+        tile,
+        memory.stages,
+        config.consumers,
+        producer_warps,
+        config.cluster,
+        constant,
+        config.bands,
+        config.epilogue_warps,
     )
     cluster = 2 if splits == 1 and config.shares_columns(builder.device, problem, programs) else config.cluster
     options = {"num_warps": config.consumer_warps, **builder.overlap, **store.options}

@@ -130,6 +130,9 @@ def divide_memory(
 ) -> MemoryDivision:
     """Stage as many tensors as leaves the pipeline enough stages, each of `stage_bytes`."""
     rows, columns, _ = tile
+    if config.epilogue_warps:  # which load and store without TMA, from a buffer of the sums in 16 bits
+        stages = (available - _BARRIER_BYTES - 2 * config.rows * config.columns) // stage_bytes
+        return MemoryDivision(stages, [], [], columns, columns, 1, False, ())
     full_size = [index for index, output in enumerate(store.program.outputs) if not output.reduction]
     later = results_from_blocks(store.program)
     stored = [_as_stored(store, result) for result in store.results]
@@ -198,7 +201,7 @@ def staged(
     trimmed_width: Int | None,
 ) -> tuple[Store, Staging]:
     """Put first the arguments and results that TMA moves, and describe them to it. Prefetched arguments come next."""
-    (rows, columns, _), prefetched = tile, unstaged_rows(store, memory)
+    (rows, columns, _), prefetched = tile, [] if config.epilogue_warps else unstaged_rows(store, memory)
     chunk_bytes = rows * memory.chunk_columns * sum(store.arguments[index].dtype.itemsize for index in prefetched)
     lookahead = _LOOKAHEAD_REGISTERS * 4 * 32 * config.consumer_warps // chunk_bytes if prefetched else 0
     lookahead = min(lookahead, columns // memory.chunk_columns)

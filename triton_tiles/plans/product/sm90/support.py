@@ -10,6 +10,7 @@ from ..problem import Problem, is_interleaved, padded
 from ..ragged import gathered
 from ..spec import K, M, N, Term
 from .config import MOST_BATCH_AXES, SWIZZLE_COLUMNS, TRIMMED_BLOCK, WIDTH_STEP, HopperConfig
+from .epilogue_warps import obstacle_to_epilogue_warps
 from .panels import is_k_major, sides
 from .quantized import obstacle_to_quantized
 
@@ -49,6 +50,8 @@ def obstacle_to_hopper(device: Device, problem: Problem) -> str | None:
 
 def obstacle_to_config(problem: Problem, config: HopperConfig) -> str | None:
     """Why a configuration cannot run a problem, if it cannot."""
+    if config.epilogue_warps:
+        return obstacle_to_epilogue_warps(problem, config)
     across = sides(problem, config)[1]
     step = WIDTH_STEP if config.swapped else TRIMMED_BLOCK
     fills_a_box = is_k_major(across) or config.compiled_columns >= SWIZZLE_COLUMNS
