@@ -59,3 +59,19 @@ def test_two_slices_share_one_gradient_and_can_be_changed_in_place():
     x, text = ours(*inputs)
     (expected,) = torch.autograd.grad(2 * theirs(*inputs)[0].sum() + theirs(*inputs)[1].sum(), theirs.a)
     assert_agree(torch.autograd.grad(x.mul_(2).sum() + text.sum(), ours.a), [expected])
+
+
+@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)], ids=["as they were cut", "the other way round"])
+def test_the_next_block_joins_the_two_parts_again(order):
+    ours, theirs = twins(Joining(cut_in_two))
+    x, text, table = randn(2, 4, WIDTH), randn(2, 3, WIDTH), randn(7, WIDTH)
+
+    def twice(model):
+        parts = model(x, text, table)
+        first, second = model(*(parts[index] for index in order), table)
+        return first.sin().sum(1) + second.sum(1)
+
+    assert_alike(ours, theirs, twice)
+    parts = ours(x, text, table)
+    assert ("aten::cat" in calls_of(lambda: ours(*(parts[index] for index in order), table))) == (order != (0, 1))

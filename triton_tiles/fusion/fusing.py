@@ -23,7 +23,7 @@ from .convolutions import CONVOLUTIONS
 from .expected_results import expected_of, run_function
 from .gradient_free import fuse_gradient_free
 from .graph import Untraceable, add_call, exits_of, is_view, mapped, name_of, value_of
-from .joins import split_instead_of_slices, store_between_margins
+from .joins import rejoin_arguments, split_instead_of_slices, store_between_margins
 from .modes import Modes
 from .op_epilogues import take_epilogue
 from .partition import partition
@@ -100,6 +100,7 @@ def _fused(tape: Tape) -> Fused:
     keep_strided_gradients_from_cudnn(graph)
     store_between_margins(graph)
     split_instead_of_slices(graph)
+    rejoin_arguments(graph)
     _keep_contiguous(graph, tape)
     keep_arguments_contiguous(graph, tape)
     for node in graph.nodes:

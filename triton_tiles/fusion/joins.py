@@ -5,7 +5,6 @@ import functools
 import operator
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
@@ -13,7 +12,8 @@ from ..ops.branch.branch import Branch
 from ..ops.branch.function import run_branch
 from ..ops.branch.margins import join_in_margins
 from ..plans.strided import VECTOR_BYTES
-from .graph import SizeProduct, add_call, name_of, value_of
+from .adjacent import cut_in_two, join_adjacent
+from .graph import SizeProduct, add_call, is_parameter, name_of, value_of
 
 _WHOLE = slice(None)
 
@@ -74,7 +74,7 @@ def split_instead_of_slices(graph: Graph) -> None:
         if axis != other_axis or [cut, other] not in _both_ways(bound) or type(bound) is not SizeProduct:
             continue
         with graph.inserting_before(first):
-            parts = add_call(graph, _split_at, (node, bound, axis))
+            parts = add_call(graph, cut_in_two, (node, bound, axis))
         for index, part in enumerate((head, tail)):
             part.target, part.args = operator.getitem, (parts, index)
 
@@ -92,6 +92,13 @@ def _cut_of(node: Node) -> Any:
     return cuts[0] if len(cuts) == 1 and all(type(item) is slice for item in items) else None
 
 
-def _split_at(x: Tensor, bound: int, axis: int) -> Any:
-    """Unlike `split`'s, these parts may be changed in place. That is safe, as nothing else reads `x`."""
-    return torch.unsafe_split_with_sizes(x, (bound, x.shape[axis] - bound), axis)
+def rejoin_arguments(graph: Graph) -> None:
+    """A `cat` of the block's own arguments, which the block before may have cut apart."""
+    for node in [x for x in graph.nodes if name_of(x) in ("cat", "concat") and "modes" not in x.meta]:
+        given: list[Any] = [*node.args, *node.kwargs.values()]
+        if not node.args or len(given) != 2 or not isinstance(given[0], list | tuple) or type(given[1]) is not int:
+            continue
+        parts, axis = given
+        are_arguments = all(x.op == "placeholder" and not is_parameter(x) for x in parts)
+        if are_arguments and all(value_of(x).ndim == value_of(node).ndim for x in parts):
+            node.target, node.args, node.kwargs = join_adjacent, (parts, axis), {}
