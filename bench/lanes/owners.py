@@ -35,6 +35,11 @@ class Gemm:
     config: PortableConfig | HopperConfig
 
     @property
+    def role(self) -> str:
+        """Of the tile in whose layout the epilogue runs."""
+        return "store" if getattr(self.config, "epilogue_warps", False) else "accumulator"
+
+    @property
     def portable(self) -> bool:
         return isinstance(self.config, PortableConfig)
 
@@ -49,7 +54,8 @@ class Gemm:
         return [x.to(device) for x in (*operands, torch.zeros(m, n))]
 
     def plan(self, job: Job) -> Plan:
-        return plan_gemm(job, self.config)
+        _, settings = GemmSpec.decode(job.operands, ())._replace(fast_accum=self.role == "store").encode()
+        return plan_gemm(job._replace(settings=settings), self.config)
 
     def launch(self, buffers: list[torch.Tensor], device: Device) -> Launch:
         operands = tuple(Strided(slot, x.dtype, tuple(x.shape), x.stride()) for slot, x in enumerate(buffers[:-1]))
@@ -108,6 +114,8 @@ HOPPER = {
     "Hopper, 128×192, two panels": Gemm((376, 568, 136), torch.bfloat16, "cc", HopperConfig(128, 192)),
     # With more tiles than multiprocessors, the second consumer has work too.
     "Hopper, 128×128, ping-pong": Gemm((1528, 1784, 136), torch.bfloat16, "rc", HopperConfig(128, 128, consumers=2)),
+    # Its sums are rounded to bf16, so K is short.
+    "Hopper, epilogue warps": Gemm((376, 504, 72), torch.bfloat16, "rc", HopperConfig(128, 256, epilogue_warps=True)),
     "Hopper, 64×128": Gemm((184, 248, 136), torch.float16, "rr", HopperConfig(64, 128)),
     "Hopper, 128×64, swapped": Gemm((184, 376, 136), torch.bfloat16, "rc", HopperConfig(128, 64, swapped=True)),
     "Hopper, dequantising": QuantizedGemm((184, 376, 272), torch.bfloat16, "rc", HopperConfig(128, 64, swapped=True)),
@@ -177,7 +185,7 @@ def check_accumulators(name: str) -> Figures:
     original, probed = (Variant.of(each).compile(device.arch) for each in (launch, probe))
     run(probe, buffers)
     product, threads = np.divmod(buffers[-1].cpu().numpy().astype(np.int64), probes.THREAD_LIMIT)
-    model = model_for(original, "accumulator")
+    model = model_for(original, CASES[name].role)
     if getattr(CASES[name].config, "swapped", False):
         threads = threads.T
     # A warp-specialised kernel may have several consumers, each of which the model describes.

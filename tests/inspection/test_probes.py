@@ -19,7 +19,14 @@ def compiled(launch):
 
 
 @pytest.mark.parametrize(
-    "name", ["portable, bf16, 16-byte loads", "Hopper, 64×128", "Hopper, dequantising", "Hopper, block-scaled"]
+    "name",
+    [
+        "portable, bf16, 16-byte loads",
+        "Hopper, 64×128",
+        "Hopper, epilogue warps",
+        "Hopper, dequantising",
+        "Hopper, block-scaled",
+    ],
 )
 def test_the_accumulator_probe_runs_in_the_accumulators_layout(name):
     case = owners.CASES[name]
@@ -28,7 +35,7 @@ def test_the_accumulator_probe_runs_in_the_accumulators_layout(name):
     assert owners.layouts_around_probe(original, probed)["passed"]
     signed = [model_of(x) for x in placements(probed) if x.role == "assembly" and x not in placements(original)]
     assert signed
-    assert all(owners.same_owners(owners.model_for(original, "accumulator"), model) for model in signed)
+    assert all(owners.same_owners(owners.model_for(original, case.role), model) for model in signed)
 
 
 @pytest.mark.parametrize("name", gathers.CASES)

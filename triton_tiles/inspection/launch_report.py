@@ -113,6 +113,8 @@ def _lane_tiling(settings: dict[str, Any]) -> tuple[Tiling, ...]:
 def _transfers(arguments: dict[str, Any]) -> Iterator[str]:
     if getattr(arguments.get("staging"), "transposed", False):
         yield "swapped: `a` is the product's B, `b_panels` is its A, and the accumulators are transposed"
+    if getattr(arguments.get("schedule"), "epilogue_warps", False):
+        yield "stage: none, as two epilogue warps take the rounded sums, and load and store for themselves"
     if segments := arguments.get("segments"):
         starts = ", ".join(str(max(each.row.value, each.column.value)) for each in segments)
         yield f"concatenated: each tile reads one of the `segments`, which start at columns {starts}"

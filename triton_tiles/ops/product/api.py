@@ -43,7 +43,7 @@ def matmul(
     """`epilogue(torch.matmul(a, b) * scale_a * scale_b, *args)` in one kernel, with nothing rounded in between.
 
     `b` may be a pair, and the epilogue then gets two accumulators. Matrices from `pack` are read as they lie.
-    `fast_accum` lets fp8 sums lose precision for speed. `out=` takes the first result, and is not differentiable.
+    `fast_accum` lets the sums lose precision for speed. `out=` takes the first result, and is not differentiable.
     """
     if out is None:
         return _MATMUL.run((a, b, scale_a, scale_b), fast_accum, epilogue, args, out_dtype)
@@ -67,7 +67,7 @@ def linear(
     """`epilogue(x @ weight.T * scale_a * scale_b + bias, *args)` in one kernel, with nothing rounded in between.
 
     `weight`, and then `bias` and `scale_b`, may be a pair, and the epilogue then gets two accumulators.
-    `fast_accum` lets fp8 sums lose precision for speed. A `Quantized` operand means its dequantised value.
+    `fast_accum` lets the sums lose precision for speed. A `Quantized` operand means its dequantised value.
     With `precision="fp8"`, the products of both passes run on operands that are cast to fp8 in blocks.
     """
     if precision is not None:
