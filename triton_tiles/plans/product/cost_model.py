@@ -7,17 +7,8 @@ from typing import NamedTuple
 from ...runtime.device import Device
 from .problem import Problem
 from .sm90.config import HopperConfig
-from .sm90.workload import (
-    Fetching,
-    Multiplying,
-    Overheads,
-    SharedMemory,
-    Storing,
-    Traffic,
-    Waiting,
-    Workload,
-    workload,
-)
+from .sm90.counts import Fetching, Multiplying, Overheads, SharedMemory, Storing, Traffic, Waiting, Workload
+from .sm90.workload import workload
 
 _SHARP = 16  # the order of a norm that is nearly the maximum
 
@@ -76,8 +67,7 @@ FITTED = FittedCosts(
         staged_transposed_bytes=1.11,
         unstaged_bytes=1.3,
         unstaged_transposed_bytes=3.0,
-        operations=0.00176,
-        special_functions=0.608,
+        operations=0.06,
         reductions_along_rows=0.449,
         reductions_down_columns=2.71,
     ),
