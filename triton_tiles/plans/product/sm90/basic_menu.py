@@ -12,8 +12,6 @@ from .workload import row_alignment
 SMALL, MEDIUM = HopperConfig(64, 64), HopperConfig(64, 128)
 SQUARE, PING_PONG = HopperConfig(128, 128), HopperConfig(128, 128, consumers=2)
 TWO_PANELS, LARGE = HopperConfig(128, 192), HopperConfig(128, 256)
-WIDE = HopperConfig(64, 256)
-WIDEST_LONE_GROUP = 32  # columns. A warpgroup that has 128 rows to itself spills on a wider one.
 _LEAST_PART = 256  # of K
 _LONG_K = 16384  # past which an even split of TWO_PANELS is worth its compile
 
@@ -29,9 +27,14 @@ def _menu(problem: Problem) -> list[HopperConfig]:
         return [SQUARE, MEDIUM] if gated or problem.store.program.is_bit_sensitive else [SQUARE, MEDIUM, SMALL]
     # A gated pair shares one panel.
     menu = [LARGE, PING_PONG, MEDIUM] if gated else [LARGE, TWO_PANELS, PING_PONG, MEDIUM, SMALL]
-    if max(problem.store.group, *problem.store.block) > WIDEST_LONE_GROUP:
+    if has_wide_groups(problem):
         menu[menu.index(PING_PONG)] = SQUARE
     return menu
+
+
+def has_wide_groups(problem: Problem) -> bool:
+    """Whether a ping-pong, whose warpgroups each have 128 rows, would spill on the epilogue's groups or blocks."""
+    return max(problem.store.group, *problem.store.block) >= 64
 
 
 def basic_candidates(device: Device, problem: Problem) -> Iterator[HopperConfig]:
@@ -44,7 +47,7 @@ def basic_candidates(device: Device, problem: Problem) -> Iterator[HopperConfig]
 
 def grouped_candidates(problem: Problem) -> list[HopperConfig]:
     """A table of work tiles has no place for a split of K, a tail or a cluster."""
-    menu = [LARGE, PING_PONG, SQUARE, WIDE, MEDIUM]
+    menu = [LARGE, SQUARE, MEDIUM] if has_wide_groups(problem) else [LARGE, PING_PONG, SQUARE, MEDIUM]
     return [config for config in menu if config.columns >= problem.store.group * problem.store.accumulators]
 
 

@@ -12,7 +12,8 @@ class Multiplying(NamedTuple):
     area: float = 0
     promoted_area: float = 0
     lone_promoted_area: float = 0  # with no other warpgroup to multiply meanwhile
-    area_with_column_scales: float = 0
+    scaled_area: float = 0  # of block fp8
+    lone_scaled_area: float = 0
     int4: float = 0
     mxfp4: float = 0
     fp8: float = 0
@@ -58,6 +59,7 @@ class Storing(NamedTuple):
     unstaged_bytes: float = 0
     unstaged_transposed_bytes: float = 0
     operations: float = 0
+    transposed_operations: float = 0
     reductions_along_rows: float = 0
     reductions_down_columns: float = 0
 
@@ -84,6 +86,7 @@ class Overheads(NamedTuple):
     late_reductions: float = 0
     clusters: float = 0
     tables: float = 0  # of work tiles
+    ragged_turns: float = 0  # of a ping-pong, whose consumers wait for each other where tiles differ in depth
     fixups: float = 0
     fixup_area: float = 0
     reductions: float = 0  # of split K

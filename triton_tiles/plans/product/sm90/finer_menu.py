@@ -6,7 +6,7 @@ from ....runtime.device import Device
 from ...store import Store
 from ...strided import ceil_div
 from ..problem import Problem
-from .basic_menu import PING_PONG, SMALL, WIDEST_LONE_GROUP, with_k_split
+from .basic_menu import PING_PONG, SMALL, has_wide_groups, with_k_split
 from .config import TRIMMED_BLOCK, WIDTH_STEP, HopperConfig
 from .workload import fetch_alignments, full_size
 
@@ -94,7 +94,7 @@ def _suits_the_epilogue(problem: Problem, kernel: HopperConfig) -> bool:
     store, weights = problem.store, len(problem.bs)
     if store.has_blocks or (store.has_groups and kernel.swapped):
         return False
-    if kernel.consumers == 2 and (store.group > WIDEST_LONE_GROUP or (kernel.columns == 192 and _is_heavy(store))):
+    if kernel.consumers == 2 and (has_wide_groups(problem) or (kernel.columns == 192 and _is_heavy(store))):
         return False
     return kernel.swapped or kernel.panel_widths[-1] >= store.group * weights
 

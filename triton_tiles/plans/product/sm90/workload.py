@@ -147,8 +147,8 @@ def _multiplying(problem: Problem, config: HopperConfig) -> Multiplying:
     if problem.mixed:
         counts[problem.mixed.name + "_for_warp_mma" * config.has_warp_mma(problem)] = config.rows / 1000
     elif problem.promotes:
-        counts["lone_" * (config.consumer_warps == 4) + "promoted_area"] = area
-        counts["area_with_column_scales"] = area * bool(problem.quantized and problem.quantized.block_rows == 1)
+        kind = "scaled_area" if problem.is_block_scaled else "promoted_area"
+        counts["lone_" * (config.consumer_warps == 4) + kind] = area
     return Multiplying(**counts)
 
 
@@ -180,6 +180,7 @@ def _storing(problem: Problem, store: Store, config: HopperConfig, memory: Memor
         return Storing(tiles=1, partial_sums=area)
     area /= len(problem.bs)
     operations = [node.op for node in store.program.nodes if node.op not in ("const", "cast")]
+    computed = area * sum(_SPECIAL_COST if op in _SPECIAL_FUNCTIONS else 1 for op in operations)
     stored = area * sum(x.dtype.itemsize for x in full_size(store.results))
     staged = area * sum(store.arguments[index].dtype.itemsize for index in memory.arguments)
     unstaged = area * sum(x.dtype.itemsize for x in full_size(_unstaged(store, memory)))
@@ -191,7 +192,8 @@ def _storing(problem: Problem, store: Store, config: HopperConfig, memory: Memor
         staged_transposed_bytes=staged * config.swapped,
         unstaged_bytes=unstaged * (not config.swapped),
         unstaged_transposed_bytes=unstaged * config.swapped,
-        operations=area * sum(_SPECIAL_COST if op in _SPECIAL_FUNCTIONS else 1 for op in operations),
+        operations=computed * (not config.swapped),
+        transposed_operations=computed * config.swapped,
         reductions_along_rows=area * sum(x.strides[-1] == 0 for x in store.results),
         reductions_down_columns=area * sum(x.strides[-2] == 0 and x.strides[-1] != 0 for x in store.results),
     )
@@ -223,6 +225,7 @@ def _overheads(device: Device, problem: Problem, config: HopperConfig, schedule:
         late_starts=late,
         late_reductions=late * (schedule.parts > 1),
         clusters=config.multicast,
+        ragged_turns=schedule.waves * (config.consumers == 2 and problem.ragged_axis == K),
         fixups=schedule.fixups,
         fixup_area=schedule.fixups * config.rows * config.compiled_columns / _AREA,
         tables=bool(problem.groups),
