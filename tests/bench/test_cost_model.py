@@ -56,9 +56,9 @@ def test_a_fit_mends_the_choices_for_products_that_it_did_not_see():
 @pytest.mark.parametrize(
     ("family", "group", "name"),
     [
-        ("activations", "storing", "special_functions"),
+        ("activations", "storing", "operations"),
         ("quantised", "multiplying", "mxfp4"),
-        ("block-fp8", "multiplying", "promoted_area"),
+        ("block-fp8", "multiplying", "scaled_area"),
         ("grouped", "overheads", "tables"),
     ],
 )

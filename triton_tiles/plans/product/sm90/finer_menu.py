@@ -101,7 +101,8 @@ def _suits_the_epilogue(problem: Problem, kernel: HopperConfig) -> bool:
 
 def _is_heavy(store: Store) -> bool:
     """Whether it needs more than the 40 registers that 192 of accumulators leave."""
-    return len(full_size(store.tensors)) > 2 or len(store.results) > 2
+    for_each_row = [x for x in store.arguments if x.strides[-2] and not x.strides[-1]]  # in four registers each
+    return max(len(full_size(store.tensors)), len(store.results), len(for_each_row)) > 2
 
 
 def _widths(device: Device, problem: Problem, kernel: HopperConfig) -> list[HopperConfig]:

@@ -70,10 +70,7 @@ def obstacle_to_config(problem: Problem, config: HopperConfig) -> str | None:
         and not _suits_bands(problem, config),
         "three warpgroups have registers for 192 columns": config.bands > 1 and config.columns > _WIDEST_BAND,
         "padded groups take a plain tile of whole groups": problem.store.is_padded
-        and (
-            config != HopperConfig(config.rows, config.columns, inline_ptx=config.inline_ptx)
-            or config.columns % problem.store.filled
-        ),
+        and (config != HopperConfig(config.rows, config.columns) or config.columns % problem.store.filled),
         "multicast needs inline PTX": config.cluster > 1 and not config.inline_ptx,
         "a cluster's tiles would lie in different groups or segments": config.cluster > 1
         and (problem.groups or problem.segments),
