@@ -1,12 +1,14 @@
 """A function that runs as it is has its helpers fused, where our kernels compute all that they do."""
 
 import sys
+from unittest import mock
 
 import pytest
 import torch
 
 from tests.nn.test_own_models import WIDTH, Bare, assert_alike, reason, twins
 from tests.support import planning_for, randn
+from triton_tiles.runtime import execution
 from triton_tiles.runtime.compiler import Variant
 
 lengths_seen = []
@@ -52,7 +54,7 @@ def round_about(step):
 
 
 def calls_rsqrt(model, x):
-    with torch.autograd.profiler.profile() as profile, planning_for("sm_90"):
+    with torch.autograd.profiler.profile() as profile, mock.patch.object(execution, "interpret"):
         model(x)
     return any(event.name == "aten::rsqrt" for event in profile.function_events)
 
