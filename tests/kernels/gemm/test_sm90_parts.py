@@ -29,7 +29,7 @@ def assert_exact_statistics(config, a, b, args):
 ANY_LAYOUT = [
     HopperConfig(128, 128, swapped=True),
     HopperConfig(128, 256, stream_k=True),
-    HopperConfig(128, 192, inline_ptx=True),
+    HopperConfig(128, 192, consumers=2, inline_ptx=True),
     HopperConfig(128, 256, **MULTICAST),
     HopperConfig(128, 128, consumers=2, **MULTICAST),
 ]
