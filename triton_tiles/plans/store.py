@@ -11,16 +11,14 @@ from ..epilogues.codegen.lowering import lower, spans_row
 from ..epilogues.codegen.source import Precision, jit_function
 from ..epilogues.ir.program import NO_BLOCK, Node, Output, Program
 from ..epilogues.ir.splitting import block_programs, results_from_blocks
-from ..kernels.finish_reduction import finish_reduction
 from ..language import Result, StoreStage
 from ..language.store_stage import BlockEpilogue
 from ..language.view import GroupStride
 from ..runtime.plan import Int
-from ..runtime.sizes import at_longest
 from .builder import PlanBuilder
 from .column_groups.columns import as_columns, distinct_elements
-from .names import kernel_name
-from .strided import CACHE_LINE_BYTES, COUNTING, Strided, ceil_div, dense_strides, extent, power_of_two
+from .finish_reduction import finish_partials, partial_reduction
+from .strided import CACHE_LINE_BYTES, COUNTING, Strided, ceil_div, dense_strides, extent
 from .tile_views import argument_view, by_tile, unreduced_view
 
 _Unfinished = dict[tuple[Any, ...], list[tuple[Strided, Strided]]]  # partial results and their result, by their kind
@@ -130,7 +128,7 @@ def allocate_results(
         if not output.reduction:
             strides = result_strides(program, output, seen, order)
             return builder.result(program.result_shape(output, seen), output.dtype, strides)
-        if _partial(output.reduction) in ("amax", "amin") and any(full[axis] == 0 for axis in output.axes):
+        if partial_reduction(output.reduction) in ("amax", "amin") and any(full[axis] == 0 for axis in output.axes):
             raise ValueError(f"the epilogue takes {output.reduction} over an empty axis of shape {tuple(shape)}")
         kept = output._replace(keepdim=True).shape(full)
         return builder.result(output.shape(full), output.dtype)._replace(shape=kept, strides=dense_strides(kept))
@@ -257,7 +255,7 @@ def _make_stage(builder: PlanBuilder, store: Store, tile: tuple[int, int], unfin
         results.append(
             Result(
                 by_tile(written, (steps[-2], 0 if grouping else steps[-1])).view(spanning=(-4, -3)),
-                _partial(output.reduction),
+                partial_reduction(output.reduction),
             )
         )
         lengths = [length for length, stride in zip(result.shape, result.strides, strict=True) if not stride]
@@ -293,31 +291,3 @@ def _split_epilogue(
         for part in parts
     ]
     return jit_function(first, precision), tuple(results[index] for index in own), tuple(blocks)
-
-
-def _partial(reduction: str) -> str:
-    """The store stage's reduction that an output's comes to."""
-    return {"mean": "sum", "max": "amax", "min": "amin"}.get(reduction, reduction)
-
-
-def finish_partials(
-    builder: PlanBuilder, reduction: str, pairs: Sequence[tuple[Strided, Strided]], elements: int
-) -> None:
-    """Each pair is a matrix of partial results, all of one shape, and the result that its rows are reduced to."""
-    first, _ = pairs[0]
-    parts, size = first.shape
-    columns = power_of_two(at_longest(size) // builder.device.multiprocessors, 8, 128)
-    rows, warps = (min(64, 4096 // columns), 4) if parts <= 128 else (8192 // columns, 8)  # two, for few compiles
-    tile = rows, columns
-    arguments = (
-        tuple(partials.pointer() for partials, _ in pairs),
-        tuple(result.pointer() for _, result in pairs),
-        Int(parts, wide=first.needs_64_bits),
-        extent(size, [(first, -1)]),
-        Int(elements) if reduction == "mean" else None,
-        _partial(reduction),
-        tile,
-    )
-    why = f"{reduction} of {parts} partial results each, in a fixed order"
-    name, programs = kernel_name(f"finish_{_partial(reduction)}", tile), len(pairs) * ceil_div(size, columns)
-    builder.launch(finish_reduction, programs, arguments, why, name=name, num_warps=warps, **builder.overlap)

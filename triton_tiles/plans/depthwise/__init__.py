@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from ...runtime.plan import Plan
 from ..builder import PlanBuilder
+from ..finish_reduction import finish_partials
 from ..job import Job
-from ..store import finish_partials, make_store, plan_empty
+from ..store import make_store, plan_empty
 from ..strided import Strided, dense_strides
 from .banded import BandedConfig, BandedGradientConfig, launch_banded, launch_banded_gradient
 from .problem import DepthwiseProblem
