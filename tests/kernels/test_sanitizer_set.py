@@ -258,6 +258,8 @@ CASES = [
     case("trimmed, multicast", "hopper_gemm", fused_product, parts.TRIMMED[1], 264, 328),
     case("mixed input", "hopper_gemm", quantized.mixed_input, "int4", (1, 32), BRAIN, BRAIN, True),
     case("int4 by mma.sync", "hopper_gemm", quantized.mixed_input, "int4", (1, 64), BRAIN, BRAIN, True),
+    case("MXFP4, staged scales", "hopper_gemm", quantized.mixed_input, "mxfp4", (1, 32), torch.uint8, BRAIN, k=1152),
+    case("int4, staged scales", "hopper_gemm", quantized.mixed_input, "int4", (1, 128), BRAIN, BRAIN, m=50, k=1280),
     case("weights loaded early", "hopper_gemm", early.check, None, 5, "bf16"),
     case("concatenated", "hopper_gemm pointwise_each", concatenated.check, None, form="int4"),
     case("concatenated, portable", "portable_gemm", concatenated.check, PortableConfig((16, 128, 64))),

@@ -43,8 +43,8 @@ def running(word, config=None):
     assert word in names[0]
 
 
-def mixed_input(format, block, scale_type, dtype, has_zero_points=False, m=13, config=None):
-    w, x = quantized(format, block, (264, 672), scale_type, has_zero_points), quarters(m, 672, dtype=dtype)
+def mixed_input(format, block, scale_type, dtype, has_zero_points=False, m=13, config=None, k=672):
+    w, x = quantized(format, block, (264, k), scale_type, has_zero_points), quarters(m, k, dtype=dtype)
     with running(format, config):
         found = tt.linear(x, w, out_dtype=SINGLE)
     assert torch.equal(found.double(), exact(x) @ exact(w).t())
@@ -84,6 +84,13 @@ def test_each_way_to_dequantise(form):
 )
 def test_each_tile(m, config):
     mixed_input("int4", (1, 128), BRAIN, BRAIN, m=m, config=config)
+
+
+@pytest.mark.parametrize(
+    "form", [("int4", (1, 128), BRAIN), ("mxfp4", (1, 32), BYTE), ("fp8", (5, 64), SINGLE)], ids=str
+)
+def test_scales_that_are_whole_words_come_with_the_stages(form):
+    mixed_input(*form, BRAIN, m=50, k=1280)
 
 
 @pytest.mark.parametrize(
@@ -140,6 +147,16 @@ def test_experts_in_int4_on_few_tokens():
     with running("x8x256"):
         found = tt.grouped_mm(x, w.mT, offs=offs)
     assert torch.equal(found, reference.grouped_mm(exact(x), exact(w).mT, offs, None).bfloat16())
+
+
+def test_experts_in_mxfp4_on_few_tokens_with_staged_scales():
+    """The last rows belong to no group, and so must not see the NaN among the first expert's scales."""
+    w, offs = quantized("mxfp4", (1, 32), (4, 136, 384), BYTE), reference.offsets(0, 3, 3, 12)
+    w.scales[0] = w.scales[2] = 255
+    x = quarters(14, 384, dtype=BRAIN)
+    with running("x8x256"):
+        found = tt.grouped_mm(x, w.mT, offs=offs)
+    assert torch.equal(found, reference.grouped_mm(exact(x), exact(w).nan_to_num().mT, offs, None).bfloat16())
 
 
 def experts(format="mxfp4", block=(1, 32), scale_type=BYTE):

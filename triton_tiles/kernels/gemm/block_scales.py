@@ -1,7 +1,4 @@
-"""The scales of a quantised panel. Consumers load them straight into registers, a step before their use.
-
-TMA would need rows of 16 bytes, and a step has only a scale or a few for each row.
-"""
+"""The scales of a quantised panel. TMA would need rows of 16 bytes, and a step has only a few scales for each row."""
 
 from typing import Any, NamedTuple
 
@@ -19,6 +16,7 @@ class BlockScales(NamedTuple):
     """One of the `scales` for each `block` of an operand in some `format`, whose K runs along its rows.
 
     `blocks` counts them, down and across. There are no `zero_points` if their view holds the number 0.
+    A weight that is dequantised may have its scales in the pipeline's stages, and then `is_staged`.
     """
 
     scales: View
@@ -26,6 +24,7 @@ class BlockScales(NamedTuple):
     blocks: tuple[Any, Any]
     block: tuple[Any, int]
     format: int
+    is_staged: bool = False
 
 
 @gluon.constexpr_function
@@ -41,14 +40,16 @@ def first_k(work: WorkTile) -> gl.tensor:
 
 
 @gluon.jit
-def prefetch_scales(of: BlockScales, work: WorkTile, rows: gl.constexpr) -> None:
-    """Bring a tile's scales into the L2 cache. A step is over sooner than memory answers."""
-    lanes = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-    step: gl.constexpr = FETCH_BITS // of.scales.pointer.dtype.element_ty.primitive_bitwidth
-    for column in range(work.k_start // of.block[1], gl.minimum(gl.cdiv(work.k_end, of.block[1]), of.blocks[1]), step):
-        for row in range(work.row, work.row + rows, lanes.shape[0]):
-            block_rows = gl.minimum((row + lanes) // of.block[0], of.blocks[0] - 1)
-            prefetch(pointers_at(of.scales, work.operand_batch + (block_rows, column)))
+def prefetch_blocks(of: BlockScales, view: View, work: WorkTile, rows: gl.constexpr) -> None:
+    """Bring a tile's scales or zero points into the L2 cache. A step is over sooner than memory answers."""
+    if is_tensor(view.pointer):
+        lanes = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+        step: gl.constexpr = FETCH_BITS // view.pointer.dtype.element_ty.primitive_bitwidth
+        last = gl.minimum(gl.cdiv(work.k_end, of.block[1]), of.blocks[1]) - 1
+        for column in range(work.k_start // of.block[1], last + step, step):  # a row may start anywhere in a fetch
+            for row in range(work.row, work.row + rows, lanes.shape[0]):
+                block_rows = gl.minimum((row + lanes) // of.block[0], of.blocks[0] - 1)
+                prefetch(pointers_at(view, work.operand_batch + (block_rows, gl.minimum(column, last))))
 
 
 @gluon.jit

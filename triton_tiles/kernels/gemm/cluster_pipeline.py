@@ -22,7 +22,7 @@ class ClusterPipeline:
     The `barriers` start at `address`: first each stage's that says it is full, and then those that say it is empty.
     """
 
-    a: Any  # a `PanelBuffer`, or for block fp8 a `ScaledBuffer`, as each of `bs` is
+    a: Any  # a `PanelBuffer` or a `PackedBuffer`, or for block fp8 a `ScaledBuffer`, as each of `bs` then is
     bs: gl.tuple
     barriers: gl.shared_memory_descriptor
     address: gl.tensor
@@ -79,10 +79,6 @@ class ClusterPipeline:
     @gluon.jit
     def consumer_wait(self, state: PipelineState) -> None:
         ptx.wait(self.full(state), state.phase)
-
-    @gluon.jit
-    def consumer_sync(self) -> None:
-        """Each warp releases a stage for itself, so none need meet."""
 
     @gluon.jit
     def consumer_release(self, state: PipelineState) -> None:

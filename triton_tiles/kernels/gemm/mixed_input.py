@@ -1,4 +1,4 @@
-"""The loader and the MMA part for quantised weights times 16-bit tokens. The operands are swapped.
+"""The MMA part for quantised weights times 16-bit tokens. The operands are swapped.
 
 The weights reach shared memory as they are stored, and are dequantised into the registers that wgmma takes A from. Of
 each eight elements along K it gives two to each lane of a quad. So all four load that word, and each picks its pair.
@@ -8,26 +8,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
-from ...language.formats import FP8
-from ...runtime.frontend import length
-from ...runtime.gluon import reinterpret, wait_for_own_wgmma
-from .block_scales import BlockScales, first_k, load_blocks, prefetch_scales, run_length
-from .loaders import TmaTileIterator
+from ...runtime.gluon import wait_for_own_wgmma
+from .block_scales import run_length
+from .cluster_pipeline import ClusterPipeline
 from .numeric_conversion import dequantized_pairs
-from .pipeline import PanelBuffer, Pipeline, PipelineState
+from .packed_loaders import WORD, PackedBuffer
+from .pipeline import PipelineState
 from .schedulers import WorkTile
 from .wgmma import Mma, accumulator_layout
-
-_WORD = gl.constexpr(8)  # elements
-
-
-@gluon.jit
-def packed_a_tiles(a: PanelBuffer, work: WorkTile) -> TmaTileIterator:
-    """Its descriptors count bytes."""
-    for weight in gl.static_range(length(a.panel.scales)):
-        prefetch_scales(a.panel.scales[weight], work, a.blocks.shape[-2])
-    k = work.k_start if a.panel.scales[0].format == FP8 else work.k_start // 2
-    return TmaTileIterator(a, work.operand_batch, work.row, k, work.k_tiles)
 
 
 @gluon.constexpr_function
@@ -44,18 +32,6 @@ def _layout(shape: tuple, warps: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def load_scales(of: BlockScales, work: WorkTile, k: gl.tensor, rows: gl.constexpr, depth: gl.constexpr) -> gl.tuple:
-    """The scales and the zero points of one step."""
-    run: gl.constexpr = run_length(of.block[1], depth)
-    layout: gl.constexpr = _layout((rows, depth // run), gl.num_warps())
-    each_row = work.row + gl.arange(0, rows, gl.SliceLayout(1, layout))[:, None]
-    runs = k // depth * (depth // run) + gl.arange(0, depth // run, gl.SliceLayout(0, layout))[None, :]
-    columns = runs if run == of.block[1] else runs // (of.block[1] // run)
-    scales = load_blocks(of, of.scales, work.operand_batch, each_row, columns)
-    return scales, load_blocks(of, of.zero_points, work.operand_batch, each_row, columns)
-
-
-@gluon.jit
 def _halves(x: gl.tensor, words: gl.constexpr) -> gl.tuple:
     """Cut (rows, n) in two along K, after repeating its elements until each of a step's `words` has one."""
     if len(x.shape) == 0:
@@ -69,23 +45,19 @@ def _halves(x: gl.tensor, words: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _load_halves(pipeline: Pipeline, state: PipelineState, weight: gl.constexpr, scales: gl.tuple) -> gl.tuple:
+def _load_halves(a: PackedBuffer, stage: gl.tensor, weight: gl.constexpr, scales: gl.tuple) -> gl.tuple:
     """One weight's words in a stage, its scales and its zero points, each cut in two along K."""
-    a = pipeline.a.blocks
-    word: gl.constexpr = gl.int64 if pipeline.a.panel.scales[weight].format == FP8 else gl.int32
-    shape: gl.constexpr = (a.shape[0], a.shape[-2], pipeline.bs[0].blocks.shape[-1] // _WORD)
-    stored = reinterpret(a, word, shape, gl.NVMMASharedLayout(a.layout.swizzle_byte_width, word.primitive_bitwidth))
-    block = stored.index(state.stage * pipeline.a.blocks_per_stage + weight)
-    words = block.load(_layout((shape[1], shape[2]), gl.num_warps()))
-    return [_halves(x, shape[2]) for x in (words, scales[0], scales[1])]
+    block = a.words(stage, weight)
+    words = block.load(_layout(block.shape, gl.num_warps()))
+    return [_halves(x, block.shape[1]) for x in (words, scales[0], scales[1])]
 
 
 @gluon.jit
 def _multiply(
-    pipeline: Pipeline, state: PipelineState, loaded: gl.tuple, half: gl.constexpr, sums: gl.tuple
+    pipeline: ClusterPipeline, state: PipelineState, loaded: gl.tuple, half: gl.constexpr, sums: gl.tuple
 ) -> gl.tuple:
     """Dequantise half a step of each weight, start its wgmmas, and wait for those of the half before."""
-    depth: gl.constexpr = loaded[0][0][0].shape[1] * _WORD
+    depth: gl.constexpr = loaded[0][0][0].shape[1] * WORD
     b = pipeline.bs[0].operand(state.stage, k_last=False).slice(half * depth, depth)
     running: gl.tuple = ()
     for weight in gl.static_range(len(sums)):
@@ -97,37 +69,36 @@ def _multiply(
 
 
 @gluon.jit
-def _start(pipeline: Pipeline, state: PipelineState, work: WorkTile) -> gl.tuple:
-    """Half a step is dequantised while the half before is multiplied. With quarters, ptxas serialises the wgmmas."""
+def _start(pipeline: ClusterPipeline, state: PipelineState, work: WorkTile) -> gl.tuple:
+    """Half a step is dequantised while the half before is multiplied. Quarters are no faster."""
     a, tokens = pipeline.a, pipeline.bs[0]
     rows: gl.constexpr = a.blocks.shape[-2]
     depth: gl.constexpr = tokens.blocks.shape[-1]
     layout: gl.constexpr = accumulator_layout(tokens.panel.width, gl.num_warps())
     sums = [gl.zeros((rows, tokens.panel.width), gl.float32, layout) for _ in a.panel.scales]
-    k = first_k(work)
-    upcoming = [load_scales(each, work, k, rows, depth) for each in a.panel.scales]
+    of_scales: gl.constexpr = _layout((rows, depth // run_length(a.panel.scales[0].block[1], depth)), gl.num_warps())
+    upcoming = a.fetch_scales(work, 0, depth, of_scales)
     gl.assume(work.k_tiles > 0)  # with a path around the loop, ptxas may read the sums before the last wait
     for step in range(work.k_tiles):
-        previous, scales = state, upcoming
+        previous, fetched = state, upcoming
         if step > 0:
             state = state.next()
-        upcoming = [load_scales(each, work, k + (step + 1) * depth, rows, depth) for each in a.panel.scales]
+        upcoming = a.fetch_scales(work, step + 1, depth, of_scales)
         pipeline.consumer_wait(state)
         loaded: gl.tuple = ()
         for weight in gl.static_range(len(sums)):
-            loaded += (_load_halves(pipeline, state, weight, scales[weight]),)
+            scales = a.step_scales(state.stage, weight, fetched, of_scales)
+            loaded += (_load_halves(a, state.stage, weight, scales),)
         sums = _multiply(pipeline, state, loaded, 0, sums)
         if step > 0:
-            pipeline.consumer_sync()
             pipeline.consumer_release(previous)
         sums = _multiply(pipeline, state, loaded, 1, sums)
     return sums, state
 
 
 @gluon.jit
-def _finish(pipeline: Pipeline, state: PipelineState, running: gl.tuple) -> gl.tuple:
+def _finish(pipeline: ClusterPipeline, state: PipelineState, running: gl.tuple) -> gl.tuple:
     sums = wait_for_own_wgmma(running)
-    pipeline.consumer_sync()
     pipeline.consumer_release(state)
     return sums
 

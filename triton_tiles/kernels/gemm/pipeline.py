@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from ...runtime.frontend import aggregate, inspecting, is_none, is_tuple
-from ...runtime.gluon import barrier, reinterpret
+from ...runtime.gluon import reinterpret
 from .shared_memory import bytes_of, make_barriers, matrix_layout, stacked
 
 BARRIER_BYTES = gl.constexpr(8)
@@ -197,11 +197,6 @@ class Pipeline:
         # follow the writes, and only a consumer sees those end.
         if _is_gathered(self.a) or _is_gathered(self.bs[0]):
             fence_async_shared()
-
-    @gluon.jit
-    def consumer_sync(self) -> None:
-        """One thread releases a stage for all of a consumer's warps, so they must meet first."""
-        barrier()
 
     @gluon.jit
     def consumer_release(self, state: PipelineState) -> None:

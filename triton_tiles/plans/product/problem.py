@@ -97,7 +97,7 @@ class Problem(NamedTuple):
         """Whether it is a plain product of few rows, as in a step of decoding, whose weights no kernel is writing."""
         if self.segments:
             return all(each.streams_constant_weights for _, each in self.segments)
-        weights = [b.data for b in self.stored.bs] if self.mixed else self.bs
+        weights = [x for b in self.stored.bs for x in b.tensors] if self.mixed else self.bs
         is_plain = not (self.later or self.groups or self.gathered_side or self.stored.a.storage)
         return all(b.is_constant for b in weights) and is_plain and self.mnk[0] <= _MOST_STREAMING_ROWS
 

@@ -18,6 +18,8 @@ from ..strided import CACHE_LINE_BYTES, Strided, ceil_div, extent, view_strides
 from .problem import padded_strides, with_readable_data
 from .spec import Operand, Storage
 
+_LEAST_COPY, _MOST_STAGED = 4, 16  # bytes: of `cp.async`, and of a row's scales in a stage
+
 
 def batched_tensors(operand: Operand, batch_axes: int) -> list[Strided]:
     """For coordinates with this many batch axes, and with the data as bytes."""
@@ -54,10 +56,20 @@ def block_scales(operand: Operand, batch_axes: int) -> BlockScales:
     )
 
 
+def staged_scale_bytes(weight: Operand, depth: int) -> int:
+    """What a row's scales take of a stage that is `depth` deep. None are staged unless they are a few whole words."""
+    assert weight.storage is not None
+    scales, (count, rest) = weight.scales[0], divmod(depth, weight.storage.block_columns)
+    size, (*strides, step) = scales.dtype.itemsize, scales.strides
+    in_bytes = (scales.alignment, *(size * x for x in (count, scales.shape[-1], *strides)))
+    are_words = step == 1 and not rest and math.gcd(*in_bytes) % _LEAST_COPY == 0
+    return count * size if are_words and count * size <= _MOST_STAGED else 0
+
+
 def quantized_matrix(operand: Operand, batch_axes: int, dtype: torch.dtype, k_runs_down: bool) -> QuantizedMatrix:
     """As the portable kernel's loader takes it."""
     data = batched_tensors(operand, batch_axes)[0]
-    scales, zero_points, _, block, format = block_scales(operand, batch_axes)
+    scales, zero_points, _, block, format, _ = block_scales(operand, batch_axes)
     rows, columns = operand._replace(is_transposed=False).shape[-2:]
     sizes = (Int(rows), Int(columns)), extent(data.shape[-1], [(data, -1)])
     return QuantizedMatrix(

@@ -7,16 +7,18 @@ import torch
 
 from ....kernels.gemm.bands import BAND_ROWS
 from ....kernels.gemm.ptx_wgmma import MOST_TRIMMED, TRIM_STEP
-from ....kernels.gemm.warp_mma import QUAD_RUN, SHORTEST_RUN
+from ....kernels.gemm.warp_mma import QUAD_RUN, SHORTEST_SPAN
 from ....runtime.device import Device
 from ...strided import ceil_div
 from ..problem import Problem
+from ..quantized import staged_scale_bytes
 
 MOST_BATCH_AXES = 3  # a descriptor has at most five axes. Splitting K takes one.
 WIDTH_STEP: int = TRIM_STEP.value
 TRIMMED_BLOCK: int = MOST_TRIMMED.value + WIDTH_STEP  # columns, of which a kernel in inline PTX can leave some out
 SWIZZLE_COLUMNS = 64  # of a 16-bit type. Where they are contiguous, TMA moves no fewer.
 MOST_WARP_MMA_TOKENS = 16
+_MOST_TOKENS_TO_STAGE_SCALES = 64  # with more, a step outlasts a load of them into registers
 
 
 class HopperConfig(NamedTuple):
@@ -34,7 +36,7 @@ class HopperConfig(NamedTuple):
     With `stream_k`, the programs share the steps of a last, partial wave equally.
     With `epilogue_warps`, two more warps run the epilogue, on rounded sums.
     With an `occupancy` of 2, two programs of one consumer warpgroup each share a multiprocessor.
-    With `warp_mma`, MXFP4 weights take the loop of `mma.sync` that int4 takes unasked.
+    With `sliced_k`, the loop of `mma.sync` has two warpgroups for 64 rows, and its steps are twice as deep.
     """
 
     rows: int
@@ -50,7 +52,7 @@ class HopperConfig(NamedTuple):
     stream_k: bool = False
     occupancy: int = 1
     epilogue_warps: bool = False
-    warp_mma: bool = False
+    sliced_k: bool = False
 
     @property
     def name(self) -> str:
@@ -62,7 +64,7 @@ class HopperConfig(NamedTuple):
             "multicast": self.multicast,
             "stream-K": self.stream_k,
             "epilogue warps": self.epilogue_warps,
-            "mma.sync": self.warp_mma,
+            "sliced-K": self.sliced_k,
             f"{self.occupancy} to an SM": self.occupancy > 1,
             "split-K": self.splits > 1,
             "uneven split-K": self.uneven,
@@ -97,7 +99,7 @@ class HopperConfig(NamedTuple):
 
     @property
     def consumer_warps(self) -> int:
-        return 8 if self.storers == 1 and self.rows > 64 and self.occupancy == 1 else 4
+        return 8 if self.storers == 1 and (self.rows > 64 or self.sliced_k) and self.occupancy == 1 else 4
 
     @property
     def schedule(self) -> str:
@@ -108,7 +110,6 @@ class HopperConfig(NamedTuple):
     def traits(self) -> list[str]:
         """Words for the kernel's name."""
         words = {"swapped": self.swapped, "ptx": self.inline_ptx, "multicast": self.multicast, "streamk": self.stream_k}
-        words["warpmma"] = self.warp_mma
         words["epiloguewarps"] = self.epilogue_warps
         return [self.schedule, *filter(words.get, words)]
 
@@ -160,8 +161,12 @@ class HopperConfig(NamedTuple):
         return self.rows * row_bytes + self.stage_columns(problem) * step
 
     def scale_bytes(self, problem: Problem) -> int:
-        """What a stage of block fp8 holds beside its `stage_bytes`: a scale for each row, and each column or a few."""
-        if not (problem.is_block_scaled and problem.quantized):
+        """What a stage holds beside its `stage_bytes`. Block fp8 has a scale for each row, and each column or a few."""
+        if problem.mixed:
+            rows, _, depth = self.tile(problem)
+            each = [staged_scale_bytes(weight, depth) for weight in problem.stored.bs]
+            return rows * sum(each) if all(each) and self.columns <= _MOST_TOKENS_TO_STAGE_SCALES else 0
+        if not problem.quantized:
             return 0
         return 4 * (self.rows + (self.columns if problem.quantized.block_rows == 1 else 4))
 
@@ -177,14 +182,15 @@ class HopperConfig(NamedTuple):
         if not storage or self.columns > MOST_WARP_MMA_TOKENS:
             return False
         if storage.name == "int4":
-            return storage.block_columns % SHORTEST_RUN == 0
-        is_standard = storage.name == "mxfp4" and storage.block_columns % QUAD_RUN == 0 and not storage.has_zero_points
-        return self.warp_mma and is_standard and problem.a.dtype == torch.bfloat16
+            return storage.block_columns % SHORTEST_SPAN == 0
+        has_exponents = all([x.dtype for x in weight.scales] == [torch.uint8] for weight in problem.stored.bs)
+        is_standard = storage.name == "mxfp4" and storage.block_columns % QUAD_RUN.value == 0 and has_exponents
+        return is_standard and problem.a.dtype == torch.bfloat16
 
     def step_bytes(self, problem: Problem) -> int:
         """How far one step goes along K, in bytes of `a`."""
         if self.has_warp_mma(problem):
-            return 512
+            return 1024 if self.sliced_k else 512
         if problem.mixed:  # a lane holds a step of its rows' weights in registers
             weight_bytes = 128 >> ((self.rows > 16 * self.consumer_warps) + (self.columns > 64))
             return max(weight_bytes * 16 // problem.mixed.bits, 128)

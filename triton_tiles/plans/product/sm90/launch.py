@@ -13,7 +13,8 @@ from ....kernels.gemm.loaders import (
     tma_a_tiles,
     tma_b_tiles,
 )
-from ....kernels.gemm.mixed_input import MIXED_INPUT, packed_a_tiles
+from ....kernels.gemm.mixed_input import MIXED_INPUT
+from ....kernels.gemm.packed_loaders import packed_a_tiles
 from ....kernels.gemm.parts import Parts
 from ....kernels.gemm.pipeline import KernelSchedule
 from ....kernels.gemm.scaled_loaders import scaled_a_tiles, scaled_b_tiles
@@ -41,7 +42,7 @@ def launch_hopper(builder: PlanBuilder, problem: Problem, config: HopperConfig, 
     """Add the launches of one configuration."""
     problem = realigned(builder, realigned(builder, problem), config.realigned)
     trimmed = f", {config.columns} columns in use" * (config.columns != config.compiled_columns)
-    why = f"Hopper kernel, {config.name}{trimmed}: {why}"
+    why = f"Hopper kernel, {config.name}{trimmed}{', by mma.sync' * config.has_warp_mma(problem)}: {why}"
     if config.tail and config.tail[0] < problem.mnk[0]:  # it may have been chosen for more rows
         start, tail = config.tail
         _launch_tiles(builder, problem.rows(0, start), config._replace(tail=None), why)

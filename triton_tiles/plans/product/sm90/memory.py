@@ -1,6 +1,7 @@
 """How one program of the Hopper kernel divides its shared memory, for the launch and for the cost model."""
 
 from ....kernels.gemm.pipeline import make_pipeline
+from ....kernels.gemm.warp_mma import k_slices
 from ....runtime import ptx
 from ....runtime.device import Device
 from ...store import Store
@@ -19,7 +20,9 @@ def shared_memory(device: Device, problem: Problem, store: Store, config: Hopper
     available = (device.shared_bytes + _RESERVED_BYTES) // config.occupancy - _RESERVED_BYTES
     if pipeline_maker(problem, config) is not make_pipeline and not ptx.HAS_ADDRESSES:
         available -= ptx.PAGE_BYTES.value
-    if problem.is_block_scaled:  # the stages' scales leave a gap before the next swizzled buffer
+    if config.has_warp_mma(problem) and (slices := k_slices(config.rows, config.consumer_warps)) > 1:
+        available -= slices * config.rows * config.columns * problem.accumulator.itemsize  # where their sums meet
+    if config.scale_bytes(problem):  # the stages' scales leave a gap before the next swizzled buffer
         available -= _SWIZZLE_ALIGNMENT
     stage_bytes = config.stage_bytes(problem) + config.scale_bytes(problem)
     return divide_memory(available, store, config, config.band(problem), stage_bytes, problem.ragged_axis == M)

@@ -10,6 +10,7 @@ import torch
 from ....kernels.gemm.block_scales import BlockScales
 from ....kernels.gemm.cluster_pipeline import make_cluster_pipeline
 from ....kernels.gemm.concatenation import Segment
+from ....kernels.gemm.packed_loaders import make_packed_pipeline
 from ....kernels.gemm.pipeline import Link, Multicast, Panel, make_pipeline
 from ....kernels.gemm.scaled_loaders import make_scaled_pipeline
 from ....runtime.plan import Descriptor, Int, ParameterName, map_leaves
@@ -58,7 +59,9 @@ def pipeline_maker(problem: Problem, config: HopperConfig) -> Any:
     """
     if problem.is_block_scaled:
         return make_scaled_pipeline
-    return make_cluster_pipeline if config.inline_ptx or config.swapped or problem.quantized else make_pipeline
+    if problem.mixed:
+        return make_packed_pipeline
+    return make_cluster_pipeline if config.inline_ptx or config.swapped else make_pipeline
 
 
 def make_panels(problem: Problem, config: HopperConfig) -> tuple[Panel, Int | None, tuple[Panel, ...]]:
@@ -76,7 +79,7 @@ def make_panels(problem: Problem, config: HopperConfig) -> tuple[Panel, Int | No
     if problem.gathered_side == "b":
         return a, None, tuple(_gathering(b, problem) for b in bs)
     if problem.quantized:
-        a, bs = _with_scales(problem, a, bs)
+        a, bs = _with_scales(problem, config, a, bs)
     return a, loaded, bs
 
 
@@ -109,13 +112,16 @@ def _gathering(panel: Panel, problem: Problem) -> Panel:
     return panel._replace(gathered=operand._replace(columns=None) if is_whole else operand)
 
 
-def _with_scales(problem: Problem, a: Panel, bs: tuple[Panel, ...]) -> tuple[Panel, tuple[Panel, ...]]:
+def _with_scales(
+    problem: Problem, config: HopperConfig, a: Panel, bs: tuple[Panel, ...]
+) -> tuple[Panel, tuple[Panel, ...]]:
     """The panels with their operands' scales, and with the weights' stored bytes in place of any stand-ins."""
     (activation, weights), axes = problem.stored, len(problem.batch)
     if problem.mixed:
         rows, depth = a.descriptors[0].block[-2:]
         descriptors = tuple(batched_tensors(x, axes)[0].descriptor(rows, depth * x.storage.bits // 8) for x in weights)
-        return a._replace(descriptors=descriptors, scales=tuple(block_scales(x, axes) for x in weights)), bs
+        each = tuple(block_scales(x, axes)._replace(is_staged=config.scale_bytes(problem) > 0) for x in weights)
+        return a._replace(descriptors=descriptors, scales=each), bs
 
     def scales(*operands: Any) -> tuple[BlockScales, ...]:
         """The blocks' height is a constant, since the producer has no time to divide at every step."""
