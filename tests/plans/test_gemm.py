@@ -146,6 +146,13 @@ def test_a_heavier_epilogue_gets_the_finer_tiles_too():
     assert "ptx" in first_launch(1256, 1920, 2432, epilogue=tt.epilogues.gelu).name
 
 
+@pytest.mark.parametrize(("mask_type", "is_wide"), [(torch.bfloat16, True), (torch.bool, False)])
+def test_the_widest_ping_pong_takes_only_arguments_that_are_staged(mask_type, is_wide):
+    """Its accumulators leave too few registers for any other."""
+    epilogue, mask = tt.epilogue(lambda acc, mask: acc * mask), empty(8192, 3072, dtype=mask_type)
+    assert ("128x192x64_pingpong" in first_launch(8192, 3072, 768, epilogue=epilogue, args=(mask,)).name) == is_wide
+
+
 @pytest.mark.parametrize(("n", "k"), [(896, 4864), (4096, 4096), (3072, 768), (2152, 3304)])
 def test_the_ranges_of_a_model_share_few_kernels(n, k):
     device = TARGETS["sm_90"]

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import torch
+
 from ....runtime.device import Device
 from ...store import Store
 from ...strided import ceil_div
@@ -102,7 +104,9 @@ def _suits_the_epilogue(problem: Problem, kernel: HopperConfig) -> bool:
 def _is_heavy(store: Store) -> bool:
     """Whether it needs more than the 40 registers that 192 of accumulators leave."""
     for_each_row = [x for x in store.arguments if x.strides[-2] and not x.strides[-1]]  # in four registers each
-    return max(len(full_size(store.tensors)), len(store.results), len(for_each_row)) > 2
+    tensors = full_size(store.tensors)
+    are_staged = all(x.suits_tma and x.dtype != torch.bool for x in tensors)
+    return max(len(tensors), len(store.results), len(for_each_row)) > 2 or not are_staged
 
 
 def _widths(device: Device, problem: Problem, kernel: HopperConfig) -> list[HopperConfig]:
