@@ -4,6 +4,8 @@ The portable kernel's are the predicated tile iterator, whose `load` returns the
 a stage of the pipeline, and the hardware does the masking.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from triton.experimental import gluon
@@ -42,7 +44,7 @@ def masked_b_tiles(b: View, work: WorkTile, n: tl.tensor, tile: tl.constexpr, la
 class TmaTileIterator:
     """Walks a panel along K from (`start`, `k`). Like the predicated iterator, it never changes."""
 
-    buffer: PanelBuffer
+    buffer: Any  # a `PanelBuffer`, or a `PackedBuffer`
     batch: gl.tuple
     start: gl.tensor
     k: gl.tensor
