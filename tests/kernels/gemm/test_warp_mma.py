@@ -46,6 +46,15 @@ def test_scales_in_bytes_are_exponents_and_not_integers():
     assert "cvt.rn.f32.u" not in code
 
 
+@pytest.mark.triton_version
+@pytest.mark.parametrize(("format", "block", "dtype"), [("int4", 256, BRAIN), ("mxfp4", 64, torch.uint8)], ids=str)
+def test_blocks_longer_than_a_run_compile(format, block, dtype):
+    scales = empty(4096, 4096 // block, dtype=dtype)
+    with planning_for("sm_90") as plans:
+        tt.linear(empty(1, 4096), tt.Quantized(empty(4096, 2048, dtype=torch.uint8), scales, format, (1, block)))
+    assert "mma.sync" in compile_all(plans, "sm_90")["hopper_gemm"].asm["ptx"]
+
+
 @pytest.mark.hopper
 def test_weights_larger_than_the_cache_give_the_exact_sums_every_time():
     """The producer is then ahead, and fills a stage as soon as it is released."""

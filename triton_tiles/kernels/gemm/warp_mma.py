@@ -28,7 +28,7 @@ from .schedulers import WorkTile
 from .wgmma import Mma, accumulator_layout
 
 QUAD_RUN = gl.constexpr(32)  # elements: a word in each lane of a quad, and a block of MXFP4
-SHORTEST_SPAN, _LONGEST_SPAN = 64, gl.constexpr(128)  # elements. Scaling shorter ones' sums costs more than it saves.
+SHORTEST_SPAN, LONGEST_SPAN = 64, gl.constexpr(128)  # elements. Scaling shorter ones' sums costs more than it saves.
 _WARP_ROWS = 32
 
 
@@ -129,8 +129,8 @@ def _start(pipeline: ClusterPipeline, state: PipelineState, work: WorkTile) -> g
     format: gl.constexpr = a.panel.scales[0].format
     rows: gl.constexpr = a.blocks.shape[-2]
     depth: gl.constexpr = tokens.blocks.shape[-1]
-    run: gl.constexpr = run_length(a.panel.scales[0].block[1], _LONGEST_SPAN) if format == INT4 else QUAD_RUN
-    spans: gl.constexpr = depth // (run if format == INT4 else _LONGEST_SPAN)
+    run: gl.constexpr = run_length(a.panel.scales[0].block[1], LONGEST_SPAN) if format == INT4 else QUAD_RUN
+    spans: gl.constexpr = depth // (run if format == INT4 else LONGEST_SPAN)
     layout: gl.constexpr = _mma_layout(gl.num_warps(), k_slices(a.panel.width, gl.num_warps()))
     of_scales: gl.constexpr = _weights_layout((rows, depth // run), spans, layout, 0)
     sums = [gl.zeros((spans, rows, tokens.panel.width), gl.float32, layout) for _ in a.panel.scales]

@@ -7,7 +7,7 @@ import torch
 
 from ....kernels.gemm.bands import BAND_ROWS
 from ....kernels.gemm.ptx_wgmma import MOST_TRIMMED, TRIM_STEP
-from ....kernels.gemm.warp_mma import QUAD_RUN, SHORTEST_SPAN
+from ....kernels.gemm.warp_mma import LONGEST_SPAN, QUAD_RUN, SHORTEST_SPAN
 from ....runtime.device import Device
 from ...strided import ceil_div
 from ..problem import Problem
@@ -163,6 +163,9 @@ class HopperConfig(NamedTuple):
     def scale_bytes(self, problem: Problem) -> int:
         """What a stage holds beside its `stage_bytes`. Block fp8 has a scale for each row, and each column or a few."""
         if problem.mixed:
+            longest_run = (LONGEST_SPAN if problem.mixed.name == "int4" else QUAD_RUN).value
+            if self.has_warp_mma(problem) and problem.mixed.block_columns > longest_run:
+                return 0  # that loop reads a scale for each run, and a stage would have one for each block
             rows, _, depth = self.tile(problem)
             each = [staged_scale_bytes(weight, depth) for weight in problem.stored.bs]
             return rows * sum(each) if all(each) and self.columns <= _MOST_TOKENS_TO_STAGE_SCALES else 0
