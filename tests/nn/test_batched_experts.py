@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.nn.families import assert_agree
 from tests.nn.test_own_models import WIDTH, assert_alike, reason, twins
 from tests.support import DEVICE, kernels_of, randn, recording
 
@@ -108,3 +109,13 @@ def test_under_autocast():
     with torch.autocast(DEVICE, torch.bfloat16):
         assert_alike(ours, theirs, randn(2, 3, WIDTH, grad=True), tolerance=0.03)
     assert "bmm" not in ours._traces.latest.unfused
+
+
+@pytest.mark.parametrize("name", ["two choices scale the input", "they scale the result"])
+def test_a_second_derivative(name):
+    results, x = [], randn(2, 3, WIDTH, grad=True)
+    for model in twins(Mixture(*SPARSE[name])):
+        first = torch.autograd.grad(model(x).square().sum(), [x, model.down], create_graph=True)
+        penalty = sum(each.square().sum() for each in first)
+        results.append([*first, *torch.autograd.grad(penalty, [x, model.down, model.router.weight])])
+    assert_agree(*results)

@@ -19,6 +19,7 @@ from ..epilogues.ir.program import EpilogueError
 from ..ops.common.arguments import OPERAND_TYPES
 from ..ops.experts.api import run_experts, traced_activation
 from ..ops.experts.layer import MOST_EXPERTS, ExpertLayer, Projection
+from ..ops.experts.second_derivative import twice_differentiable
 from .barriers import has_a_step_between
 from .calls import RESHAPES, is_along_last_axis, makes_a_new_tensor, named_arguments, swaps_last_axes
 from .codegen import function_of
@@ -51,7 +52,8 @@ def _run(settings: _Settings, x: Tensor, scores: Tensor, index: Tensor, *stacks:
         weights, index = weights[..., None], index[..., None]
         x, weights = x[:, None] * weights, torch.ones_like(weights)
     up, down = map(Projection, stacks, settings.are_transposed)
-    result = run_experts(ExpertLayer(x, weights, index, up, down, settings.activation, False), settings.gate)
+    layer = ExpertLayer(x, weights, index, up, down, settings.activation, False)
+    result = twice_differentiable(run_experts(layer, settings.gate), layer, settings.gate)
     if settings.scales_input:
         result = result.squeeze(1) if result.shape[1] == 1 else result.sum(1)
     return result.to(settings.dtype)

@@ -24,6 +24,8 @@ def differentiable_gradients(
     flow: Flow, tensors: Sequence[Tensor], saved: dict[Hashable, Tensor], incoming: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
     """Of the branch's tensors. `incoming` are the gradients of its results, and of its input if it passes that on."""
+    if all(gradient is None for gradient in incoming):
+        return [None] * len(tensors)
     if flow.branch.routing:
         raise RuntimeError(NO_SECOND_DERIVATIVE)
     if flow.branch.has_fp8:
@@ -32,8 +34,6 @@ def differentiable_gradients(
     wanted = [x if x.requires_grad else x.requires_grad_() for x, need in zip(views, flow.needs, strict=True) if need]
     results = [*_Recomputation(flow, views, saved).results(), views[0]]
     pairs = [(y, gradient) for y, gradient in zip(results, incoming, strict=False) if gradient is not None]
-    if not pairs:
-        return [None] * len(tensors)
     roots, seeds = zip(*pairs, strict=True)
     found = iter(torch.autograd.grad(roots, wanted, seeds, create_graph=True, allow_unused=True))
     return [next(found) if need else None for need in flow.needs]
