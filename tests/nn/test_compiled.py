@@ -25,7 +25,8 @@ def test_a_layer_compiles_whole(family, autocast, layers, backend):
     else:
         assert_agree(found, loss_and_gradients(theirs.double()))
     products = sum(name.endswith("_gemm") for name in kernels_of(plans))
-    assert products == 3 * (layers + 1)  # with the head
+    of_patches = 2 if family == "vit" else 0  # the image needs no gradient
+    assert products == 3 * (layers + 1) + of_patches  # with the head
 
 
 def test_under_autocast_only_a_weights_gradient_is_written_in_fp32():
