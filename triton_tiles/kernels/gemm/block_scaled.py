@@ -26,10 +26,22 @@ def _operands(a: PanelBuffer, b: PanelBuffer, stage: gl.tensor, index: gl.conste
 
 
 @gluon.jit
+def _end_basic_block(never: gl.tensor) -> None:
+    """A branch that is never taken. Without one, ptxas may move the wait for a turn ahead of the promotion."""
+    text: gl.constexpr = """{
+        .reg .pred taken; setp.ne.s32 taken, $1, 0;
+        again: @taken nanosleep.u32 1; @taken bra.uni again; // $0
+    }"""
+    gl.inline_asm_elementwise(text, "=r,r", (never.to(gl.int32),), gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
 def _multiply(pipeline: ClusterPipeline, state: PipelineState, index: gl.constexpr, product: gl.tensor) -> gl.tensor:
     """Start a wgmma that overwrites the last `product`. If ptxas knew so, it would start it early, in new registers."""
     never = pipeline.stage_bytes < 0
     a, b = _operands(pipeline.a.data, pipeline.bs[0].data, state.stage, index, product.shape[1])
+    if index > 0:
+        _end_basic_block(never)
     ptx.await_turn()
     running = warpgroup_mma(a, b, product, use_acc=never, is_async=True)
     ptx.pass_turn()
