@@ -22,7 +22,7 @@ def fits_one_kernel(store: Store) -> bool:
     """Whether a tile can be one block and hold whole groups of columns too."""
     rows, columns = store.block
     if columns > 1:
-        return store.group == store.filled and store.group <= columns
+        return not store.is_padded and store.group <= columns
     return rows == 1 or store.group == 1 or rows * store.group <= _LARGEST_TILE
 
 

@@ -188,3 +188,7 @@ def ceil_div(size: int, step: int) -> int:
 def power_of_two(size: int, least: int, most: int) -> int:
     """The smallest power of two that holds `size`, within limits."""
     return min(max(1 << max(min(size, most) - 1, 0).bit_length(), least), most)
+
+
+def spanning_view(tensor: Strided) -> View:
+    return tensor.view(spanning=range(len(tensor.shape)))

@@ -35,7 +35,7 @@ def plan_user_kernel(job: Job) -> Plan:
     if 0 in user.shape:
         plan_empty(builder, store)
         return builder.finish()
-    holds_groups = store.group == store.filled and store.group <= user.tile[1]
+    holds_groups = not store.is_padded and store.group <= user.tile[1]
     why = None if holds_groups else f"the tile does not hold groups of {store.filled} columns"
     if store.has_blocks:  # the kernel may place its tiles anywhere
         why = "it reduces blocks of rows"

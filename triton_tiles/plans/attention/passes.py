@@ -15,8 +15,8 @@ from ...runtime.plan import Plan
 from ..job import Job
 from ..pointwise import launch_pointwise
 from ..store import allocate_results, store_into, store_stage
-from ..strided import Strided, dense_strides
-from .problem import HEADS_INNER, AttentionProblem, any_length_view, each_of, padded, spanning_view
+from ..strided import Strided, dense_strides, spanning_view
+from .problem import HEADS_INNER, AttentionProblem, any_length_view, each_of, padded
 
 _MOST_SUMS = 256  # for each key, in a program's registers
 _SUMS_TILING = (1, 1024), 4

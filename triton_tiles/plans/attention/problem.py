@@ -15,7 +15,7 @@ from ..job import Job
 from ..names import kernel_name
 from ..pointwise import launch_pointwise
 from ..store import Store
-from ..strided import VECTOR_BYTES, Strided, ceil_div, power_of_two
+from ..strided import VECTOR_BYTES, Strided, ceil_div, power_of_two, spanning_view
 from .tiles import LARGEST_HEAD, Tiling, choose_tiling
 
 HEADS_INNER = (0, 2, 1, 3)  # the order in memory of (batch, heads, tokens, size), as linear layers read and write it
@@ -125,10 +125,6 @@ def _precision(job: Job) -> str:
 
 def padded(length: int) -> int:
     return ceil_div(length, _ROW_ALIGNMENT) * _ROW_ALIGNMENT
-
-
-def spanning_view(x: Strided) -> View:
-    return x.view(spanning=range(len(x.shape)))
 
 
 def any_length_view(x: Strided) -> View:

@@ -8,8 +8,8 @@ from ...runtime.plan import Int
 from ..builder import PlanBuilder
 from ..names import kernel_name
 from ..store import Store, store_stage
-from ..strided import Strided, ceil_div, power_of_two
-from .problem import DepthwiseProblem, spanning_view
+from ..strided import Strided, ceil_div, power_of_two, spanning_view
+from .problem import DepthwiseProblem
 from .window import Band
 
 _VECTOR = SHIFTS.value

@@ -9,7 +9,7 @@ import torch
 from ...kernels.depthwise.registers import Images
 from ...language import View
 from ...runtime.plan import Int, map_leaves
-from ..strided import VECTOR_BYTES, Strided
+from ..strided import VECTOR_BYTES, Strided, spanning_view
 from .window import Window
 
 _T = TypeVar("_T")
@@ -66,10 +66,6 @@ class DepthwiseProblem(NamedTuple):
         return map_leaves(
             lambda x: replace(x, multiple_of=math.gcd(x.multiple_of, vector)) if isinstance(x, Int) else x, arguments
         )
-
-
-def spanning_view(tensor: Strided) -> View:
-    return tensor.view(spanning=range(len(tensor.shape)))
 
 
 def vector_along(tensor: Strided, axis: int) -> int:

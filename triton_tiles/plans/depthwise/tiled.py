@@ -13,8 +13,8 @@ from ..builder import PlanBuilder
 from ..copy import launch_copy
 from ..names import kernel_name
 from ..store import Store, store_stage
-from ..strided import Strided, ceil_div, dense_strides, power_of_two
-from .problem import DepthwiseProblem, spanning_view
+from ..strided import Strided, ceil_div, dense_strides, power_of_two, spanning_view
+from .problem import DepthwiseProblem
 from .window import Axis, make_strip, make_sweep
 
 _POINT = Axis(taps=1, stride=1, dilation=1, before=0)

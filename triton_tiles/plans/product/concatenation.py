@@ -33,9 +33,8 @@ def plan_concatenated(job: Job) -> Plan:
     """The job has each product's operands, arguments and `ProductSettings` in turn. All are matrices, with one `a`."""
     builder = PlanBuilder(job.device, job.slots)
     products = list(_products(builder, job))
-    # A store that fills its groups up to a power of two is wider than the weight.
-    are_filled_up = any(store.group != store.filled for _, store in products)
-    if are_filled_up or not _are_alike([spec for spec, _ in products]):
+    are_padded = any(store.is_padded for _, store in products)  # and so wider than their weights
+    if are_padded or not _are_alike([spec for spec, _ in products]):
         for spec, store in products:
             launch_product(builder, job, spec, store)
         return builder.finish()

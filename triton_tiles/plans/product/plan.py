@@ -110,7 +110,7 @@ def _why_not_in_a_tile(job: Job, spec: GemmSpec, store: Store) -> str | None:
     widest = 1 if axis == N else widest_group(store.accumulators, promotes(spec))
     if axis != N and spec.terms[0].a.storage:  # a slice, of which each weight of a pair has its own
         widest = SCALED_BLOCK
-    if store.group != store.filled or store.group > widest:
+    if store.is_padded or store.group > widest:
         return f"its groups have {store.filled} columns, and a tile takes powers of two up to {widest}"
     if not fits_one_kernel(store):
         return f"no tile holds both its groups of {store.filled} columns and its blocks"
