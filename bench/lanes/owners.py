@@ -43,6 +43,12 @@ class Gemm:
     def portable(self) -> bool:
         return isinstance(self.config, PortableConfig)
 
+    def model(self, compiled: Any) -> lanes.LaneMap:
+        """Of the sums that the epilogue gets. Slices of K are added up first, into the layout of one warpgroup."""
+        if getattr(self.config, "sliced_k", False):
+            return lanes.MmaAccumulator((64, 16), (4, 1))
+        return model_for(compiled, self.role)
+
     def buffers(self, device: str) -> list[torch.Tensor]:
         """Small integers, whose product is exact, and room for it."""
         m, n, k = self.mnk
@@ -122,6 +128,9 @@ HOPPER = {
     "Hopper, int4 by mma.sync": Int4Gemm(
         (15, 376, 288), torch.bfloat16, "rc", HopperConfig(128, 16, swapped=True, occupancy=2)
     ),
+    "Hopper, sliced-K": Int4Gemm(
+        (15, 184, 768), torch.bfloat16, "rc", HopperConfig(64, 16, swapped=True, sliced_k=True)
+    ),
     "Hopper, block-scaled": QuantizedGemm((376, 504, 272), torch.float8_e4m3fn, "rc", HopperConfig(128, 128)),
     "Hopper, block-scaled, two slices, a scale for each column": QuantizedGemm(
         (376, 504, 272), torch.float8_e4m3fn, "rc", HopperConfig(128, 256), block_rows=1
@@ -185,7 +194,7 @@ def check_accumulators(name: str) -> Figures:
     original, probed = (Variant.of(each).compile(device.arch) for each in (launch, probe))
     run(probe, buffers)
     product, threads = np.divmod(buffers[-1].cpu().numpy().astype(np.int64), probes.THREAD_LIMIT)
-    model = model_for(original, CASES[name].role)
+    model = CASES[name].model(original)
     if getattr(CASES[name].config, "swapped", False):
         threads = threads.T
     # A warp-specialised kernel may have several consumers, each of which the model describes.

@@ -25,6 +25,7 @@ def compiled(launch):
         "Hopper, 64×128",
         "Hopper, epilogue warps",
         "Hopper, dequantising",
+        "Hopper, sliced-K",
         "Hopper, block-scaled",
     ],
 )
@@ -35,7 +36,7 @@ def test_the_accumulator_probe_runs_in_the_accumulators_layout(name):
     assert owners.layouts_around_probe(original, probed)["passed"]
     signed = [model_of(x) for x in placements(probed) if x.role == "assembly" and x not in placements(original)]
     assert signed
-    assert all(owners.same_owners(owners.model_for(original, case.role), model) for model in signed)
+    assert all(owners.same_owners(case.model(original), model) for model in signed)
 
 
 @pytest.mark.parametrize("name", gathers.CASES)

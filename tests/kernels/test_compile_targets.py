@@ -220,7 +220,7 @@ def test_one_token_times_int4_takes_few_instructions_for_each_weight():
         tt.linear(empty(1, 4096), weight)
     kernel = compile_all(plans, "sm_90")["hopper_gemm"]
     counts = [len(re.findall(name, kernel.asm["sass"])) for name in ("HGMMA", "HMMA", "H(?:FMA|MUL|ADD)2\\.BF16")]
-    assert counts == [0, 32, 4 * 32]  # one for each register of an MMA's first operand
+    assert counts == [0, 16, 4 * 16]  # one for each register of an MMA's first operand
     assert resources(kernel).spilled_bytes == 0
 
 

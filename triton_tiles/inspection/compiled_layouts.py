@@ -46,7 +46,7 @@ def model_of(placement: Placement) -> lanes.LaneMap | None:
             return lanes.LinearLayout(fields["register"], fields["lane"], fields["warp"], shape)
         case "nvidia_mma", 2, 2 if fields["instrShape"] in ([16, 8], [8, 8]):
             return lanes.MmaAccumulator(shape, fields["warpsPerCTA"], fields["instrShape"][0])
-        case "nvidia_mma", 2, 3 if fields["warpsPerCTA"][0] == 1:  # a batch in registers, whose matrices lie alike
+        case "nvidia_mma", 2, 3:  # a batch, whose matrices lie alike: in further registers, or in further warps
             return lanes.MmaAccumulator(shape[1:], fields["warpsPerCTA"][1:])
         case "nvidia_mma", 3, 2:
             return lanes.WgmmaAccumulator(shape, fields["warpsPerCTA"], fields["instrShape"][1])

@@ -113,11 +113,11 @@ def expect(address: gl.tensor, count: gl.tensor) -> None:
 
 @gluon.constexpr_function
 def _arrival(cluster: int) -> str:
+    if cluster == 1:  # ptxas may read a lane's number again at every step, and the warp waits for it
+        election = ".reg .pred chosen; elect.sync _|chosen, -1; // $0"
+        return _scoped(election, "@chosen mbarrier.arrive.shared::cta.b64 _, [$1];")
     lines = [".reg .pred chosen; .reg .b32 lane, remote; // $0", "mov.u32 lane, %laneid;"]
-    lines.append(f"setp.lt.u32 chosen, lane, {cluster};")
-    if cluster == 1:
-        return _scoped(*lines, "@chosen mbarrier.arrive.shared::cta.b64 _, [$1];")
-    lines.append("mapa.shared::cluster.u32 remote, $1, lane;")
+    lines += [f"setp.lt.u32 chosen, lane, {cluster};", "mapa.shared::cluster.u32 remote, $1, lane;"]
     return _scoped(*lines, "@chosen mbarrier.arrive.shared::cluster.b64 _, [remote];")
 
 

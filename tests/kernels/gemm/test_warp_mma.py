@@ -18,7 +18,7 @@ from triton_tiles.runtime.compiler import resources
 
 BRAIN, SINGLE = torch.bfloat16, torch.float32
 PAIRED = HopperConfig(128, 8, swapped=True, occupancy=2)
-SLICED = HopperConfig(128, 16, swapped=True)  # whose two warpgroups slice K
+SLICED = HopperConfig(64, 16, swapped=True, sliced_k=True)
 INT4, MXFP4 = ("int4", (1, 128), BRAIN, BRAIN), ("mxfp4", (1, 32), torch.uint8, BRAIN)
 
 
@@ -89,7 +89,7 @@ def with_both_sums(acc, residual):
 
 
 @pytest.mark.hopper
-def test_an_epilogue_reduces_the_sums_of_both_slices():
+def test_rows_that_both_warpgroups_hold_are_counted_once():
     x, w = quarters(13, 256, dtype=BRAIN), quantized("int4", (1, 128), (136, 256), BRAIN)
     residual = quarters(13, 136, dtype=BRAIN)
     with configured(SLICED):

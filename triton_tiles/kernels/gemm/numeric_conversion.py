@@ -31,6 +31,16 @@ def _in_a_register(bits: gl.tensor) -> gl.tensor:
     return bits * gl.inline_asm_elementwise(text, "=r", (), gl.int32, True, 1)
 
 
+@gluon.jit
+def _twice(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """As `_packed` of a float and itself, in one instruction where that is no constant."""
+    if len(x.shape) == 0:
+        return _in_a_register(_packed(x, x, dtype))
+    else:
+        text: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, $1;" if dtype.is_bf16() else "cvt.rn.f16x2.f32 $0, $1, $1;"
+        return gl.inline_asm_elementwise(text, "=r,f", (x,), gl.int32, True, 1)
+
+
 @gluon.constexpr_function
 def _int4_text(dtype: gl.dtype) -> str:
     kind = "bf16x2" if dtype.is_bf16() else "f16x2"
@@ -86,7 +96,7 @@ def int4_codes(words: gl.tensor, zero_points: gl.tensor, dtype: gl.constexpr) ->
         numbers = (128.0, 1 / 4, -32 - zero / 4, 0.0, 2.0**127, -zero / 4)
     else:
         numbers = (1024.0, 1.0, -1024 - zero, 1024.0, 1 / 16, -64 - zero)
-    operands = (words,) + [_in_a_register(_packed(x, x, dtype)) for x in numbers]  # type: ignore[operator]
+    operands = (words,) + [_twice(gl.to_tensor(x), dtype) for x in numbers]  # type: ignore[operator]
     constraints: gl.constexpr = "=h,=h,=h,=h,=h,=h,=h,=h,r,r,r,r,r,r,r"
     x = gl.inline_asm_elementwise(_int4_word_text(dtype), constraints, operands, _several(dtype, 8), True, 1)
     return _joined(x)

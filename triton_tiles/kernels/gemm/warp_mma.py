@@ -8,8 +8,11 @@ quad, and takes them in the pairs that one mask gives. The tokens' elements are 
 A step is cut into spans of K, each with a sum of its own that is scaled in fp32. So int4's codes are multiplied as they
 are, which leaves 2¼ instructions for a pair where dequantising takes 4. In MXFP4 it leaves 4¼ of 7.
 
-Every warp loads the tokens for itself. Two warpgroups take different spans, so that each load serves twice the rows.
+Every warp loads the tokens for itself, and takes 32 rows so that this pays. Where a tile has too few rows for that, the
+warps slice K: they take different spans, and add up their sums at the tile's end.
 """
+
+from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -26,36 +29,49 @@ from .wgmma import Mma, accumulator_layout
 
 QUAD_RUN = gl.constexpr(32)  # elements: a word in each lane of a quad, and a block of MXFP4
 SHORTEST_SPAN, LONGEST_SPAN = 64, gl.constexpr(128)  # elements. Scaling shorter ones' sums costs more than it saves.
+_WARP_ROWS = 32
 
 
 @gluon.constexpr_function
-def _mma_layout(warps: int) -> gl.NVMMADistributedLayout:
+def k_slices(rows: int, warps: int) -> int:
+    """Among how many warps each of a tile's `rows` is sliced along K. Those of a pair of weights count together."""
+    return max(warps * _WARP_ROWS // rows, 1)
+
+
+@gluon.constexpr_function
+def _mma_layout(warps: int, slices: int) -> gl.NVMMADistributedLayout:
     """Of (spans, rows, tokens)."""
-    return gl.NVMMADistributedLayout([2, 0], [warps // 4, 4, 1], [1, 16, 8])
+    return gl.NVMMADistributedLayout([2, 0], [slices, warps // slices, 1], [1, 16, 8])
 
 
 @gluon.constexpr_function
-def _layout(shape: tuple, lanes: list, warps: list) -> gl.DistributedLinearLayout:
-    """A matrix, in which each bit of a lane's or a warp's number makes a step. Registers make the other steps."""
+def _layout(shape: tuple, lanes: list, mma: gl.NVMMADistributedLayout, down: list, span: list) -> Any:
+    """A matrix, in which each bit of a lane's or a warp's number makes a step. Registers make the other steps.
+
+    The warps that have neighbouring rows in `mma` lie a step `down` apart, and its slices a `span`.
+    """
+    slices, row_warps, _ = mma.warps_per_cta
     rows, columns = (int(size) for size in shape)
-    steps = [[0, 1 << bit] for bit in range(columns.bit_length() - 1)]
-    steps += [[1 << bit, 0] for bit in range(rows.bit_length() - 1)]
-    registers = [step for step in steps if step not in lanes + warps]
+
+    def doublings(step: list, count: int) -> list:
+        return [[int(size) << bit for size in step] for bit in range(count.bit_length() - 1)]
+
+    warps = doublings(down, row_warps) + doublings(span, slices)
+    registers = [step for step in doublings([0, 1], columns) + doublings([1, 0], rows) if step not in lanes + warps]
     return gl.DistributedLinearLayout(registers, lanes, warps, [], [rows, columns])
 
 
 @gluon.constexpr_function
-def _weights_layout(shape: tuple, spans: int, warps: int, quad_step: int) -> gl.DistributedLinearLayout:
+def _weights_layout(shape: tuple, spans: int, mma: gl.NVMMADistributedLayout, quad_step: int) -> Any:
     """Of words, which differ within a quad, or of scales, which do not."""
     lanes = [[0, quad_step], [0, 2 * quad_step], [1, 0], [2, 0], [4, 0]]
-    return _layout(shape, lanes, [[16, 0], [32, 0], *[[0, int(shape[1]) // spans]] * (warps // 8)])
+    return _layout(shape, lanes, mma, [16, 0], [0, int(shape[1]) // spans])
 
 
 @gluon.constexpr_function
-def _tokens_layout(shape: tuple, spans: int, warps: int) -> gl.DistributedLinearLayout:
+def _tokens_layout(shape: tuple, spans: int, mma: gl.NVMMADistributedLayout) -> Any:
     """Two neighbouring quads load at once, and only tokens that are four apart lie in different banks."""
-    lanes = [[8, 0], [16, 0], [0, 4], [0, 2], [0, 1]]
-    return _layout(shape, lanes, [[0, 0], [0, 0], *[[int(shape[0]) // spans, 0]] * (warps // 8)])
+    return _layout(shape, [[8, 0], [16, 0], [0, 4], [0, 2], [0, 1]], mma, [0, 0], [int(shape[0]) // spans, 0])
 
 
 @gluon.jit
@@ -65,13 +81,13 @@ def _with_tokens_swapped(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _load_tokens(tokens: PanelBuffer, stage: gl.tensor, spans: gl.constexpr) -> gl.tensor:
+def _load_tokens(tokens: PanelBuffer, stage: gl.tensor, spans: gl.constexpr, mma: gl.constexpr) -> gl.tensor:
     """As (spans, K, tokens), with each word's elements in the order of its pairs."""
     block = tokens.operand(stage, k_last=False)
-    x = _with_tokens_swapped(block.load(_tokens_layout(block.shape, spans, gl.num_warps())))
+    x = _with_tokens_swapped(block.load(_tokens_layout(block.shape, spans, mma)))
     depth: gl.constexpr = x.shape[0]
     x = x.reshape(depth // WORD, 2, 4, x.shape[1]).permute(0, 2, 1, 3).reshape(spans, depth // spans, x.shape[1])
-    return gl.convert_layout(x, gl.DotOperandLayout(1, _mma_layout(gl.num_warps()), WORD), assert_trivial=True)
+    return gl.convert_layout(x, gl.DotOperandLayout(1, mma, WORD), assert_trivial=True)
 
 
 @gluon.jit
@@ -92,8 +108,8 @@ def _multiply(
     """One weight's scaled products with the tokens, as (spans, rows, tokens)."""
     spans: gl.constexpr = x.shape[0]
     rows: gl.constexpr = block.shape[0]
-    layout: gl.constexpr = _mma_layout(gl.num_warps())
-    words = block.load(_weights_layout(block.shape, spans, gl.num_warps(), 1)).reshape(rows, block.shape[1] // 4, 4)
+    layout: gl.constexpr = x.type.layout.parent
+    words = block.load(_weights_layout(block.shape, spans, layout, 1)).reshape(rows, block.shape[1] // 4, 4)
     if format == INT4:
         values, gains = int4_codes(words, _for_each_word(zero_points, words), x.dtype), decode_scales(scales)
     else:
@@ -115,9 +131,9 @@ def _start(pipeline: ClusterPipeline, state: PipelineState, work: WorkTile) -> g
     depth: gl.constexpr = tokens.blocks.shape[-1]
     run: gl.constexpr = run_length(a.panel.scales[0].block[1], LONGEST_SPAN) if format == INT4 else QUAD_RUN
     spans: gl.constexpr = depth // (run if format == INT4 else LONGEST_SPAN)
-    of_scales: gl.constexpr = _weights_layout((rows, depth // run), spans, gl.num_warps(), 0)
-    shape: gl.constexpr = (spans, rows, tokens.panel.width)
-    sums = [gl.zeros(shape, gl.float32, _mma_layout(gl.num_warps())) for _ in a.panel.scales]
+    layout: gl.constexpr = _mma_layout(gl.num_warps(), k_slices(a.panel.width, gl.num_warps()))
+    of_scales: gl.constexpr = _weights_layout((rows, depth // run), spans, layout, 0)
+    sums = [gl.zeros((spans, rows, tokens.panel.width), gl.float32, layout) for _ in a.panel.scales]
     upcoming = a.fetch_scales(work, 0, depth, of_scales)
     for step in range(work.k_tiles):
         fetched = upcoming
@@ -126,7 +142,7 @@ def _start(pipeline: ClusterPipeline, state: PipelineState, work: WorkTile) -> g
             state = state.next()
         upcoming = a.fetch_scales(work, step + 1, depth, of_scales)
         pipeline.consumer_wait(state)
-        x = _load_tokens(tokens, state.stage, spans)
+        x = _load_tokens(tokens, state.stage, spans, layout)
         added: gl.tuple = ()
         for weight in gl.static_range(len(sums)):
             scales, zero_points = a.step_scales(state.stage, weight, fetched, of_scales)
@@ -136,11 +152,21 @@ def _start(pipeline: ClusterPipeline, state: PipelineState, work: WorkTile) -> g
 
 
 @gluon.jit
+def _total(sums: gl.tensor) -> gl.tensor:
+    """Of the spans, as wgmma would hold it. The slices meet in one trip through shared memory."""
+    slices: gl.constexpr = sums.type.layout.warps_per_cta[0]
+    rows: gl.constexpr = sums.shape[1]
+    width: gl.constexpr = sums.shape[2]
+    own = gl.sum(sums.reshape(sums.shape[0] // slices, slices * rows, width), 0)
+    met = gl.convert_layout(_with_tokens_swapped(own).reshape(slices, rows, width), _mma_layout(gl.num_warps(), 1))
+    return gl.convert_layout(gl.sum(met, 0), accumulator_layout(width, gl.num_warps()), assert_trivial=True)
+
+
+@gluon.jit
 def _finish(pipeline: ClusterPipeline, state: PipelineState, sums: gl.tuple) -> gl.tuple:
     pipeline.consumer_release(state)
     gain: gl.constexpr = int4_gain(pipeline.bs[0].blocks.dtype) if pipeline.a.panel.scales[0].format == INT4 else 1.0
-    layout: gl.constexpr = accumulator_layout(sums[0].shape[2], gl.num_warps())
-    return [gl.convert_layout(_with_tokens_swapped(gl.sum(each, 0)), layout) * gain for each in sums]
+    return [_total(each) * gain for each in sums]
 
 
 WARP_MMA = Mma(_start, _finish)

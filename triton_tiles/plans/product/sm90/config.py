@@ -36,6 +36,7 @@ class HopperConfig(NamedTuple):
     With `stream_k`, the programs share the steps of a last, partial wave equally.
     With `epilogue_warps`, two more warps run the epilogue, on rounded sums.
     With an `occupancy` of 2, two programs of one consumer warpgroup each share a multiprocessor.
+    With `sliced_k`, the loop of `mma.sync` has two warpgroups for 64 rows, and its steps are twice as deep.
     """
 
     rows: int
@@ -51,6 +52,7 @@ class HopperConfig(NamedTuple):
     stream_k: bool = False
     occupancy: int = 1
     epilogue_warps: bool = False
+    sliced_k: bool = False
 
     @property
     def name(self) -> str:
@@ -62,6 +64,7 @@ class HopperConfig(NamedTuple):
             "multicast": self.multicast,
             "stream-K": self.stream_k,
             "epilogue warps": self.epilogue_warps,
+            "sliced-K": self.sliced_k,
             f"{self.occupancy} to an SM": self.occupancy > 1,
             "split-K": self.splits > 1,
             "uneven split-K": self.uneven,
@@ -96,7 +99,7 @@ class HopperConfig(NamedTuple):
 
     @property
     def consumer_warps(self) -> int:
-        return 8 if self.storers == 1 and self.rows > 64 and self.occupancy == 1 else 4
+        return 8 if self.storers == 1 and (self.rows > 64 or self.sliced_k) and self.occupancy == 1 else 4
 
     @property
     def schedule(self) -> str:
@@ -190,7 +193,7 @@ class HopperConfig(NamedTuple):
     def step_bytes(self, problem: Problem) -> int:
         """How far one step goes along K, in bytes of `a`."""
         if self.has_warp_mma(problem):
-            return 512
+            return 1024 if self.sliced_k else 512
         if problem.mixed:  # a lane holds a step of its rows' weights in registers
             weight_bytes = 128 >> ((self.rows > 16 * self.consumer_warps) + (self.columns > 64))
             return max(weight_bytes * 16 // problem.mixed.bits, 128)

@@ -1,8 +1,7 @@
 """How one program of the Hopper kernel divides its shared memory, for the launch and for the cost model."""
 
-import math
-
 from ....kernels.gemm.pipeline import make_pipeline
+from ....kernels.gemm.warp_mma import k_slices
 from ....runtime import ptx
 from ....runtime.device import Device
 from ...store import Store
@@ -21,8 +20,8 @@ def shared_memory(device: Device, problem: Problem, store: Store, config: Hopper
     available = (device.shared_bytes + _RESERVED_BYTES) // config.occupancy - _RESERVED_BYTES
     if pipeline_maker(problem, config) is not make_pipeline and not ptx.HAS_ADDRESSES:
         available -= ptx.PAGE_BYTES.value
-    if config.has_warp_mma(problem):  # whose warpgroups add up their sums
-        available -= 4 * math.prod(config.tile(problem)[:2]) * config.consumer_warps // 4
+    if config.has_warp_mma(problem) and (slices := k_slices(config.rows, config.consumer_warps)) > 1:
+        available -= slices * config.rows * config.columns * problem.accumulator.itemsize  # where their sums meet
     if config.scale_bytes(problem):  # the stages' scales leave a gap before the next swizzled buffer
         available -= _SWIZZLE_ALIGNMENT
     stage_bytes = config.stage_bytes(problem) + config.scale_bytes(problem)

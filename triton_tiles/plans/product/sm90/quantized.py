@@ -63,13 +63,22 @@ def quantized_configs(device: Device, problem: Problem) -> list[HopperConfig]:
     tiles = _tiles(problem, problem.mnk[0])
     if tiles[0] == _WIDE and _waves(device, problem, _SQUARE) < _WIDE_COST * _waves(device, problem, _WIDE):
         tiles.append(tiles.pop(0))
-    if tiles[0].has_warp_mma(problem):  # each of four warps has 32 rows, which share its loads of the tokens
-        tiles.insert(0, tiles[0]._replace(rows=128, occupancy=2))
+    if tiles[0].has_warp_mma(problem):
+        tiles = _warp_mma_tiles(device, problem, tiles[0].columns)
     elif tiles[0].rows == 128 and tiles[0].columns <= _FEW_TOKENS:  # one program dequantises while the other waits
         tiles.insert(0, tiles[0]._replace(rows=64, occupancy=2))
     elif device.multiprocessors // tiles[0].tiles(problem) >= _PARTS_TO_HALVE.get(tiles[0], math.inf):
         tiles[:2] = reversed(tiles[:2])
     return [config for whole in tiles for config in _sharing_k(device, problem, whole)]
+
+
+def _warp_mma_tiles(device: Device, problem: Problem, tokens: int) -> list[HopperConfig]:
+    """Two programs hide each other's ends of tiles. With few tiles it counts more that they need not share any."""
+    paired = HopperConfig(128, tokens, swapped=True, occupancy=2)
+    sliced = HopperConfig(64, tokens, swapped=True, sliced_k=True)
+    if len(problem.bs) > 1:
+        return [paired, paired._replace(occupancy=1)]
+    return [sliced, paired] if sliced.tiles(problem) <= device.multiprocessors else [paired, sliced]
 
 
 def _waves(device: Device, problem: Problem, tile: HopperConfig) -> int:

@@ -58,7 +58,7 @@ def obstacle_to_config(problem: Problem, config: HopperConfig) -> str | None:
     is_trimmable = fills_a_box if len(across[0]) == 1 else config.columns in (2 * SWIZZLE_COLUMNS, 4 * SWIZZLE_COLUMNS)
     rules = {
         "a swapped pair of weights needs 16 rows of each for every warp": config.swapped
-        and config.tile(problem)[0] < 16 * config.consumer_warps,
+        and config.tile(problem)[0] < 16 * (4 if config.has_warp_mma(problem) else config.consumer_warps),
         "inline PTX multiplies only 16-bit types": config.inline_ptx and problem.a.dtype.itemsize != 2,
         f"these operands do not make a wgmma of {config.columns} columns": config.inline_ptx
         and (config.columns % step or config.columns > 256 or not is_trimmable),
@@ -76,6 +76,8 @@ def obstacle_to_config(problem: Problem, config: HopperConfig) -> str | None:
         and (problem.groups or problem.segments),
         "a tile repeated to fill a cluster would add twice in place": problem.in_place
         and config.repeats_tiles(problem),
+        "sliced-K is for one program of 64 rows that multiplies by mma.sync": config.sliced_k
+        and not (config.has_warp_mma(problem) and (config.rows, config.occupancy, config.consumers) == (64, 1, 1)),
         "stream-K takes one consumer, and no other split of K": config.stream_k
         and (config.consumers > 1 or config.splits > 1 or config.uneven),
     }
