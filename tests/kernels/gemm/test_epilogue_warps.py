@@ -1,7 +1,5 @@
 """Two warps of their own run the epilogue, on sums that are rounded to the operands' type."""
 
-from unittest import mock
-
 import pytest
 import torch
 
@@ -9,7 +7,6 @@ import triton_tiles as tt
 from tests.kernels.gemm import machine_code
 from tests.kernels.gemm.test_sm90 import operand, run
 from tests.support import HAS_GPU, configured, planning_for, quarters
-from triton_tiles.plans.product import backends, plan
 from triton_tiles.plans.product.sm90.epilogue_warps import WITH_EPILOGUE_WARPS
 from triton_tiles.runtime.compiler import Variant, resources
 
@@ -83,17 +80,7 @@ GATED = {"weights": 2, "epilogue": tt.epilogues.swiglu}
     ],
 )
 def test_sums_are_rounded_only_where_that_is_exact_or_allowed(sizes, options, expected):
-    """They are offered to the tuner, and are never the default."""
-    offered = []
-
-    def noting(*arguments):
-        choice = backends.choose(*arguments)
-        offered.extend(choice.configs)
-        return choice
-
-    with mock.patch.object(plan, "choose", noting):
-        assert "epiloguewarps" not in launch_of(*sizes, **options).name
-    assert (WITH_EPILOGUE_WARPS in offered) == expected
+    assert ("epiloguewarps" in launch_of(*sizes, **options).name) == expected
 
 
 def test_a_reduction_is_refused():

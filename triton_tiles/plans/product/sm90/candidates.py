@@ -10,7 +10,7 @@ from ..cost_model import FITTED, FittedCosts, estimate
 from ..problem import Problem
 from .basic_menu import TWO_PANELS, basic_candidates, grouped_candidates
 from .config import HopperConfig
-from .epilogue_warps import WITH_EPILOGUE_WARPS, suits_epilogue_warps
+from .epilogue_warps import WITH_EPILOGUE_WARPS, estimate_with_epilogue_warps, suits_epilogue_warps
 from .finer_menu import WIDE_PING_PONG, finer_candidates
 from .quantized import quantized_configs
 from .staging import holds_several_blocks, obstacle_to_blocks
@@ -46,7 +46,8 @@ def _likeliest_first(device: Device, problem: Problem) -> list[HopperConfig]:
     problem = realigned(PlanBuilder(device, 0), problem)
     configs = ranked(device, problem, _menu(device, problem))
     if suits_epilogue_warps(device, problem):
-        configs.insert(1, WITH_EPILOGUE_WARPS)  # for the tuner, and never the default
+        best = estimate(device, problem, configs[0]) * _margin(configs[0])
+        configs.insert(0 if estimate_with_epilogue_warps(device, problem) < best else 1, WITH_EPILOGUE_WARPS)
     return list(dict.fromkeys([*_for_streaming(device, problem), *configs]))
 
 
