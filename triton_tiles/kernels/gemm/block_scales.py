@@ -40,6 +40,12 @@ def first_k(work: WorkTile) -> gl.tensor:
 
 
 @gluon.jit
+def scale_pointers(of: BlockScales, batch: gl.tuple, rows: gl.tensor, block_columns: gl.tensor) -> gl.tensor:
+    """Rows past the last repeat it, and spoil only results that are never stored."""
+    return pointers_at(of.scales, batch + (gl.minimum(rows // of.block[0], of.blocks[0] - 1), block_columns))
+
+
+@gluon.jit
 def prefetch_blocks(of: BlockScales, view: View, work: WorkTile, rows: gl.constexpr) -> None:
     """Bring a tile's scales or zero points into the L2 cache. A step is over sooner than memory answers."""
     if is_tensor(view.pointer):

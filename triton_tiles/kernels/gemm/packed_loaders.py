@@ -11,10 +11,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from ...language.formats import FP8
-from ...language.view import pointers_at
 from ...runtime.frontend import aggregate, length
 from ...runtime.gluon import async_load, reinterpret
-from .block_scales import BlockScales, first_k, load_blocks, prefetch_blocks
+from .block_scales import BlockScales, first_k, load_blocks, prefetch_blocks, scale_pointers
 from .cluster_pipeline import ClusterPipeline, cluster_pipeline_of
 from .loaders import TmaTileIterator
 from .pipeline import KernelSchedule, Panel, make_buffer
@@ -88,12 +87,12 @@ def make_packed_pipeline(
 def _copy_scales(
     of: BlockScales, batch: gl.tuple, start: gl.tensor, step: gl.tensor, target: gl.shared_memory_descriptor
 ) -> None:
-    """Past the end of K they are zero. Rows past the last repeat it, and spoil only results that are never stored."""
+    """Past the end of K they are zero."""
     count: gl.constexpr = target.shape[1]
     layout: gl.constexpr = gl.BlockedLayout([1, count], [32, 1], [gl.num_warps(), 1], [1, 0])
     rows = start + gl.arange(0, target.shape[0], gl.SliceLayout(1, layout))[:, None]
     columns = step * count + gl.arange(0, count, gl.SliceLayout(0, layout))[None, :]
-    pointers = pointers_at(of.scales, batch + (gl.minimum(rows // of.block[0], of.blocks[0] - 1), columns))
+    pointers = scale_pointers(of, batch, rows, columns)
     async_load(target, pointers, (columns < of.blocks[1]).broadcast_to(pointers.shape))
 
 

@@ -8,11 +8,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from ...language.formats import decode_scales
-from ...language.view import pointers_at
 from ...runtime import ptx
 from ...runtime.frontend import aggregate, length
 from ...runtime.gluon import async_load, reinterpret
-from .block_scales import BlockScales, first_k
+from .block_scales import BlockScales, first_k, scale_pointers
 from .cluster_pipeline import ClusterPipeline, cluster_pipeline_of
 from .loaders import ChainedTileIterator, TmaTileIterator
 from .pipeline import KernelSchedule, Panel, PanelBuffer, make_buffer
@@ -78,10 +77,10 @@ def make_scaled_pipeline(
 def _copy_scales(
     of: BlockScales, batch: gl.tuple, start: gl.tensor, k: gl.tensor, target: gl.shared_memory_descriptor
 ) -> None:
-    """Past the end of K they are zero. Rows past the last repeat it, and spoil only results that are never stored."""
+    """Past the end of K they are zero."""
     rows = start + gl.arange(0, target.shape[0], gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-    block_rows, block_column = gl.minimum(rows // of.block[0], of.blocks[0] - 1), k // of.block[1]
-    pointers, inside = pointers_at(of.scales, batch + (block_rows, block_column)), block_column < of.blocks[1]
+    block_column = k // of.block[1]
+    pointers, inside = scale_pointers(of, batch, rows, block_column), block_column < of.blocks[1]
     if pointers.dtype.element_ty == gl.float32:
         async_load(target, pointers, inside)
     else:  # cp.async moves no fewer than four bytes
