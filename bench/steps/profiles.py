@@ -6,7 +6,7 @@ import math
 import pstats
 import re
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -50,21 +50,24 @@ def launches_of(work: Callable[[], object], on_gpu: bool) -> list[Launch]:
     return [Launch(each.name(), (each.start_ns() - origin) / 1e6, (each.end_ns() - origin) / 1e6) for each in events]
 
 
-def busy_ms(launches: Iterable[Launch]) -> float:
-    """The time in which any kernel runs. A sum would count twice those that start early and wait for the one before."""
-    busy, covered_until = 0.0, -math.inf
+def _own_ms(launches: Iterable[Launch]) -> Iterator[tuple[str, float]]:
+    """Each launch's name, and its time without that in which it has started early and waits for the ones before."""
+    covered_until = -math.inf
     for launch in sorted(launches, key=lambda launch: launch.start_ms):
-        if launch.end_ms > covered_until:
-            busy += launch.end_ms - max(launch.start_ms, covered_until)
-            covered_until = launch.end_ms
-    return busy
+        yield launch.name, max(launch.end_ms - max(launch.start_ms, covered_until), 0)
+        covered_until = max(covered_until, launch.end_ms)
+
+
+def busy_ms(launches: Iterable[Launch]) -> float:
+    """The time in which any kernel runs."""
+    return sum(ms for _, ms in _own_ms(launches))
 
 
 def kernels_of(launches: Iterable[Launch], steps: int) -> list[dict[str, Any]]:
     """Each kernel's kind, calls and milliseconds in one step, longest first."""
     times: dict[str, list[float]] = {}
-    for launch in launches:
-        times.setdefault(launch.name, []).append(launch.end_ms - launch.start_ms)
+    for name, ms in _own_ms(launches):
+        times.setdefault(name, []).append(ms)
     kernels = [
         {"name": name[:LONGEST_NAME], "kind": kind_of(name), "calls": len(each) / steps, "ms": sum(each) / steps}
         for name, each in times.items()

@@ -248,6 +248,11 @@ def test_busy_time_counts_overlapping_kernels_once():
     assert profiles.busy_ms(launches) == 6
 
 
+def test_a_kernels_time_leaves_out_its_wait_for_the_one_before():
+    launches = [profiles.Launch("early", 1, 5), profiles.Launch("first", 0, 3)]
+    assert [(x["name"], x["ms"]) for x in profiles.kernels_of(launches, 1)] == [("first", 3), ("early", 2)]
+
+
 @pytest.mark.parametrize(
     ("network", "millions"), [(networks.WHOLE_QWEN, 494), (networks.WHOLE_LLAMA, 1236), (networks.WHOLE_BERT, 110)]
 )
