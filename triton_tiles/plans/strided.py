@@ -63,7 +63,8 @@ class Strided(NamedTuple):
         )
 
     def transposed(self) -> "Strided":
-        return self.select([*range(len(self.shape) - 2), -1, -2])
+        (*batch, m, n), (*outer, down, across) = self.shape, self.strides
+        return self._replace(shape=(*batch, n, m), strides=(*outer, across, down))
 
     @property
     def needs_64_bits(self) -> bool:

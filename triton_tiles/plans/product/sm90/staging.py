@@ -23,7 +23,7 @@ from .config import HopperConfig
 _BARRIER_BYTES = 512
 _MOST_BLOCK_SCRATCH = 64 * 1024  # bytes, which leave the largest tile three stages
 _LOOKAHEAD_REGISTERS = 32  # of a consumer's 232, beside an accumulator of 128
-_FEWEST_STAGES, _MOST_STAGES = 3, 8
+_FEWEST_STAGES, _ENOUGH_STAGES, _MOST_STAGES = 3, 4, 8
 _NARROWEST_CHUNK, _WIDEST_CHUNK = 32, 64  # columns, unless a group has more
 _NARROWEST_TABLE = 16  # columns
 
@@ -174,8 +174,10 @@ def divide_memory(
     fewest = _FEWEST_STAGES
     while True:
         first = narrowest if hands_on() else widest  # narrow chunks are handed on sooner
-        choices = [with_buffers(*buffers) for buffers in ((first, 2), (narrowest, 2), (narrowest, 1))]
-        best = max(choices, key=lambda memory: min(memory.stages, 4))
+        best = with_buffers(first, 2)
+        for slots in (2, 1):
+            if best.stages < _ENOUGH_STAGES:
+                best = max(best, with_buffers(narrowest, slots), key=lambda memory: memory.stages)
         if best.stages >= fewest or not (arguments or results):
             return best
         (arguments or results).pop()
