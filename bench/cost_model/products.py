@@ -147,6 +147,14 @@ def _layers(kinds: Sequence[str], fewest: int, most: int, draw: random.Random, c
         yield (_size(draw, fewest, most), *_weight(draw, most=8192)), kind
 
 
+def _quantised(kinds: Sequence[str], fewest: int, most: int, draw: random.Random, count: int) -> Draws:
+    """Up to the weights of the largest models, which are those that people quantise."""
+    for kind, step in islice(zip(cycle(kinds), cycle([512, 256, 512, 128, 512])), count):
+        narrow = _size(draw, 1024, 8192, step)
+        n, k = draw.sample([narrow, _size(draw, narrow // 2, 4 * narrow, step)], 2)
+        yield (_size(draw, fewest, most), n, k), kind
+
+
 def _grouped(draw: random.Random, count: int) -> Draws:
     for layout in islice(cycle(_LAYOUTS), count):
         experts = draw.choice([8, 16, 32, 64])
@@ -160,8 +168,8 @@ FAMILIES: dict[str, Callable[[random.Random, int], Draws]] = {
     "small-gradients": _small_gradients,
     "activations": partial(_layers, ["bias+gelu", "swiglu", "rotary"], 300, 8192),
     "loading-epilogues": partial(_layers, ["residual+squares", "swiglu backward", "bias+silu+residual"], 300, 8192),
-    "quantised": partial(_layers, list(quantized.BLOCKS), 1, 1024),
-    "quantised-decoding": partial(_layers, ["mxfp4", "int4", "mxfp4"], 1, 16),
+    "quantised": partial(_quantised, list(quantized.BLOCKS), 17, 1024),
+    "quantised-decoding": partial(_quantised, list(quantized.BLOCKS), 1, 16),
     "eight-bit": partial(_layers, ["fp8 operands", "fp8 operands, fast", "int8"], 64, 8192),
     "block-fp8": partial(_layers, ["block fp8"], 32, 8192),
     "grouped": _grouped,

@@ -50,14 +50,14 @@ def test_a_fit_mends_the_choices_for_products_that_it_did_not_see():
     assert judge(judges, FITTED).fastest[1] < 0.95
     assert judge(judges, costs).fastest[1] > 0.965  # a plan with a workspace, in inline PTX, must win by 3.5%
     assert costs.storing.transposed_bytes == pytest.approx(TRUTH.storing.transposed_bytes, rel=0.05)
-    assert costs.multiplying.int4 == FITTED.multiplying.int4
+    assert costs.dequantizing.int4 == FITTED.dequantizing.int4
 
 
 @pytest.mark.parametrize(
     ("family", "group", "name"),
     [
         ("activations", "storing", "operations"),
-        ("quantised", "multiplying", "mxfp4"),
+        ("quantised", "dequantizing", "mxfp4"),
         ("block-fp8", "multiplying", "scaled_area"),
         ("grouped", "overheads", "tables"),
     ],

@@ -134,8 +134,8 @@ def test_the_sums_of_int4_on_few_tokens_have_a_lane_model():
 def test_a_swapped_tile_is_shown_along_the_products_own_axes():
     weight = tt.Quantized(meta(1000, 128).int(), meta(1000, 8), "int4", (1, 128))
     report = tt.explain(tt.linear, meta(20, 1024), weight).launches[0]
-    assert report.tiling == (("m", 20, 32), ("n", 1000, 128), ("k", 1024, 256))
-    assert [x.model.tile for x in report.layouts if x.role == "accumulator"] == [(128, 32)]
+    assert report.tiling == (("m", 20, 32), ("n", 1000, 64), ("k", 1024, 256))
+    assert [x.model.tile for x in report.layouts if x.role == "accumulator"] == [(64, 32)]
     assert report.transfers[0].startswith("swapped: `a` is the product's B")
 
 

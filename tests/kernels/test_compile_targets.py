@@ -152,7 +152,7 @@ def test_quantised_operands_reach_the_tensor_cores_with_no_copy(format, block, i
     x = tt.quantize(x, "fp8", (1, 128)) if format == "fp8" else x
     with planning_for("sm_90") as plans:
         tt.linear(x, weight)
-    assert kernels_of(plans) == ["hopper_gemm", *["pointwise"] * (format == "fp8")]  # stream-K, or split-K
+    assert kernels_of(plans) == ["hopper_gemm", "pointwise"]  # which adds up the splits of K
     kernel = compile_all(plans, "sm_90")["hopper_gemm"]
     assert re.search(instruction, kernel.asm["sass"])
     assert not waits_after_each_wgmma(kernel)

@@ -89,6 +89,26 @@ def test_sizes_of_m_in_even_ratios_keep_that_limit_too(layout, k, n):
     assert_few_compiles(plans)
 
 
+@pytest.mark.parametrize(("n", "k"), [(1024, 4096), (4096, 4096), (3584, 18944), (14336, 4096)])
+def test_a_quantised_weight_keeps_that_limit_too(n, k):
+    x, weight = empty(4096, k), tt.Quantized(empty(n, k // 2, dtype=torch.uint8), empty(n, k // 128), "int4", (1, 128))
+    with planning_for("sm_90") as plans:
+        for m in {round(2 ** (step / 8)) for step in range(97)}:
+            tt.linear(x[:m], weight)
+    assert_few_compiles(plans)
+
+
+@pytest.mark.parametrize("kind", ["int4", "fp8"])
+def test_two_programs_to_a_multiprocessor_never_leave_it_to_chance_whether_they_share_one(kind):
+    device = TARGETS["sm_90"]
+    problems = [Product((8, n, 8192), kind, device).problem for n in range(1024, 20000, 1024)]
+    paired = [(x, each) for each in problems for x in hopper_configs(device, each) if x.occupancy == 2]
+    programs = {x.tiles(problem) * x.splits for x, problem in paired if not x.stream_k}
+    assert min(programs) <= 66
+    assert max(programs) > 132
+    assert not programs & set(range(67, 133))
+
+
 @pytest.mark.parametrize(
     ("shape", "kernels"),
     [

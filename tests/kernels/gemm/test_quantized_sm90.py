@@ -76,6 +76,8 @@ def test_each_way_to_dequantise(form):
         (1, HopperConfig(64, 8, splits=2, swapped=True)),
         (13, HopperConfig(64, 16, swapped=True, stream_k=True, occupancy=2)),
         (29, HopperConfig(128, 32, swapped=True, stream_k=True)),
+        (29, HopperConfig(64, 32, splits=3, swapped=True, occupancy=2)),
+        (70, HopperConfig(64, 64, swapped=True, stream_k=True, occupancy=2)),
         (70, HopperConfig(256, 64, swapped=True)),
         (200, HopperConfig(256, 128, swapped=True, stream_k=True)),
         (300, HopperConfig(128, 256, swapped=True)),

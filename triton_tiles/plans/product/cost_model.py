@@ -7,7 +7,17 @@ from typing import NamedTuple
 from ...runtime.device import Device
 from .problem import Problem
 from .sm90.config import HopperConfig
-from .sm90.counts import Fetching, Multiplying, Overheads, SharedMemory, Storing, Traffic, Waiting, Workload
+from .sm90.counts import (
+    Dequantizing,
+    Fetching,
+    Multiplying,
+    Overheads,
+    SharedMemory,
+    Storing,
+    Traffic,
+    Waiting,
+    Workload,
+)
 from .sm90.workload import workload
 
 _SHARP = 16  # the order of a norm that is nearly the maximum
@@ -33,6 +43,7 @@ class FittedCosts(NamedTuple):
     """Microseconds for one of each count, and some ratios. `python -m bench.cost_model` fits them to timings."""
 
     multiplying: Multiplying
+    dequantizing: Dequantizing
     fetching: Fetching
     shared_memory: SharedMemory
     waiting: Waiting
@@ -50,15 +61,20 @@ FITTED = FittedCosts(
         lone_promoted_area=0.0998,
         scaled_area=0.13,
         lone_scaled_area=0.239,
-        int4=0.8,
-        mxfp4=1.0,
-        fp8=0.8,
-        int4_for_warp_mma=0.6,
-        mxfp4_for_warp_mma=0.9,
+    ),
+    Dequantizing(
+        int4=0.899,
+        mxfp4=1.51,
+        fp8=1.96,
+        int4_for_warp_mma=0.948,
+        mxfp4_for_warp_mma=1.26,
+        unstaged_scales=0.366,
+        lone_rows=0.692,
+        area=0.394,
     ),
     Fetching(at_128=0.716, at_64=0.852, at_32=0.9, at_16=1.35, paired=0.556, multicast=0.745, multicast_at_16=0.802),
     SharedMemory(written=0.26, read=0.405),
-    Waiting(barriers=0.125, latency=0.924),
+    Waiting(barriers=0.125, latency=0.924, held_latency=1.09),
     Storing(
         tiles=0.15,
         bytes=0.758,
@@ -81,6 +97,7 @@ FITTED = FittedCosts(
         clusters=0.243,
         tables=3.23,
         ragged_turns=0.165,
+        stalls=0.635,
         fixups=0.155,
         fixup_area=2.32,
         reductions=0.405,
@@ -110,7 +127,8 @@ def microseconds(work: Workload, costs: FittedCosts) -> float:
     fetching = _priced(work.fetching, costs.fetching) * (1 + factors.shared_port * work.is_crowded)
     fetching *= 1 + factors.grouped_fetch * work.is_grouped
     limits = multiplying, fetching, _priced(work.shared_memory, costs.shared_memory)
-    main_loops = work.steps * _norm(_SHARP, *limits, *map(operator.mul, work.waiting, costs.waiting))
+    dequantizing, waits = _priced(work.dequantizing, costs.dequantizing), map(operator.mul, work.waiting, costs.waiting)
+    main_loops = work.steps * _norm(_SHARP, *limits, dequantizing, *waits)
 
     store = _priced(work.storing, costs.storing)
     in_turn = main_loops + work.tiles * store

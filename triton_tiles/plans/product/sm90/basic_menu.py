@@ -57,16 +57,20 @@ def _realignments(problem: Problem) -> list[str]:
     return list(dict.fromkeys(["", "a" * a, "b" * b, "a" * a + "b" * b]))
 
 
+def may_share_k(problem: Problem) -> bool:
+    """A bit-sensitive program must sum K in the same order however its backward pass is cut into chunks."""
+    return not problem.store.program.is_bit_sensitive and len(problem.batch) < MOST_BATCH_AXES
+
+
 def with_k_split(device: Device, problem: Problem, config: HopperConfig) -> Iterator[HopperConfig]:
-    tiles, programs, k = config.tiles(problem), device.multiprocessors, problem.mnk[2]
-    # A bit-sensitive program must sum K in the same order however its backward pass is cut into chunks.
-    if tiles >= programs or problem.store.program.is_bit_sensitive or len(problem.batch) == MOST_BATCH_AXES:
+    tiles, programs, k = config.tiles(problem), config.wave(device), problem.mnk[2]
+    if tiles >= programs or not may_share_k(problem):
         return
     if 2 * tiles > programs and k >= 4096 and config in (LARGE, TWO_PANELS):
         yield config._replace(uneven=ceil_div(tiles, programs - tiles))
     elif config != TWO_PANELS or k > _LONG_K:
         # In half the multiprocessors, the programs fetch faster and leave room for the next kernel to start up.
-        counts = (min(most // tiles, k // _LEAST_PART) for most in (programs, programs // 2))
+        counts = (min(most // tiles, k // _LEAST_PART) for most in (programs, device.multiprocessors // 2))
         yield from (config._replace(splits=count) for count in counts if count > 1)
 
 

@@ -12,7 +12,7 @@ from .basic_menu import TWO_PANELS, basic_candidates, grouped_candidates
 from .config import HopperConfig
 from .epilogue_warps import WITH_EPILOGUE_WARPS, estimate_with_epilogue_warps, suits_epilogue_warps
 from .finer_menu import WIDE_PING_PONG, finer_candidates
-from .quantized import quantized_configs
+from .quantized_menu import quantized_candidates
 from .staging import holds_several_blocks, obstacle_to_blocks
 from .support import obstacle_to_config, realigned
 
@@ -40,8 +40,6 @@ def hopper_configs(device: Device, problem: Problem) -> list[HopperConfig]:
 def _likeliest_first(device: Device, problem: Problem) -> list[HopperConfig]:
     if problem.store.is_padded:
         return [HopperConfig(padding.TILE_ROWS, padding.tile_columns(problem.store.filled))]
-    if problem.mixed:
-        return quantized_configs(device, problem)
     # The estimates are for the operands as the kernel will find them. These copies go into no plan.
     problem = realigned(PlanBuilder(device, 0), problem)
     configs = ranked(device, problem, _menu(device, problem))
@@ -53,7 +51,7 @@ def _likeliest_first(device: Device, problem: Problem) -> list[HopperConfig]:
 
 def _menu(device: Device, problem: Problem) -> list[HopperConfig]:
     if problem.quantized:
-        return quantized_configs(device, problem)
+        return list(quantized_candidates(device, problem))
     if problem.groups:
         return grouped_candidates(problem)
     basic = list(basic_candidates(device, problem))
@@ -78,7 +76,7 @@ def _for_streaming(device: Device, problem: Problem) -> list[HopperConfig]:
     store, tokens = problem.store, problem.mnk[0]
     if not problem.streams_constant_weights or tokens > _MOST_STREAMING_TOKENS or problem.a.dtype.itemsize != 2:
         return []
-    if len(problem.bs) > 1 or store.has_groups or store.has_blocks or store.program.is_bit_sensitive:
+    if problem.mixed or len(problem.bs) > 1 or store.has_groups or store.has_blocks or store.program.is_bit_sensitive:
         return []
     config = HopperConfig(64, power_of_two(tokens, 8, _MOST_STREAMING_TOKENS), swapped=True, stream_k=True)
     return [config] if config.tiles(problem) < device.multiprocessors else []

@@ -18,7 +18,7 @@ WIDTH_STEP: int = TRIM_STEP.value
 TRIMMED_BLOCK: int = MOST_TRIMMED.value + WIDTH_STEP  # columns, of which a kernel in inline PTX can leave some out
 SWIZZLE_COLUMNS = 64  # of a 16-bit type. Where they are contiguous, TMA moves no fewer.
 MOST_WARP_MMA_TOKENS = 16
-_MOST_TOKENS_TO_STAGE_SCALES = 64  # with more, a step outlasts a load of them into registers
+MOST_TOKENS_TO_STAGE_SCALES = 64  # with more, a step outlasts a load of them into registers
 
 
 class HopperConfig(NamedTuple):
@@ -168,7 +168,7 @@ class HopperConfig(NamedTuple):
                 return 0  # that loop reads a scale for each run, and a stage would have one for each block
             rows, _, depth = self.tile(problem)
             each = [staged_scale_bytes(weight, depth) for weight in problem.stored.bs]
-            return rows * sum(each) if all(each) and self.columns <= _MOST_TOKENS_TO_STAGE_SCALES else 0
+            return rows * sum(each) if all(each) and self.columns <= MOST_TOKENS_TO_STAGE_SCALES else 0
         if not problem.quantized:
             return 0
         return 4 * (self.rows + (self.columns if problem.quantized.block_rows == 1 else 4))

@@ -7,18 +7,26 @@ from typing import NamedTuple
 
 
 class Multiplying(NamedTuple):
-    """In one step. Weights are dequantised in thousands of rows."""
+    """In one step."""
 
     area: float = 0
     promoted_area: float = 0
     lone_promoted_area: float = 0  # with no other warpgroup to multiply meanwhile
     scaled_area: float = 0  # of block fp8
     lone_scaled_area: float = 0
+
+
+class Dequantizing(NamedTuple):
+    """In one step: the rows of weights, and the area whose multiplying does not overlap that."""
+
     int4: float = 0
     mxfp4: float = 0
     fp8: float = 0
     int4_for_warp_mma: float = 0
     mxfp4_for_warp_mma: float = 0
+    unstaged_scales: float = 0
+    lone_rows: float = 0  # with no other warpgroup to multiply meanwhile
+    area: float = 0
 
 
 class Fetching(NamedTuple):
@@ -45,6 +53,7 @@ class Waiting(NamedTuple):
 
     barriers: float = 0
     latency: float = 0
+    held_latency: float = 0  # where weights are dequantised, which holds each stage for a step longer
 
 
 class Storing(NamedTuple):
@@ -87,6 +96,7 @@ class Overheads(NamedTuple):
     clusters: float = 0
     tables: float = 0  # of work tiles
     ragged_turns: float = 0  # of a ping-pong, whose consumers wait for each other where tiles differ in depth
+    stalls: float = 0  # of dequantising, while stream-K hands on partial sums
     fixups: float = 0
     fixup_area: float = 0
     reductions: float = 0  # of split K
@@ -107,6 +117,7 @@ class Workload(NamedTuple):
     is_grouped: float  # so that fewer programs fetch the same tiles at the same time
     is_ping_pong: float
     multiplying: Multiplying
+    dequantizing: Dequantizing
     fetching: Fetching
     shared_memory: SharedMemory
     waiting: Waiting

@@ -10,8 +10,8 @@ from ...store import Store
 from ...strided import CACHE_LINE_BYTES, VECTOR_BYTES, Strided, ceil_div
 from ..problem import Problem
 from ..spec import K
-from .config import HopperConfig
-from .counts import Fetching, Multiplying, Overheads, SharedMemory, Storing, Traffic, Waiting, Workload
+from .config import MOST_TOKENS_TO_STAGE_SCALES, HopperConfig
+from .counts import Dequantizing, Fetching, Multiplying, Overheads, SharedMemory, Storing, Traffic, Waiting, Workload
 from .memory import shared_memory
 from .panels import is_k_major, sides
 from .scheduling import k_tiles, stream_k_shares
@@ -76,9 +76,10 @@ def workload(device: Device, problem: Problem, config: HopperConfig) -> Workload
         is_grouped=bool(problem.groups),
         is_ping_pong=config.consumers == 2,
         multiplying=_multiplying(problem, config),
+        dequantizing=_dequantizing(problem, config, config.consumer_warps * sharing == 4),
         fetching=fetching,
         shared_memory=SharedMemory(sum(fetching), _rows_read(problem, config)),
-        waiting=Waiting(waits, waits / max(memory.stages, 1)),
+        waiting=_waiting(problem, waits, memory.stages),
         storing=_storing(problem, store, config, memory, schedule.parts),
         traffic=_traffic(problem, schedule, fetching, stored_run),
         overheads=_overheads(device, problem, config, schedule),
@@ -100,7 +101,9 @@ def _schedule(device: Device, problem: Problem, config: HopperConfig) -> _Schedu
         return _Schedule(tiles, 1, clusters * config.cluster, waves, steps, fixups, tiles - whole * wave)
     parts = 2 if config.uneven else config.splits
     longest_part = config.uneven / (config.uneven + 1) if config.uneven else 1 / parts
-    return _Schedule(tiles, parts, min(tiles * parts, wave), waves, waves * math.ceil(_depth(problem) * longest_part))
+    at_once = config.step_bytes(problem) // 128 if problem.mixed else 1
+    steps = at_once * math.ceil(_depth(problem) * longest_part / at_once)
+    return _Schedule(tiles, parts, min(tiles * parts, wave), waves, waves * steps)
 
 
 def _last_wave(device: Device, config: HopperConfig, schedule: _Schedule, is_paired: bool) -> tuple[float, float]:
@@ -144,12 +147,28 @@ def _weight_share(problem: Problem) -> float:
 def _multiplying(problem: Problem, config: HopperConfig) -> Multiplying:
     area = config.rows * config.columns / _AREA
     counts = {"area": area}
-    if problem.mixed:
-        counts[problem.mixed.name + "_for_warp_mma" * config.has_warp_mma(problem)] = config.rows / 1000
-    elif problem.promotes:
+    if problem.promotes:
         kind = "scaled_area" if problem.is_block_scaled else "promoted_area"
         counts["lone_" * (config.consumer_warps == 4) + kind] = area
     return Multiplying(**counts)
+
+
+def _dequantizing(problem: Problem, config: HopperConfig, is_lone: bool) -> Dequantizing:
+    if not problem.mixed:
+        return Dequantizing()
+    rows, has_warp_mma = config.rows / 1000, config.has_warp_mma(problem)
+    waits_for_scales = config.columns <= MOST_TOKENS_TO_STAGE_SCALES and not config.scale_bytes(problem)
+    return Dequantizing(
+        **{problem.mixed.name + "_for_warp_mma" * has_warp_mma: rows},
+        unstaged_scales=rows * waits_for_scales,
+        lone_rows=rows * (is_lone and not has_warp_mma),
+        area=config.rows * config.columns / _AREA,
+    )
+
+
+def _waiting(problem: Problem, waits: float, stages: int) -> Waiting:
+    held = waits / max(stages - 1, 1) if problem.mixed else 0
+    return Waiting(barriers=waits, latency=waits / max(stages, 1), held_latency=held)
 
 
 def _rows_read(problem: Problem, config: HopperConfig) -> float:
@@ -226,6 +245,7 @@ def _overheads(device: Device, problem: Problem, config: HopperConfig, schedule:
         late_reductions=late * (schedule.parts > 1),
         clusters=config.multicast,
         ragged_turns=schedule.waves * (config.consumers == 2 and problem.ragged_axis == K),
+        stalls=bool(problem.mixed) * config.stream_k / config.occupancy,
         fixups=schedule.fixups,
         fixup_area=schedule.fixups * config.rows * config.compiled_columns / _AREA,
         tables=bool(problem.groups),
