@@ -10,6 +10,8 @@ import torch
 import triton_tiles as tt
 from bench.cost_model.products import Product
 from tests.support import kernels_of, laid_out, planning_for
+from triton_tiles.kernels.gemm.pipeline import KernelSchedule
+from triton_tiles.plans.product.plan import plan_gemm
 from triton_tiles.plans.product.sm90.candidates import hopper_configs
 from triton_tiles.runtime.compiler import Variant
 from triton_tiles.runtime.device import TARGETS
@@ -58,8 +60,8 @@ def test_which_kernel(arch, dtype, k, kernel):
     assert kernels_of(plans) == [kernel]
 
 
-def assert_few_compiles(plans):
-    assert len({Variant.of(launch) for plan in plans for launch in plan.launches}) <= 24
+def assert_few_compiles(plans, most=24):
+    assert len({Variant.of(launch) for plan in plans for launch in plan.launches}) <= most
 
 
 @pytest.mark.triton_version
@@ -90,20 +92,37 @@ def test_sizes_of_m_in_even_ratios_keep_that_limit_too(layout, k, n):
 
 
 @pytest.mark.parametrize(("n", "k"), [(1024, 4096), (4096, 4096), (3584, 18944), (14336, 4096)])
-def test_a_quantised_weight_keeps_that_limit_too(n, k):
+def test_a_quantised_weight_compiles_at_most_16(n, k):
     x, weight = empty(4096, k), tt.Quantized(empty(n, k // 2, dtype=torch.uint8), empty(n, k // 128), "int4", (1, 128))
     with planning_for("sm_90") as plans:
         for m in {round(2 ** (step / 8)) for step in range(97)}:
             tt.linear(x[:m], weight)
-    assert_few_compiles(plans)
+    assert_few_compiles(plans, 16)
+
+
+def test_the_ranges_of_a_model_leave_out_narrow_tiles_for_quantised_weights():
+    device = TARGETS["sm_90"]
+    exact = Product((100, 1536, 1024), "int4", device).problem
+    assert hopper_configs(device, exact)[0].columns == 64
+    assert {x.columns for x in hopper_configs(device, exact._replace(serves_many_lengths=True))} == {128}
+
+
+def test_an_epilogues_arguments_never_leave_a_quantised_weight_one_stage():
+    """Its main loop would wait for ever."""
+    weight = tt.Quantized(empty(2048, 128, dtype=torch.uint8), empty(2048, 2), "int4", (1, 128))
+    epilogue, vectors = tt.epilogue(lambda acc, *rows: acc + sum(rows)), [empty(60, 1, dtype=torch.float64)] * 16
+    with planning_for("sm_90") as plans:
+        tt.linear(empty(60, 256), weight, epilogue=epilogue, args=vectors)
+    (schedule,) = (x for x in plans[0].launches[0].arguments if isinstance(x, KernelSchedule))
+    assert schedule.stages >= 2
 
 
 @pytest.mark.parametrize("kind", ["int4", "fp8"])
 def test_two_programs_to_a_multiprocessor_never_leave_it_to_chance_whether_they_share_one(kind):
     device = TARGETS["sm_90"]
-    problems = [Product((8, n, 8192), kind, device).problem for n in range(1024, 20000, 1024)]
-    paired = [(x, each) for each in problems for x in hopper_configs(device, each) if x.occupancy == 2]
-    programs = {x.tiles(problem) * x.splits for x, problem in paired if not x.stream_k}
+    products = [Product((8, n, 8192), kind, device) for n in range(512, 20000, 1536)]
+    paired = [(each.job, x) for each in products for x in hopper_configs(device, each.problem) if x.occupancy == 2]
+    programs = {plan_gemm(job, x).launches[0].programs for job, x in paired}
     assert min(programs) <= 66
     assert max(programs) > 132
     assert not programs & set(range(67, 133))

@@ -210,7 +210,13 @@ def block_scaled(m=200, config=None):
 
 @pytest.mark.parametrize(
     ("m", "config"),
-    [(1, None), (200, None), (17, HopperConfig(64, 128, splits=4)), (200, HopperConfig(128, 128, stream_k=True))],
+    [
+        (1, None),
+        (200, None),
+        (17, HopperConfig(64, 128, splits=4)),
+        (200, HopperConfig(128, 128, stream_k=True)),
+        (200, HopperConfig(128, 256, uneven=2)),
+    ],
     ids=str,
 )
 def test_block_fp8_on_both_sides(m, config):

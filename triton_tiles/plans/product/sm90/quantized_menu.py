@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 
 from ....runtime.device import Device
-from ...strided import power_of_two
+from ...strided import Strided, power_of_two
 from ..problem import Problem
 from .basic_menu import LARGE, MEDIUM, SQUARE, may_share_k, with_k_split
 from .config import HopperConfig
+from .memory import shared_memory
+from .scheduling import stream_k_shares
 
-_NARROW = 64  # tokens, up to which two programs' stages fit in a multiprocessor
+_NARROW = 64  # tokens. With more, half of a multiprocessor has no room for two stages.
 
 
 def quantized_candidates(device: Device, problem: Problem) -> Iterator[HopperConfig]:
@@ -16,12 +18,11 @@ def quantized_candidates(device: Device, problem: Problem) -> Iterator[HopperCon
     # A group that outgrows the tile has its weight dequantised again.
     tokens = 2 * problem.mean_mnk[0] if problem.groups else problem.mnk[0]
     for tile in (_mixed_tiles if problem.mixed else _block_scaled_tiles)(problem, tokens):
-        if problem.groups:
-            yield tile
-            continue
-        yield from (x for x in (tile, *with_k_split(device, problem, tile)) if not _may_crowd(device, problem, x))
-        if may_share_k(problem) and tile.tiles(problem) % tile.wave(device):
-            yield tile._replace(stream_k=True)
+        configs = [tile] if problem.groups else _sharing_k(device, problem, tile)
+        if tile.occupancy == 1:
+            yield from configs
+        elif _has_two_stages(device, problem, tile):
+            yield from (config for config in configs if not _may_crowd(device, problem, config))
 
 
 def _block_scaled_tiles(problem: Problem, tokens: int) -> list[HopperConfig]:
@@ -30,7 +31,7 @@ def _block_scaled_tiles(problem: Problem, tokens: int) -> list[HopperConfig]:
 
 
 def _mixed_tiles(problem: Problem, tokens: int) -> list[HopperConfig]:
-    """The weights lie along their rows. Of two programs on a multiprocessor, one dequantises while the other waits."""
+    """Swapped tiles for so many tokens. Of two programs on a multiprocessor, one dequantises while the other waits."""
     widest, wide, narrow = (power_of_two(tokens, 8, most) for most in (256, 128, _NARROW))
     tile, is_pair = HopperConfig(128, widest, swapped=True), len(problem.bs) > 1
     tiles = [tile._replace(rows=256, columns=wide)] if is_pair else [tile, tile._replace(columns=wide)]
@@ -38,13 +39,27 @@ def _mixed_tiles(problem: Problem, tokens: int) -> list[HopperConfig]:
         return tiles
     if tile.has_warp_mma(problem):
         return [tile._replace(occupancy=2), tile if is_pair else tile._replace(rows=64, sliced_k=True)]
-    if is_pair or (problem.serves_many_lengths and tokens > _NARROW):  # where each more tile would be compiled
+    if is_pair or (problem.serves_many_lengths and tokens > _NARROW):  # where each further tile would be compiled
         return tiles
-    halved = tile._replace(rows=64, columns=narrow, occupancy=2)
-    return [*tiles, tile._replace(columns=narrow), *[halved] * (widest <= 2 * _NARROW)]
+    tiles.append(tile._replace(columns=narrow))
+    if tokens <= 2 * _NARROW:
+        tiles.append(tile._replace(rows=64, columns=narrow, occupancy=2))
+    return tiles
+
+
+def _sharing_k(device: Device, problem: Problem, tile: HopperConfig) -> list[HopperConfig]:
+    configs = [tile, *with_k_split(device, problem, tile)]
+    if may_share_k(problem) and tile.tiles(problem) % tile.wave(device):
+        configs.append(tile._replace(stream_k=True))
+    return configs
+
+
+def _has_two_stages(device: Device, problem: Problem, tile: HopperConfig) -> bool:
+    """A stage is released only once the next has come, and an epilogue's arguments may leave room for just one."""
+    return shared_memory(device, problem, problem.store.reshaped(Strided.transposed), tile).stages >= 2
 
 
 def _may_crowd(device: Device, problem: Problem, config: HopperConfig) -> bool:
     """Whether programs that could each have a multiprocessor may share one: they start beside the last launch's."""
-    programs = config.tiles(problem) * config.splits
-    return config.occupancy > 1 and device.multiprocessors < 2 * programs <= 2 * device.multiprocessors
+    programs = stream_k_shares(device, problem, config)[2] if config.stream_k else config.tiles(problem) * config.splits
+    return device.multiprocessors < 2 * programs <= 2 * device.multiprocessors
