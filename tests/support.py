@@ -108,12 +108,16 @@ def kernels_of(plans):
 
 
 @contextlib.contextmanager
-def recording():
-    """Yields a list of every plan that the process runs meanwhile."""
-    from triton_tiles.runtime.execution import observing
+def recording(rehearsals=False):
+    """Yields a list of every plan that the process runs meanwhile. On a GPU, a model's first call is rehearsed."""
+    from triton_tiles.runtime.execution import observing, postponed
+
+    def observe(executable):
+        if rehearsals or postponed.get() is None:
+            plans.append(executable.plan)
 
     plans = []
-    with observing(lambda executable: plans.append(executable.plan)):
+    with observing(observe):
         yield plans
 
 

@@ -113,7 +113,6 @@ def test_lora_on_the_experts(family, is_added_later):
     ours, theirs = twins(family)
     ours = with_lora(ours, **options) if is_added_later else tt.nn.convert(with_lora(copy.deepcopy(theirs), **options))
     theirs = with_lora(theirs, **options)
-    ours(tokens())  # on a GPU the first call is rehearsed
     with recording() as plans:
         assert runs_fused(lambda: assert_train_alike(ours, theirs))
     ragged = [launch.name for plan in plans for launch in plan.launches if "raggedk" in launch.name]

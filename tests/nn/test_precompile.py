@@ -31,7 +31,7 @@ def test_a_rehearsal_leaves_no_trace():
     x.register_hook(seen.append)
     state, generator = copy.deepcopy(model.state_dict()), torch.get_device_module(DEVICE) if x.is_cuda else torch
     random_state = generator.get_rng_state()
-    with recording() as plans, compiler.compiling_together():
+    with recording(rehearsals=True) as plans, compiler.compiling_together():
         precompile.rehearse(model, (x * 1,), {})
     assert len(plans) >= 6
     assert not seen
@@ -54,6 +54,17 @@ def test_a_rehearsal_finds_the_kernels_of_a_language_models_step_and_spares_its_
     with planning_for("sm_90") as real:
         model(**arguments).loss.backward()
     assert variants(rehearsed) == variants(real) != set()
+
+
+def test_explain_leaves_out_the_rehearsal():
+    model, x = network().eval(), randn(6, 24)
+
+    def first_call():
+        with compiler.compiling_together():
+            precompile.rehearse(model, (x,), {})
+        return model(x)
+
+    assert len(tt.explain(first_call).launches) == len(tt.explain(model, x).launches) > 0
 
 
 def test_a_users_own_code_is_never_rehearsed():

@@ -44,7 +44,7 @@ def prepared(monkeypatch):
 @pytest.mark.parametrize(("family", "batch"), [("qwen2", 1), ("llama", 3)])
 def test_the_first_call_prepares_all_lengths_with_few_kernels(family, batch, prepared):
     def kernels(lengths):
-        with recording() as plans:
+        with recording(rehearsals=True) as plans:
             for length in lengths:
                 generate(model, max_new_tokens=2, **prompts(batch, length))
         return {Variant.of(x) for plan in plans for x in plan.launches}
