@@ -64,7 +64,7 @@ def test_the_host_waits_for_the_stream_no_more_often_in_a_longer_call():
 def test_weights_that_are_loaded_early_are_those_of_the_latest_update():
     widths = {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 8, "head_dim": 64}
     ours, _ = twins(dtype=torch.bfloat16, **widths)
-    with recording() as plans:
+    with recording(rehearsals=True) as plans:
         generate(ours)
     assert sum("early" in x.name for plan in plans for x in plan.launches) >= 4
     for _ in range(3):
