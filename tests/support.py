@@ -110,14 +110,10 @@ def kernels_of(plans):
 @contextlib.contextmanager
 def recording(rehearsals=False):
     """Yields a list of every plan that the process runs meanwhile. On a GPU, a model's first call is rehearsed."""
-    from triton_tiles.runtime.execution import observing, postponed
-
-    def observe(executable):
-        if rehearsals or postponed.get() is None:
-            plans.append(executable.plan)
+    from triton_tiles.runtime.execution import observing
 
     plans = []
-    with observing(observe):
+    with observing(lambda executable: plans.append(executable.plan), rehearsals):
         yield plans
 
 

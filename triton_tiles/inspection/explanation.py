@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..ops.copy.packing import Packed
 from ..ops.quantized.tensor import Quantized
 from ..runtime.device import TARGETS, describe_device
-from ..runtime.execution import Executable, observing, postponed
+from ..runtime.execution import Executable, observing
 from ..runtime.plan import Plan
 from . import rendering
 from .launch_report import LaunchReport, report_launch
@@ -31,12 +31,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Explanatio
         raise TypeError(f"explain takes a function and then its arguments, not {type(fn).__name__}")
     on_meta = _holds_meta((args, kwargs, getattr(fn, "__self__", fn)))
     executables: list[Executable] = []
-
-    def observe(executable: Executable) -> None:
-        if postponed.get() is None:  # or it is the rehearsal of a model's first call
-            executables.append(executable)
-
-    with observing(observe), _PlanningOnMeta() if on_meta else contextlib.nullcontext():
+    with observing(executables.append), _PlanningOnMeta() if on_meta else contextlib.nullcontext():
         result = fn(*args, **kwargs)
     return Explanation(result, executables)
 

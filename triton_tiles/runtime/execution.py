@@ -25,13 +25,21 @@ postponed = contextvars.ContextVar["list[LaunchList] | None"]("postponed", defau
 
 
 @contextlib.contextmanager
-def observing(observer: Callable[["Executable"], None]) -> Iterator[None]:
-    """Call `observer` with every executable that the process runs meanwhile."""
-    _observers.append(observer)
+def observing(observer: Callable[["Executable"], None], rehearsals: bool = False) -> Iterator[None]:
+    """Call `observer` with every executable that the process runs meanwhile.
+
+    `rehearsals` adds those that run only to find their kernels, as before a model's first call on a GPU.
+    """
+
+    def observe(executable: Executable) -> None:
+        if rehearsals or postponed.get() is None:
+            observer(executable)
+
+    _observers.append(observe)
     try:
         yield
     finally:
-        _observers.remove(observer)
+        _observers.remove(observe)
 
 
 class Executable:
