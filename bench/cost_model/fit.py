@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from bench.cost_model.timings import Timing
 from triton_tiles.plans.product.cost_model import FITTED, FittedCosts, microseconds
-from triton_tiles.plans.product.sm90.candidates import ranked
+from triton_tiles.plans.product.sm90.candidates import with_margin
 from triton_tiles.plans.product.sm90.workload import workload
 
 _CLOSE, _FAR = 1.12, 1.3  # times the best time. Slower configurations are never chosen, and count for less.
@@ -63,7 +64,9 @@ def fit(timings: Sequence[Timing]) -> FittedCosts:
 
 def judge(timings: Sequence[Timing], costs: FittedCosts) -> Verdict:
     """Of the choice among the configurations that were timed."""
-    chosen = [x.ours[ranked(x.product.device, x.product.problem, x.ours, costs)[0]] for x in timings]
+    chosen = [
+        x.ours[min(x.ours, key=partial(with_margin, x.product.device, x.product.problem, costs))] for x in timings
+    ]
 
     def against(others: list[float]) -> tuple[float, float]:
         ratios = [other / time for other, time in zip(others, chosen, strict=True)]

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import cycle, islice
 from unittest import mock
@@ -51,6 +51,21 @@ def _swiglu_backward_race(shape: Shape) -> Race:
     )
 
 
+def _int4_swiglu_race(shape: Shape) -> Race:
+    m, n, k = shape
+
+    def ours(x: Tensor, dense: Tensor, data: Tensor, scales: Tensor) -> Tensor:
+        halves = zip(data.chunk(2), scales.chunk(2), strict=True)
+        pair = tuple(tt.Quantized(*half, "int4", quantized.BLOCKS["int4"]) for half in halves)
+        return tt.linear(x, pair, epilogue=tt.epilogues.swiglu)
+
+    def reference(x: Tensor, dense: Tensor, *_: Tensor) -> Tensor:
+        gate, up = (x @ dense.mT).chunk(2, -1)
+        return gate * gate.sigmoid() * up
+
+    return replace(quantized.weight_only_race((m, 2 * n, k), "int4"), ours=ours, reference=reference)
+
+
 def _grouped_race(shape: Shape, name: str) -> Race:
     experts, tokens, n, k = shape
     return grouped.product_race(grouped.Model("", "", experts, 1, n, k), tokens, "down", name)
@@ -63,6 +78,7 @@ KINDS: dict[str, Callable[..., Race]] = {
     "rotary": partial(heads.race, size=128, normalizes=False, backward=False),
     "swiglu backward": _swiglu_backward_race,
     **{format: partial(quantized.weight_only_race, format=format) for format in quantized.BLOCKS},
+    "int4 swiglu": _int4_swiglu_race,
     "fp8 operands": partial(gemm.fp8_product, fast=False),
     "fp8 operands, fast": partial(gemm.fp8_product, fast=True),
     "int8": gemm.int8_product,
@@ -169,7 +185,7 @@ FAMILIES: dict[str, Callable[[random.Random, int], Draws]] = {
     "activations": partial(_layers, ["bias+gelu", "swiglu", "rotary"], 300, 8192),
     "loading-epilogues": partial(_layers, ["residual+squares", "swiglu backward", "bias+silu+residual"], 300, 8192),
     "quantised": partial(_quantised, list(quantized.BLOCKS), 17, 1024),
-    "quantised-decoding": partial(_quantised, list(quantized.BLOCKS), 1, 16),
+    "quantised-decoding": partial(_quantised, [*quantized.BLOCKS, "int4 swiglu"], 1, 16),
     "eight-bit": partial(_layers, ["fp8 operands", "fp8 operands, fast", "int8"], 64, 8192),
     "block-fp8": partial(_layers, ["block fp8"], 32, 8192),
     "grouped": _grouped,

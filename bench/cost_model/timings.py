@@ -60,4 +60,5 @@ def _fields(config: HopperConfig) -> dict[str, Any]:
 
 def _config(fields: dict[str, Any]) -> HopperConfig:
     tail = fields.get("tail")
-    return HopperConfig(**fields)._replace(tail=tail and (tail[0], _config(tail[1])))
+    config = HopperConfig(**fields)
+    return config._replace(cluster=(config.cluster[0], config.cluster[1]), tail=tail and (tail[0], _config(tail[1])))

@@ -44,9 +44,9 @@ class Gemm:
         return isinstance(self.config, PortableConfig)
 
     def model(self, compiled: Any) -> lanes.LaneMap:
-        """Of the sums that the epilogue gets. Slices of K are added up first, into the layout of one warpgroup."""
-        if getattr(self.config, "sliced_k", False):
-            return lanes.MmaAccumulator((64, 16), (4, 1))
+        """Of the sums that the epilogue gets. Slices of K are added up first, and the first warps store them."""
+        if isinstance(self.config, HopperConfig) and self.config.rows < 16 * self.config.consumer_warps:
+            return lanes.MmaAccumulator((self.config.rows, 16), (self.config.rows // 16, 1))
         return model_for(compiled, self.role)
 
     def buffers(self, device: str) -> list[torch.Tensor]:
@@ -131,12 +131,13 @@ HOPPER = {
     "Hopper, sliced-K": Int4Gemm(
         (15, 184, 768), torch.bfloat16, "rc", HopperConfig(64, 16, swapped=True, sliced_k=True)
     ),
+    "Hopper, 32 rows": Int4Gemm((15, 88, 768), torch.bfloat16, "rc", HopperConfig(32, 16, swapped=True, occupancy=2)),
     "Hopper, block-scaled": QuantizedGemm((376, 504, 272), torch.float8_e4m3fn, "rc", HopperConfig(128, 128)),
     "Hopper, block-scaled, two slices, a scale for each column": QuantizedGemm(
         (376, 504, 272), torch.float8_e4m3fn, "rc", HopperConfig(128, 256), block_rows=1
     ),
     "Hopper, 256×88, swapped, multicast": Gemm(
-        (261, 504, 136), torch.bfloat16, "rr", HopperConfig(256, 88, swapped=True, inline_ptx=True, multicast=True)
+        (261, 504, 136), torch.bfloat16, "rr", HopperConfig(256, 88, swapped=True, inline_ptx=True, cluster=(2, 1))
     ),
     "Hopper, 192×192, three bands": Gemm(
         (376, 568, 136), torch.bfloat16, "cr", HopperConfig(192, 192, inline_ptx=True)

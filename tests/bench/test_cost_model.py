@@ -14,6 +14,7 @@ from bench.cost_model.fit import fit, held_out, judge
 from bench.cost_model.products import KINDS, PLAIN, Product, products
 from bench.suites.gemm import mid_sized_shapes
 from tests.support import DEVICE
+from triton_tiles.kernels.gemm.cluster import CLUSTER_SHAPES
 from triton_tiles.plans.product.cost_model import FITTED, estimate
 from triton_tiles.plans.product.plan import plan_gemm
 from triton_tiles.plans.product.sm90.config import HopperConfig
@@ -82,7 +83,8 @@ def test_no_product_is_one_that_the_suite_judges_by():
 
 def test_every_kind_of_configuration_is_timed():
     configs = [x for each in products(15, H100, [PLAIN]) for x in worth_timing(each, 20)]
-    assert {(x.swapped, x.stream_k) for x in configs if x.multicast} == set(itertools.product([False, True], repeat=2))
+    assert {(x.swapped, x.stream_k) for x in configs} == set(itertools.product([False, True], repeat=2))
+    assert {x.cluster for x in configs} == set(CLUSTER_SHAPES)
     assert {x.rows for x in configs} == {64, 128, 192, 256}
 
 

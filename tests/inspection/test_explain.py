@@ -141,9 +141,9 @@ def test_a_swapped_tile_is_shown_along_the_products_own_axes():
 
 @pytest.mark.triton_version
 def test_a_tile_in_inline_ptx_shows_its_trimmed_width_and_its_accumulators():
-    with configured(HopperConfig(128, 88, swapped=True, inline_ptx=True, multicast=True)):
+    with configured(HopperConfig(128, 88, swapped=True, inline_ptx=True, cluster=(2, 1))):
         report = tt.explain(tt.linear, meta(300, 512), meta(1000, 512)).launches[0]
-    assert "88 columns in use" in report.why
+    assert "88 columns in use, clusters of 2x1" in report.why
     assert report.tiling == (("m", 300, 88), ("n", 1000, 128), ("k", 512, 64))
     assert [x.model.tile for x in report.layouts if x.role == "accumulator"] == [(128, 32)]
 

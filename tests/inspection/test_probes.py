@@ -26,6 +26,7 @@ def compiled(launch):
         "Hopper, epilogue warps",
         "Hopper, dequantising",
         "Hopper, sliced-K",
+        "Hopper, 32 rows",
         "Hopper, block-scaled",
     ],
 )

@@ -13,6 +13,7 @@ from tests.support import HAS_GPU, configured, kernels_of, laid_out, planning_fo
 from triton_tiles.epilogues.ir.primitives import PRIMITIVES
 from triton_tiles.epilogues.tracing.invocation import Input, Invocation
 from triton_tiles.epilogues.tracing.tracer import trace
+from triton_tiles.kernels.gemm.cluster import CLUSTER_SHAPES
 from triton_tiles.plans.product.portable.config import PortableConfig
 from triton_tiles.plans.product.sm90.config import HopperConfig
 from triton_tiles.runtime.compiler import Variant, resources
@@ -116,10 +117,10 @@ def test_a_tile_in_inline_ptx_of_one_width_does_not_serialise_its_wgmmas():
     assert not waits_after_each_wgmma(compile_all(plans, "sm_90")["hopper_gemm"])
 
 
-def test_one_kernel_in_inline_ptx_has_four_widths_and_no_barrier_in_their_loops():
-    config = HopperConfig(256, 104, swapped=True, inline_ptx=True, multicast=True, stream_k=True)
+def test_one_kernel_in_inline_ptx_has_every_cluster_and_four_widths_and_no_barrier_in_their_loops():
+    config = HopperConfig(256, 104, swapped=True, inline_ptx=True, cluster=(2, 1), stream_k=True)
     with planning_for("sm_90") as plans:
-        for each in (config, config._replace(columns=120)):
+        for each in (config._replace(columns=120), *(config._replace(cluster=shape) for shape in CLUSTER_SHAPES)):
             with configured(each):
                 tt.linear(empty(2000, 512), empty(4096, 512))
     assert len({Variant.of(plan.launches[0]) for plan in plans}) == 1
@@ -131,6 +132,14 @@ def test_one_kernel_in_inline_ptx_has_four_widths_and_no_barrier_in_their_loops(
     assert ["BAR.SYNC" in x for x in until_each_release] == [False] * 4
     assert not waits_after_each_wgmma(kernel)
     assert resources(kernel).spilled_bytes == 0
+
+
+def test_a_ping_pong_in_a_cluster_keeps_its_descriptors_in_uniform_registers():
+    """Where ptxas takes a main loop for divergent, it moves four words there for each wgmma."""
+    with planning_for("sm_90") as plans, configured(HopperConfig(128, 160, 2, swapped=True, inline_ptx=True)):
+        tt.linear(empty(2000, 512), empty(4096, 512))
+    sass = compile_all(plans, "sm_90")["hopper_gemm"].asm["sass"]
+    assert sass.count("R2UR") < 4 * sass.count("HGMMA")
 
 
 def test_a_trimmed_tile_whose_k_is_strided_expects_the_bytes_of_whole_boxes():

@@ -256,6 +256,8 @@ CASES = [
     case("trimmed, K strided", "hopper_gemm", product, parts.TRIMMED[2], 232, 136, 200, BRAIN, "tn"),
     case("three bands", "hopper_gemm", fused_product, HopperConfig(192, 128, inline_ptx=True), 264, 328),
     case("trimmed, multicast", "hopper_gemm", fused_product, parts.TRIMMED[1], 264, 328),
+    case("both operands multicast", "hopper_gemm", fused_product, parts.ANY_LAYOUT[3], 264, 328),
+    case("clusters of four in a column", "hopper_gemm", fused_product, parts.TRIMMED[3], 264, 328),
     case("mixed input", "hopper_gemm", quantized.mixed_input, "int4", (1, 32), BRAIN, BRAIN, True),
     case("int4 by mma.sync", "hopper_gemm", quantized.mixed_input, "int4", (1, 64), BRAIN, BRAIN, True),
     case("MXFP4, staged scales", "hopper_gemm", quantized.mixed_input, "mxfp4", (1, 32), torch.uint8, BRAIN, k=1152),

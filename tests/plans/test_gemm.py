@@ -174,10 +174,10 @@ def first_launch(m, n, k, **options):
 
 
 @pytest.mark.triton_version
-@pytest.mark.parametrize(("k", "word"), [(2432, "ptx"), (2440, "multicast")])
+@pytest.mark.parametrize(("k", "word"), [(2432, "inline PTX"), (2440, "multicast")])
 def test_a_mid_sized_product_fills_one_wave(k, word):
     launch = first_launch(1256, 1920, k)
-    assert word in launch.name
+    assert word in launch.why
     assert 120 <= launch.programs <= 132
 
 

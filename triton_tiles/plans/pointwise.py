@@ -17,7 +17,6 @@ from .tile_views import by_tile
 
 Tiling = tuple[tuple[int, int], int]
 
-_WARP_COLUMNS = 256  # that a warp loads at once, in a 16-bit type
 _BLOCK_TILE = 8192  # elements
 _TALL_TILE, _TALL_TILE_COLUMNS, _TALL_TILE_WARPS = 8192, 64, 8  # for reductions over rows
 _PREFETCH_BYTES = 64 * 1024  # of shared memory, for the next two tiles' arguments
@@ -55,12 +54,12 @@ def _warps_for_a_rotation(store: Store, columns: int, reduces_rows: bool) -> int
 
     With more lanes than a vector such as the norm's gain has loads, Triton computes in that vector's layout.
     """
-    if columns not in (_WARP_COLUMNS, 2 * _WARP_COLUMNS) or all(x.op != "exchange" for x in store.program.nodes):
+    if columns not in (_WARP_ELEMENTS, 2 * _WARP_ELEMENTS) or all(x.op != "exchange" for x in store.program.nodes):
         return None
-    if store.group > _WARP_COLUMNS:
+    if store.group > _WARP_ELEMENTS:
         return 1
     has_a_vector = any(x.alignment and x.strides[-1] and not x.strides[-2] for x in store.arguments)
-    return columns // _WARP_COLUMNS if has_a_vector and not reduces_rows else None
+    return columns // _WARP_ELEMENTS if has_a_vector and not reduces_rows else None
 
 
 def _block_tiling(store: Store) -> Tiling:

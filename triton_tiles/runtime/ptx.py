@@ -92,10 +92,23 @@ def keep_alive(buffers: gl.tuple) -> None:
 
 
 @gluon.jit
+def sync_warp() -> None:
+    """For the end of a branch in which one lane loads. Without it the warp diverges round the load, for some 30 ns."""
+    _run("bar.warp.sync -1; // $0", "=r", ())
+
+
+@gluon.jit
 def cluster_barrier() -> None:
     """Every warp of the cluster must come here, whatever its partition. It orders only the making of mbarriers."""
     fence: gl.constexpr = "fence.mbarrier_init.release.cluster; // $0"
     _run(_scoped(fence, "barrier.cluster.arrive.relaxed.aligned;", "barrier.cluster.wait.aligned;"), "=r", ())
+
+
+@gluon.jit
+def initialize_barrier(address: gl.tensor, arrivals: gl.tensor) -> None:
+    """For a number of arrivals that need not be a constant."""
+    instruction: gl.constexpr = "@first mbarrier.init.shared::cta.b64 [$1], $2; // $0"
+    _run(_scoped(_first_thread(gl.num_warps()), instruction), "=r,r,r", (address, arrivals))
 
 
 @gluon.jit
@@ -111,20 +124,37 @@ def expect(address: gl.tensor, count: gl.tensor) -> None:
     _run(_scoped(_first_thread(gl.num_warps()), arrival), "=r,r,r", (address, count))
 
 
-@gluon.constexpr_function
-def _arrival(cluster: int) -> str:
-    if cluster == 1:  # ptxas may read a lane's number again at every step, and the warp waits for it
-        election = ".reg .pred chosen; elect.sync _|chosen, -1; // $0"
-        return _scoped(election, "@chosen mbarrier.arrive.shared::cta.b64 _, [$1];")
-    lines = [".reg .pred chosen; .reg .b32 lane, remote; // $0", "mov.u32 lane, %laneid;"]
-    lines += [f"setp.lt.u32 chosen, lane, {cluster};", "mapa.shared::cluster.u32 remote, $1, lane;"]
-    return _scoped(*lines, "@chosen mbarrier.arrive.shared::cluster.b64 _, [remote];")
+@gluon.jit
+def arrive(address: gl.tensor) -> None:
+    """Each warp arrives once."""
+    # Not by the lane's number, which ptxas may read again at every step while the warp waits for it.
+    election: gl.constexpr = ".reg .pred chosen; elect.sync _|chosen, -1; // $0"
+    _run(_scoped(election, "@chosen mbarrier.arrive.shared::cta.b64 _, [$1];"), "=r,r", (address,))
 
 
 @gluon.jit
-def arrive_in_cluster(address: gl.tensor, cluster: gl.constexpr) -> None:
-    """Each warp arrives at this barrier in each program of the cluster."""
-    _run(_arrival(cluster), "=r,r", (address,))
+def remote_address(address: gl.tensor, programs: gl.tensor) -> gl.tensor:
+    """For a warpgroup's nth warp, the same place in the nth of a cluster's `programs`, or 0 if there is none.
+
+    It passes for a scalar, but differs between warps, so it must stay in its partition. The shuffle tells ptxas that
+    the lanes agree. A lone program keeps its own `address`, as it may be launched in a pair.
+    """
+    text: gl.constexpr = """
+        .reg .pred chosen; .reg .b32 rank, remote; mov.u32 rank, %tid.x; bfe.u32 rank, rank, 5, 2;
+        setp.lt.u32 chosen, rank, $2; selp.u32 remote, $1, 0, chosen;
+        setp.gt.and.u32 chosen, $2, 1, chosen; @chosen mapa.shared::cluster.u32 remote, $1, rank;
+        shfl.sync.idx.b32 $0, remote, 0, 31, -1;"""
+    return _run(_scoped(text), "=r,r,r", (address, programs))
+
+
+@gluon.jit
+def arrive_remotely(address: gl.tensor, offset: gl.tensor) -> None:
+    """Each warp that has a `remote_address` arrives once, at the barrier that is `offset` bytes past it."""
+    text: gl.constexpr = """
+        .reg .pred chosen; .reg .b32 remote; elect.sync _|chosen, -1; // $0
+        setp.ne.and.u32 chosen, $1, 0, chosen; add.u32 remote, $1, $2;
+        @chosen mbarrier.arrive.shared::cluster.b64 _, [remote];"""
+    _run(_scoped(text), "=r,r,r", (address, offset))
 
 
 @gluon.jit
@@ -154,14 +184,14 @@ def pass_turn() -> None:
 @gluon.constexpr_function
 def _multicast(parameter: str, block: list, bits: int, warps: int) -> str:
     lines = [_first_thread(warps), "// $0"]
-    lines.append(".reg .b64 map; .reg .b16 both; .reg .b32 column; mov.b16 both, 3;")
+    lines.append(".reg .b64 map; .reg .b16 mask; .reg .b32 column; cvt.u16.u32 mask, $3;")
     lines.append(f"mov.b64 map, {parameter}; cvta.param.u64 map, map;")
-    box, outer = 1024 // bits, ", ".join(f"${number}" for number in range(len(block) + 1, 2, -1))
+    box, outer = 1024 // bits, ", ".join(f"${number}" for number in range(len(block) + 2, 3, -1))
     for piece in range(block[-1] // box):  # a box is one swizzle wide
-        lines.append(f"add.s32 column, ${len(block) + 2}, {piece * box};")
+        lines.append(f"add.s32 column, ${len(block) + 3}, {piece * box};")
         lines.append(
             f"@first cp.async.bulk.tensor.{len(block)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-            f".multicast::cluster [$1+{piece * block[-2] * 128}], [map, {{column, {outer}}}], [$2], both;"
+            f".multicast::cluster [$1+{piece * block[-2] * 128}], [map, {{column, {outer}}}], [$2], mask;"
         )
     return _scoped(*lines)
 
@@ -173,16 +203,21 @@ def _on_scalars(count: int) -> str:
 
 @gluon.jit
 def multicast_load(
-    parameter: gl.constexpr, at: gl.tuple, target: gl.tensor, full: gl.tensor, like: gl.shared_memory_descriptor
+    parameter: gl.constexpr,
+    at: gl.tuple,
+    target: gl.tensor,
+    full: gl.tensor,
+    mask: gl.tensor,
+    like: gl.shared_memory_descriptor,
 ) -> None:
-    """Load a block into both programs of a cluster.
+    """Load a block into those programs of the cluster that have a bit in `mask`.
 
     Its tensor map is the kernel's `parameter` of this name. `target` and `full` are addresses, and the block has the
     shape and the type of `like`.
     """
     bits: gl.constexpr = like.dtype.primitive_bitwidth
     text: gl.constexpr = _multicast(parameter, like.shape, bits, gl.num_warps())
-    _run(text, _on_scalars(len(at) + 2), (target, full) + at)  # noqa: RUF005 - Triton has no star here
+    _run(text, _on_scalars(len(at) + 3), (target, full, mask) + at)  # noqa: RUF005 - Triton has no star here
 
 
 @gluon.jit
@@ -231,13 +266,13 @@ def _on_accumulators(text: gl.constexpr, sums: gl.tuple, scalars: gl.tuple) -> g
 
 
 @gluon.constexpr_function
-def _wgmmas(sums: tuple, warps: int, dtype: gl.dtype, k_major: tuple, width: int) -> str:
+def _wgmmas(sums: tuple, warps: int, dtype: gl.dtype, k_major: tuple, width: int, quarters: tuple) -> str:
     bands = int(sums[0].shape[0]) // (16 * warps)  # of rows, each of which the warpgroups cover once
     count = int(sums[0].shape[1]) // 2  # of a tensor's registers, in each band
     pack = bands * count
     kind, transposes = "bf16" if dtype.is_bf16() else "f16", ", ".join("0" if x else "1" for x in k_major)
     lines = [".reg .b32 low; .reg .b64 a, b;", "wgmma.fence.sync.aligned;"]
-    for step, band in itertools.product(range(4), range(bands)):
+    for step, band in itertools.product(map(int, quarters), range(bands)):
         for index, name in enumerate("ab"):
             skipped = band * warps // 4 * SLAB.value if name == "a" else 0
             low = skipped + (2 * step if k_major[index] else SLAB.value // 4 * step + (SLAB.value << 16))
@@ -258,12 +293,13 @@ def wgmma(
     dtype: gl.constexpr,
     k_major: gl.constexpr,
     width: gl.constexpr,
+    quarters: gl.constexpr,
 ) -> gl.tuple:
-    """Start adding one stage's product, of 16-bit operands, to the first `width` columns of `sums` side by side.
+    """Start adding some `quarters` along K of a stage's product to the first `width` columns of `sums` side by side.
 
     `starts` and `k_major` have an entry for A and one for B. A starts at this warpgroup's first slab.
     """
-    return _on_accumulators(_wgmmas(sums, gl.num_warps(), dtype, k_major, width), sums, starts)
+    return _on_accumulators(_wgmmas(sums, gl.num_warps(), dtype, k_major, width, quarters), sums, starts)
 
 
 @gluon.jit

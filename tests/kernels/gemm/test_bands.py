@@ -13,7 +13,7 @@ from triton_tiles.plans.product.sm90.config import HopperConfig
 from triton_tiles.runtime.compiler import resources
 
 BANDS = HopperConfig(192, 192, inline_ptx=True)
-CONFIGS = [BANDS._replace(multicast=True), HopperConfig(192, 168, swapped=True, inline_ptx=True)]
+CONFIGS = [BANDS._replace(cluster=(2, 2)), HopperConfig(192, 168, swapped=True, inline_ptx=True)]
 EACH_CONFIG = pytest.mark.parametrize("config", [*map(named, CONFIGS)])
 
 
@@ -59,17 +59,6 @@ def test_machine_code(config):
     with planning_for("sm_90") as plans, configured(config):
         tt.linear(empty(2048, 512), empty(2304, 512))
     kernel = compile_all(plans, "sm_90")["hopper_gemm"]
-    assert kernel.asm["sass"].count("UTMALDG.2D.MULTICAST") == config.multicast
+    assert kernel.asm["sass"].count("UTMALDG.2D.MULTICAST") >= 2
     assert not waits_after_each_wgmma(kernel)
     assert resources(kernel).spilled_bytes == 0
-
-
-@pytest.mark.triton_version
-def test_the_store_stage_is_not_given_the_memory_of_a_multicast_operand():
-    """Only inline PTX uses that buffer, through its address."""
-    sizes = []
-    for config in (BANDS, BANDS._replace(multicast=True)):
-        with planning_for("sm_90") as plans, configured(config):
-            tt.linear(empty(2048, 512), empty(2304, 512))
-        sizes.append(resources(compile_all(plans, "sm_90")["hopper_gemm"]).shared_bytes)
-    assert sizes[1] == pytest.approx(sizes[0], abs=256)

@@ -7,11 +7,11 @@ import triton_tiles as tt
 from tests.kernels.gemm import test_chained as chained
 from tests.kernels.gemm.test_sm90 import operand, run, statistics
 from tests.support import HAS_GPU, assert_accurate, configured, laid_out, quarters, randn
+from triton_tiles.kernels.gemm.cluster import CLUSTER_SHAPES
 from triton_tiles.plans.product.sm90.config import HopperConfig
 
 pytestmark = pytest.mark.hopper
 
-MULTICAST = {"inline_ptx": True, "multicast": True}
 # Ragged along every axis. On a GPU it has several tiles for each multiprocessor, and a last wave that is partial.
 M, N, K = (2184, 2312, 648) if HAS_GPU else (296, 392, 328)
 
@@ -30,14 +30,14 @@ ANY_LAYOUT = [
     HopperConfig(128, 128, swapped=True),
     HopperConfig(128, 256, stream_k=True),
     HopperConfig(128, 192, consumers=2, inline_ptx=True),
-    HopperConfig(128, 256, **MULTICAST),
-    HopperConfig(128, 128, consumers=2, **MULTICAST),
+    HopperConfig(128, 256, inline_ptx=True, cluster=(2, 2)),
+    HopperConfig(128, 128, consumers=2, inline_ptx=True, cluster=(1, 2)),
 ]
 TRIMMED = [
     HopperConfig(128, 104, swapped=True, splits=2, inline_ptx=True),
-    HopperConfig(256, 152, swapped=True, stream_k=True, **MULTICAST),
+    HopperConfig(256, 152, swapped=True, stream_k=True, inline_ptx=True, cluster=(2, 1)),
     HopperConfig(64, 200, swapped=True, inline_ptx=True),
-    HopperConfig(128, 144, consumers=2, swapped=True, **MULTICAST),
+    HopperConfig(128, 144, consumers=2, swapped=True, inline_ptx=True, cluster=(4, 1)),
 ]
 EACH_CONFIG = pytest.mark.parametrize("config", [*map(named, ANY_LAYOUT + TRIMMED)])
 
@@ -54,11 +54,20 @@ def test_ragged(config, layouts):
 
 
 @pytest.mark.parametrize(("m", "layout"), [(M + 3, "n"), (M, "t")])
-@pytest.mark.parametrize("config", [named(HopperConfig(128, 96, swapped=True, **MULTICAST))])
+@pytest.mark.parametrize("config", [named(HopperConfig(128, 96, swapped=True, inline_ptx=True, cluster=(1, 4)))])
 def test_every_width_of_one_kernel(config, m, layout):
     a, b = operand(layout, m, K), operand("t", K, N)
     for columns in (72, 80, 88, 96):
         assert torch.equal(run(config._replace(columns=columns), a, b), (a.double() @ b.double()).bfloat16()), columns
+
+
+@pytest.mark.parametrize("config", [*map(named, [*TRIMMED, ANY_LAYOUT[2]])])
+def test_every_cluster_of_one_kernel(config):
+    """The smaller one repeats tiles along both axes to fill a cluster, and each must count once in the reductions."""
+    for m, n in [(M + 3, N), (139, 328)]:
+        a, b, args = operand("n", m, K), operand("t", K, n), (quarters(n), operand("n", m, n))
+        for shape in CLUSTER_SHAPES:
+            assert_exact_statistics(config._replace(cluster=shape), a, b, args)
 
 
 @EACH_CONFIG
@@ -77,7 +86,7 @@ def test_broadcast_batches_with_an_odd_width(config):
 def test_in_place(config):
     a, b, c = operand("n", 504, K), operand("t", K, 504), operand("n", 504, 504)
     expected = (c.double() + a.double() @ b.double()).bfloat16()
-    with configured(config):
+    with configured(config._replace(cluster=(1, 1))):
         assert torch.equal(tt.addmm(c, a, b, out=c), expected)
 
 
@@ -119,7 +128,7 @@ def test_tokens_that_are_not_loaded_reach_no_reduction(config):
 
 
 @pytest.mark.parametrize("layout", "nt")
-@pytest.mark.parametrize("config", [named(HopperConfig(128, 224, **MULTICAST))])
+@pytest.mark.parametrize("config", [named(HopperConfig(128, 224, inline_ptx=True, cluster=(2, 1)))])
 def test_a_width_of_three_panels(config, layout):
     a, b = operand("n", M, K), operand(layout, K, N)
     assert torch.equal(run(config, a, b), (a.double() @ b.double()).bfloat16())

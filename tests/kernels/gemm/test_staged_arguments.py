@@ -13,7 +13,7 @@ from triton_tiles.runtime.compiler import Variant, resources
 
 BRAIN, FLOAT, HALF = torch.bfloat16, torch.float32, torch.float16
 PING_PONG = HopperConfig(128, 128, consumers=2)
-SWAPPED = HopperConfig(128, 144, consumers=2, swapped=True, inline_ptx=True, multicast=True)
+SWAPPED = HopperConfig(128, 144, consumers=2, swapped=True, inline_ptx=True, cluster=(2, 1))
 # Ragged along every axis. On a GPU, some programs have three tiles and some four.
 M, N, K = (2696, 2568, 136) if HAS_GPU else (392, 264, 72)
 

@@ -19,6 +19,7 @@ from triton_tiles.runtime.compiler import resources
 BRAIN, SINGLE = torch.bfloat16, torch.float32
 PAIRED = HopperConfig(128, 8, swapped=True, occupancy=2)
 SLICED = HopperConfig(64, 16, swapped=True, sliced_k=True)
+SHORT = HopperConfig(32, 16, swapped=True, occupancy=2)
 INT4, MXFP4 = ("int4", (1, 128), BRAIN, BRAIN), ("mxfp4", (1, 32), torch.uint8, BRAIN)
 
 
@@ -75,6 +76,9 @@ def test_weights_larger_than_the_cache_give_the_exact_sums_every_time():
         (MXFP4, SLICED._replace(stream_k=True), 1152),
         (MXFP4, PAIRED, 2880),  # whose rows of scales are no whole words
         (MXFP4, PAIRED._replace(rows=64), 1152),
+        (INT4, SHORT, 1280),
+        ((*INT4, True), SLICED._replace(rows=32), 2304),
+        (MXFP4, SHORT._replace(stream_k=True), 2880),
     ],
     ids=str,
 )
@@ -89,13 +93,23 @@ def with_both_sums(acc, residual):
 
 
 @pytest.mark.hopper
-def test_rows_that_both_warpgroups_hold_are_counted_once():
+@pytest.mark.parametrize("config", [SLICED, SHORT, SLICED._replace(rows=32)], ids=lambda config: config.name)
+def test_rows_that_several_warps_hold_are_counted_once(config):
     x, w = quarters(13, 256, dtype=BRAIN), quantized("int4", (1, 128), (136, 256), BRAIN)
     residual = quarters(13, 136, dtype=BRAIN)
-    with configured(SLICED):
+    with configured(config):
         found = tt.linear(x, w, epilogue=with_both_sums, args=(residual,), out_dtype=SINGLE)
     expected = with_both_sums(exact(x) @ exact(w).T, residual)
     torch.testing.assert_close(found, expected, rtol=0, atol=0, check_dtype=False)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("config", [SHORT, SHORT._replace(rows=64, stream_k=True)], ids=lambda config: config.name)
+def test_a_pair_of_weights_with_fewer_rows_than_the_warps_cover(config):
+    x, pair = quarters(13, 1280, dtype=BRAIN), [quantized("int4", (1, 128), (136, 1280), BRAIN) for _ in range(2)]
+    with configured(config):
+        found = tt.linear(x, pair, epilogue=tt.epilogue(lambda gate, up: gate - 2 * up), out_dtype=SINGLE)
+    assert torch.equal(found.double(), exact(x) @ (exact(pair[0]) - 2 * exact(pair[1])).T)
 
 
 @pytest.mark.hopper

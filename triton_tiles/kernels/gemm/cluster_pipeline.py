@@ -1,6 +1,7 @@
-"""A pipeline in inline PTX, whose stages may be filled by either program of a cluster.
+"""A pipeline in inline PTX, whose stages may be filled by any program of a cluster.
 
-Each consumer warp releases a stage on its own, so warpgroups never wait for each other in the main loop.
+A stage is released without a barrier, so warpgroups never wait for each other in the main loop. Where there is no
+cluster every consumer warp releases it. In one, each warpgroup does so once in each program, as in CUTLASS.
 """
 
 from typing import Any
@@ -10,8 +11,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ...runtime import ptx
-from ...runtime.frontend import aggregate, rearranging, replaced
+from ...runtime.frontend import aggregate, is_none, rearranging, replaced
 from ...runtime.gluon import barrier
+from .cluster import log_size, sharers_of_operands
 from .pipeline import BARRIER_BYTES, KernelSchedule, Panel, PanelBuffer, PipelineState, make_buffer
 
 
@@ -28,7 +30,7 @@ class ClusterPipeline:
     address: gl.tensor
     stages: gl.constexpr
     stage_bytes: gl.tensor
-    cluster: gl.constexpr
+    programs: gl.tensor  # of the cluster, or None
 
     @gluon.jit
     def full(self, state: PipelineState) -> gl.tensor:
@@ -39,9 +41,15 @@ class ClusterPipeline:
         return self.full(state) + self.stages * BARRIER_BYTES
 
     @gluon.jit
-    def start(self, phase: gl.constexpr) -> PipelineState:
-        if self.cluster > 1:  # the other program's barriers must exist
+    def join_cluster(self) -> None:
+        """The other programs' barriers must exist. Every warp comes here, also one that has nothing else to do."""
+        if self.programs > 1:
             ptx.cluster_barrier()
+
+    @gluon.jit
+    def start(self, phase: gl.constexpr) -> PipelineState:
+        if self.programs is not None:
+            self.join_cluster()
         return PipelineState(gl.to_tensor(0), gl.to_tensor(phase), self.stages)
 
     @gluon.jit
@@ -69,9 +77,9 @@ class ClusterPipeline:
 
     @gluon.jit
     def producer_tail(self, state: PipelineState) -> None:
-        """Keep this program's shared memory alive until the other has arrived at its barriers for the last time."""
-        if self.cluster > 1:
-            for _ in range(self.stages):
+        """Keep this program's shared memory alive until the others have arrived at its barriers for the last time."""
+        if self.programs is not None:
+            for _ in range(gl.where(self.programs > 1, self.stages, 0)):
                 self.await_empty(state)
                 state = state.next()
             ptx.keep_alive((self.a.blocks, self.bs[0].blocks, self.barriers))
@@ -81,8 +89,19 @@ class ClusterPipeline:
         ptx.wait(self.full(state), state.phase)
 
     @gluon.jit
-    def consumer_release(self, state: PipelineState) -> None:
-        ptx.arrive_in_cluster(self.empty(state), self.cluster)
+    def remote_empty(self) -> gl.tensor:
+        """In a cluster, where a consumer releases the first stage. It finds that once, ahead of its main loop."""
+        if self.programs is None:
+            return 0
+        else:
+            return ptx.remote_address(self.address + self.stages * BARRIER_BYTES, self.programs)
+
+    @gluon.jit
+    def consumer_release(self, state: PipelineState, remote_empty: gl.tensor = None, is_held: gl.tensor = True) -> None:
+        if self.programs is not None:  # round a branch here, Triton 3.6's ptxas can take a main loop for divergent
+            ptx.arrive_remotely(gl.where(is_held, remote_empty, 0), state.stage * BARRIER_BYTES)
+        elif is_held:
+            ptx.arrive(self.empty(state))
 
 
 @gluon.jit
@@ -91,10 +110,15 @@ def cluster_pipeline_of(
 ) -> ClusterPipeline:
     stages: gl.constexpr = schedule.stages
     barriers, address = ptx.allocate_barriers(2 * stages)
+    warps: gl.constexpr = gl.num_warps() * schedule.bands
+    programs = None if is_none(schedule.cluster) else 1 << log_size(schedule.cluster)
     for stage in gl.static_range(stages):
         mbarrier.init(barriers.index(stage), count=1)
-        mbarrier.init(barriers.index(stages + stage), count=gl.num_warps() * schedule.bands * schedule.cluster)
-    return ClusterPipeline(a, bs, barriers, address, stages, stage_bytes, schedule.cluster)
+        if programs is None:
+            mbarrier.init(barriers.index(stages + stage), count=warps)
+        else:
+            ptx.initialize_barrier(address + (stages + stage) * BARRIER_BYTES, warps // 4 * programs)
+    return ClusterPipeline(a, bs, barriers, address, stages, stage_bytes, programs)
 
 
 @rearranging
@@ -113,6 +137,9 @@ def make_cluster_pipeline(
     a: Panel, stage_bytes: gl.tensor, b_panels: gl.tuple, schedule: KernelSchedule
 ) -> ClusterPipeline:
     a_buffer, b_buffers = make_buffer(a, schedule.stages), [make_buffer(panel, schedule.stages) for panel in b_panels]
+    if not is_none(schedule.cluster):
+        of_a, of_b = sharers_of_operands(schedule.cluster)
+        a_buffer, b_buffers = _with_field(a_buffer, "sharers", of_a), [_with_field(b_buffers[0], "sharers", of_b)]
     pipeline = cluster_pipeline_of(a_buffer, b_buffers, stage_bytes, schedule)
     pipeline = _with_field(pipeline, "a", located(a_buffer, pipeline))
     return _with_field(pipeline, "bs", [located(buffer, pipeline) for buffer in b_buffers])

@@ -74,10 +74,15 @@ class TmaTileIterator:
             target = self.buffer.blocks.index(stage * count + index + piece)
             if not is_tuple(source):
                 tma_load(source, block_at(source, self.batch, row, column), full, target)
-            elif (stage + gl.program_id(0)) % 2 == 0:  # a `Multicast`, at which the cluster's programs take turns
-                at = block_at(source.descriptor, self.batch, row, column)
-                place = self.buffer.addresses_of(stage * count + index + piece, stage)
-                ptx.multicast_load(source.parameter, at, *place, target)
+            else:  # a `Multicast`
+                at, sharers = block_at(source.descriptor, self.batch, row, column), self.buffer.sharers
+                if sharers.count == 1:
+                    tma_load(source.descriptor, at, full, target)
+                    ptx.sync_warp()
+                elif self.remaining_tiles & sharers.count - 1 == sharers.turn:
+                    place = self.buffer.addresses_of(stage * count + index + piece, stage)
+                    ptx.multicast_load(source.parameter, at, *place, sharers.mask, target)
+                    ptx.sync_warp()
 
     @gluon.jit
     def next(self) -> "TmaTileIterator":

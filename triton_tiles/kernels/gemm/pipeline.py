@@ -28,14 +28,14 @@ class KernelSchedule(NamedTuple):
     stages: int
     consumers: int
     producer_warps: int
-    cluster: int
+    cluster: Any
     constant: tuple[int, ...] = ()
     bands: int = 1
     epilogue_warps: bool = False
 
 
 class Multicast(NamedTuple):
-    """Stands in for a descriptor whose blocks go to both programs of a cluster. PTX knows it as `parameter`."""
+    """Stands in for a descriptor whose blocks may go to several programs of a cluster. PTX knows it as `parameter`."""
 
     descriptor: Any
     parameter: Any
@@ -83,6 +83,7 @@ class PanelBuffer:
     """One panel's share of every stage: as TMA's blocks, and the same memory as wgmma's operands.
 
     Only a `ClusterPipeline` finds its `addresses`, for inline PTX: its own, and that of the first stage's barrier.
+    In a cluster, the `sharers` all get the same blocks.
     """
 
     panel: Panel
@@ -90,6 +91,7 @@ class PanelBuffer:
     operands: gl.shared_memory_descriptor
     blocks_per_stage: gl.constexpr
     addresses: gl.tuple
+    sharers: Any
 
     @gluon.jit
     def operand(self, stage: gl.tensor, k_last: gl.constexpr) -> gl.shared_memory_descriptor:
@@ -111,11 +113,11 @@ def make_buffer(panel: Panel, stages: gl.constexpr) -> PanelBuffer:
     count: gl.constexpr = _blocks_in(panel.width, source.block_shape, panel.k_major)
     blocks = gl.allocate_shared_memory(source.dtype, stacked(stages * count, source.block_shape), source.layout)
     if panel.width & (panel.width - 1) != 0:  # no tensor has that width
-        return PanelBuffer(panel, blocks, blocks, count, ())
+        return PanelBuffer(panel, blocks, blocks, count, (), None)
     else:
         shape: gl.constexpr = stacked(stages, _operand_shape(source.block_shape, panel.width, panel.k_major))
         operands = reinterpret(blocks, source.dtype, shape, matrix_layout(source.layout))
-        return PanelBuffer(panel, blocks, operands, count, ())
+        return PanelBuffer(panel, blocks, operands, count, (), None)
 
 
 @inspecting

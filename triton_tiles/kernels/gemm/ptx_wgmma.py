@@ -35,22 +35,22 @@ def _main_loop(pipeline: ClusterPipeline, state: PipelineState, k_tiles: gl.tens
     if gl.num_warps() > 4:
         first_a += ptx.warpgroup() * ptx.SLAB
     first_a += a.panel.start // 64 * ptx.SLAB
+    remote_empty = pipeline.remote_empty()
     dtype: gl.constexpr = a.blocks.dtype
     k_major: gl.constexpr = (a.panel.k_major, b.panel.k_major)
 
     # One loop, neither peeled nor unrolled: where several widths each have two, ptxas often serialises their wgmmas.
     sums, step = _zeros(a.panel.width, b.panel.width), 0
+    previous = state.next()  # any but `state`, or Triton would see no change to it, and not carry it round the loop
     while step < k_tiles:
-        previous = state
-        if step > 0:
-            state = state.next()
+        starts = (_at(a, first_a, state), _at(b, first_b, state))
         pipeline.consumer_wait(state)
-        sums = ptx.wgmma(sums, (_at(a, first_a, state), _at(b, first_b, state)), dtype, k_major, width)
+        sums = ptx.wgmma(sums, starts, dtype, k_major, width, (0, 1))
         sums = ptx.wgmma_wait(1, sums)
-        if step > 0:
-            pipeline.consumer_release(previous)
-        step = ptx.opaque(step + 1)
-    return sums, state
+        pipeline.consumer_release(previous, remote_empty, step > 0)
+        sums = ptx.wgmma(sums, starts, dtype, k_major, width, (2, 3))
+        previous, state, step = state, state.next(), ptx.opaque(step + 1)
+    return sums, previous
 
 
 @gluon.jit
@@ -78,8 +78,9 @@ def _start(pipeline: ClusterPipeline, state: PipelineState, work: WorkTile) -> g
 
 @gluon.jit
 def _finish(pipeline: ClusterPipeline, state: PipelineState, running: gl.tuple) -> gl.tuple:
+    remote_empty = pipeline.remote_empty()
     sums = ptx.wgmma_wait(0, running)
-    pipeline.consumer_release(state)
+    pipeline.consumer_release(state, remote_empty)
     return sums
 
 

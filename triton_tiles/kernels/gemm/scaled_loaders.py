@@ -47,7 +47,7 @@ class ScaledBuffer:
         like, blocks, operands = self.data.panel.links[0].descriptors[0], self.data.blocks, self.data.operands
         blocks = reinterpret(blocks, like.dtype, _halved(blocks.shape), like.layout)
         operands = reinterpret(operands, like.dtype, _halved(operands.shape), like.layout)
-        return PanelBuffer(self.data.panel, blocks, operands, self.data.blocks_per_stage, self.data.addresses)
+        return PanelBuffer(self.data.panel, blocks, operands, self.data.blocks_per_stage, self.data.addresses, None)
 
 
 @gluon.constexpr_function

@@ -10,7 +10,8 @@ import triton.language as tl
 
 from ...language import StoreStage
 from ...language.scheduler import TileScheduler, make_tile_scheduler
-from ...runtime.frontend import aggregate, is_tensor, rearranging, replaced
+from ...runtime.frontend import aggregate, is_none, is_tensor, rearranging, replaced
+from .cluster import Cluster, log_size, place_in
 
 _GROUP = tl.constexpr(16)  # rows of tiles. A wave of the largest then covers a square, and reads the least from memory.
 
@@ -86,7 +87,7 @@ class PersistentPartition(NamedTuple):
     Uneven split-K is for tiles that would fill only most of the SMs. The first `long_programs` programs take one long
     first part each, and the others share the short second parts. In an even split, `long_programs` is 0.
 
-    The programs of a `cluster` take tiles of one column, so the last row of tiles is repeated if it has no partner.
+    The programs of a `cluster` take a block of tiles. The last row and column of tiles are repeated to fill it.
     Tiles with a `trimmed_width` have that many columns, and not as many as the kernel was compiled for.
     """
 
@@ -95,8 +96,13 @@ class PersistentPartition(NamedTuple):
     k_tiles: Any
     long_programs: Any
     splits_k: bool
-    cluster: int = 1
+    cluster: Any = None  # a `Cluster`
     trimmed_width: Any = None
+
+
+@triton.jit
+def _count(order: TileScheduler, cluster: Cluster) -> tl.tensor:
+    return order.count() if is_none(cluster) else order.count() << cluster.log_columns
 
 
 @aggregate
@@ -113,7 +119,7 @@ class PersistentScheduler:
 
     @triton.jit
     def end(self) -> tl.tensor:
-        return self.order.count()
+        return _count(self.order, self.partition.cluster)
 
     @triton.jit
     def k_tiles(self, index: tl.tensor) -> tl.tensor:
@@ -122,9 +128,15 @@ class PersistentScheduler:
 
     @triton.jit
     def work_tile(self, index: tl.tensor) -> WorkTile:
+        cluster = self.partition.cluster
+        if not is_none(cluster):  # the order has only the first column of each cluster
+            row_within, column_within = place_in(cluster)
+            index = (index >> log_size(cluster) << cluster.log_rows) + row_within
         batch, tile_row, tile_column = self.order.place(index)
         if tile_row // _GROUP % 2 == 1:  # serpentine, so that a wave across two groups shares its columns
             tile_column = self.order.tile_columns - 1 - tile_column
+        if not is_none(cluster):
+            tile_column = (tile_column << cluster.log_columns) + column_within
         row = tl.minimum(tile_row * self.tile[0], self.partition.last_corner[0])
         width = self.tile[1] if self.partition.trimmed_width is None else self.partition.trimmed_width
         column = tl.minimum(tile_column * width, self.partition.last_corner[1])
@@ -145,9 +157,12 @@ def make_persistent_scheduler(
     batch: tl.tuple, extent: tl.tuple, partition: PersistentPartition, tile: tl.constexpr
 ) -> PersistentScheduler:
     width = tile[1] if partition.trimmed_width is None else partition.trimmed_width
-    order = make_tile_scheduler(extent, (tile[0] * partition.cluster, width), batch, _GROUP)
-    order = TileScheduler(order.batch, order.tile_rows * partition.cluster, order.tile_columns, _GROUP)
+    order = make_tile_scheduler(extent, (tile[0], width), batch, _GROUP)
+    if not is_none(partition.cluster):
+        log_rows, log_columns = partition.cluster
+        rows, columns = (order.tile_rows - 1 >> log_rows) + 1 << log_rows, (order.tile_columns - 1 >> log_columns) + 1
+        order = TileScheduler(order.batch, rows, columns, _GROUP)
     is_long = tl.program_id(0) < partition.long_programs
-    stride = tl.where(is_long, order.count(), tl.num_programs(0) - partition.long_programs)
+    stride = tl.where(is_long, _count(order, partition.cluster), tl.num_programs(0) - partition.long_programs)
     k_tiles = tl.where(is_long, partition.first_k_tiles, partition.k_tiles)
     return PersistentScheduler(order, partition, tl.program_id(0), stride, k_tiles, extent[1], tile)

@@ -8,9 +8,9 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from ...language import StoreStage
 from ...language.ordering import await_earlier_kernels_if
-from ...runtime import ptx
-from ...runtime.frontend import rearranging
+from ...runtime.frontend import is_none, rearranging
 from .bands import BAND_ROWS, band_of_pipeline, store_band
+from .cluster_pipeline import ClusterPipeline
 from .concatenation import pipeline_for, within_segment
 from .epilogue_warps import EPILOGUE_REGISTERS, EPILOGUE_WARPS, make_shared_sums, store_tiles
 from .parts import Parts
@@ -155,9 +155,9 @@ def _consume_band(
 
 
 @gluon.jit
-def _join_cluster() -> None:
-    """All of a cluster's warps must meet at the start, also those that fill up the producer's warpgroup."""
-    ptx.cluster_barrier()
+def _idle(pipeline: ClusterPipeline) -> None:
+    """For the warps that fill up the producer's warpgroup."""
+    pipeline.join_cluster()
 
 
 @rearranging
@@ -170,10 +170,10 @@ def _partitions(consumer: Any, storers: Any, others: Any, workers: Any) -> list[
 
 @gluon.constexpr_function
 def _worker_warps(
-    consumers: int, consumer_warps: int, producer_warps: int, cluster: int, has_epilogue_warps: bool
+    consumers: int, consumer_warps: int, producer_warps: int, is_alone: bool, has_epilogue_warps: bool
 ) -> list:
     """Of each partition after the first. Partitions come in powers of two, so three spare warps make two."""
-    spare = [EPILOGUE_WARPS.value] if has_epilogue_warps else [1, 2] * (cluster > 1)
+    spare = [EPILOGUE_WARPS.value] if has_epilogue_warps else [1, 2] * (not is_alone)
     return [consumer_warps] * (consumers - 1) + [producer_warps] + spare
 
 
@@ -214,7 +214,7 @@ def hopper_gemm(
     scheduler = parts.make_scheduler(batch, (m, n), partition, tile)
     consume: gl.constexpr = _consume_band if schedule.bands > 1 else _consume
     warps: gl.constexpr = _worker_warps(
-        len(storers), gl.num_warps(), schedule.producer_warps, schedule.cluster, schedule.epilogue_warps
+        len(storers), gl.num_warps(), schedule.producer_warps, is_none(schedule.cluster), schedule.epilogue_warps
     )
     gl.warp_specialize(
         _partitions(
@@ -222,8 +222,8 @@ def hopper_gemm(
             storers,
             [
                 (_produce, (scheduler, pipeline, segments, parts, prefetcher, schedule.constant)),
-                (store_tiles, (scheduler, storers[0], stage)) if schedule.epilogue_warps else (_join_cluster, ()),
-                (_join_cluster, ()),
+                (store_tiles, (scheduler, storers[0], stage)) if schedule.epilogue_warps else (_idle, (pipeline,)),
+                (_idle, (pipeline,)),
             ],
             len(warps),
         ),

@@ -12,6 +12,7 @@ from triton.experimental.gluon import language as gl
 
 from ...runtime.frontend import aggregate, inspecting
 from ...runtime.gluon import barrier
+from .cluster import log_size
 from .schedulers import PersistentPartition, PersistentScheduler, WorkTile, make_persistent_scheduler
 from .store_stage import Storer
 
@@ -30,7 +31,7 @@ class StreamK(NamedTuple):
     share: Any
     partials: Any
     flags: Any
-    cluster: int  # without a constant after `whole`, Triton 3.6 would forget those inside it
+    most_shares: int = MOST_SHARES.value  # without a constant after `whole`, Triton 3.6 would forget those inside it
 
 
 @gluon.jit
@@ -100,9 +101,9 @@ class StreamKScheduler:
     @gluon.jit
     def work_tile(self, index: gl.tensor) -> WorkTile:
         depth, wave = self.stream.whole.k_tiles, index - self.shared_tiles()
-        cluster: gl.constexpr = self.stream.cluster
+        cluster = 1 << log_size(self.stream.whole.cluster)
         shared = self.last // depth - index
-        number = self.stream.waves * gl.num_programs(0) + shared * cluster + gl.program_id(0) % cluster
+        number = self.stream.waves * gl.num_programs(0) + shared * cluster + (gl.program_id(0) & cluster - 1)
         work = self.whole.work_tile(gl.where(wave < 0, number, wave * gl.num_programs(0) + gl.program_id(0)))
         start = gl.where(wave < 0, gl.maximum(self.first - shared * depth, 0), 0)
         end = gl.where(wave < 0, gl.minimum(self.last + 1 - shared * depth, depth), depth)
@@ -124,7 +125,7 @@ class StreamKScheduler:
         """Add what the programs before this one have summed of the tile."""
         count = gl.cdiv(work.k_start // self.whole.tile[2], self.stream.share)
         if count > 0:
-            others = gl.arange(0, MOST_SHARES, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+            others = gl.arange(0, self.stream.most_shares, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
             _await_and_lower(self.stream.flags + self.earlier_program(others, count))
         at_once: gl.constexpr = _loads_at_once(sums, gl.num_warps())
         for first in range(0, count, at_once):
@@ -140,7 +141,7 @@ class StreamKScheduler:
     @gluon.jit
     def earlier_program(self, number: gl.tensor, count: gl.tensor) -> gl.tensor:
         """One of the `count` before this one that share its tile, the nearest first. Later numbers repeat the last."""
-        return gl.program_id(0) - gl.minimum(number + 1, count) * self.stream.cluster
+        return gl.program_id(0) - (gl.minimum(number + 1, count) << log_size(self.stream.whole.cluster))
 
 
 is_stream_k = inspecting(lambda scheduler: isinstance(scheduler, StreamKScheduler))
@@ -161,7 +162,8 @@ def store_or_publish(
 @gluon.jit
 def make_stream_k_scheduler(batch: gl.tuple, extent: gl.tuple, stream: StreamK, tile: gl.constexpr) -> StreamKScheduler:
     whole = make_persistent_scheduler(batch, extent, stream.whole, tile)
-    steps = (whole.end() - stream.waves * gl.num_programs(0)) // stream.cluster * stream.whole.k_tiles
-    first = gl.program_id(0) // stream.cluster * stream.share
+    log_programs = log_size(stream.whole.cluster)
+    steps = (whole.end() - stream.waves * gl.num_programs(0) >> log_programs) * stream.whole.k_tiles
+    first = (gl.program_id(0) >> log_programs) * stream.share
     last = gl.minimum(first + stream.share, steps) - 1
     return StreamKScheduler(whole, stream, first, last, gl.to_tensor(0), gl.to_tensor(1))

@@ -83,7 +83,7 @@ def _keeps_to_one_segment(config: Any) -> bool:
     """Whether a program loads only for its own tiles, from the operands as they lie, and any width will do."""
     if not isinstance(config, HopperConfig):
         return True
-    return config.cluster == 1 and not (config.tail or config.realigned or config.uneven)
+    return not (config.multicasts or config.tail or config.realigned or config.uneven)
 
 
 def _tile_columns(config: Any, problem: Problem) -> int:

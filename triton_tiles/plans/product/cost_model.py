@@ -12,6 +12,7 @@ from .sm90.counts import (
     Fetching,
     Multiplying,
     Overheads,
+    Requesting,
     SharedMemory,
     Storing,
     Traffic,
@@ -45,6 +46,7 @@ class FittedCosts(NamedTuple):
     multiplying: Multiplying
     dequantizing: Dequantizing
     fetching: Fetching
+    requesting: Requesting
     shared_memory: SharedMemory
     waiting: Waiting
     storing: Storing
@@ -55,59 +57,66 @@ class FittedCosts(NamedTuple):
 
 
 FITTED = FittedCosts(
-    Multiplying(
-        area=0.532,
-        promoted_area=0.00707,
-        lone_promoted_area=0.0998,
-        scaled_area=0.13,
-        lone_scaled_area=0.239,
-    ),
+    Multiplying(area=0.494, promoted_area=0.00416, lone_promoted_area=0.0877, scaled_area=0.1, lone_scaled_area=0.185),
     Dequantizing(
-        int4=0.899,
-        mxfp4=1.51,
-        fp8=1.96,
-        int4_for_warp_mma=0.948,
-        mxfp4_for_warp_mma=1.26,
-        unstaged_scales=0.366,
-        lone_rows=0.692,
-        area=0.394,
+        int4=0.8,
+        mxfp4=1.46,
+        fp8=1.81,
+        int4_for_warp_mma=0.793,
+        mxfp4_for_warp_mma=1.19,
+        unstaged_scales=0.348,
+        lone_rows=0.532,
+        lone_rows_for_warp_mma=0.0339,
+        area=0.377,
     ),
-    Fetching(at_128=0.716, at_64=0.852, at_32=0.9, at_16=1.35, paired=0.556, multicast=0.745, multicast_at_16=0.802),
-    SharedMemory(written=0.26, read=0.405),
-    Waiting(barriers=0.125, latency=0.924, held_latency=1.09),
+    Fetching(
+        at_128=0.643,
+        at_64=0.79,
+        at_32=0.861,
+        at_16=1.2,
+        paired=0.561,
+        multicast=0.652,
+        multicast_at_32=0.749,
+        multicast_at_16=0.809,
+        multicast_to_4=0.521,
+    ),
+    Requesting(at_128=0.77, at_64=0.902, at_32=0.985, at_16=1.57, missed=0.618, streamed=0.0833),
+    SharedMemory(written=0.118, read=0.457),
+    Waiting(barriers=0.107, latency=0.836, held_latency=0.938, misses=0.785),
     Storing(
-        tiles=0.15,
-        bytes=0.758,
-        transposed_bytes=0.92,
-        partial_sums=0.941,
-        staged_bytes=0.0987,
-        staged_transposed_bytes=0.829,
-        unstaged_bytes=1.33,
-        unstaged_transposed_bytes=3.0,
-        operations=0.0518,
-        transposed_operations=0.112,
-        reductions_along_rows=0.693,
-        reductions_down_columns=3.56,
+        tiles=0.197,
+        bytes=0.62,
+        transposed_bytes=0.813,
+        narrow_bytes=0.122,
+        partial_sums=0.994,
+        staged_bytes=0.105,
+        staged_transposed_bytes=0.832,
+        unstaged_bytes=1.1,
+        unstaged_transposed_bytes=0.217,
+        operations=0.0578,
+        transposed_operations=0.0963,
+        reductions_along_rows=0.544,
+        reductions_down_columns=3.67,
     ),
-    Traffic(read=0.238, read_again=0.0591, written=0.232, written_at_16=0.105),
+    Traffic(read=0.232, read_again=0.0618, written=0.247, written_at_16=0.106),
     Overheads(
-        launches=1.73,
-        late_starts=0.377,
-        late_reductions=0.646,
-        clusters=0.243,
-        tables=3.23,
-        ragged_turns=0.165,
-        stalls=0.635,
-        fixups=0.155,
-        fixup_area=2.32,
-        reductions=0.405,
-        parts=0.177,
-        partial_megabytes=0.371,
-        copies=0.598,
-        copied_megabytes=0.779,
+        launches=1.93,
+        late_starts=0.219,
+        late_reductions=0.0168,
+        clusters=0.17,
+        tables=2.78,
+        ragged_turns=0.117,
+        stalls=1.01,
+        fixups=0.0674,
+        fixup_area=1.95,
+        reductions=0.631,
+        parts=0.0578,
+        partial_megabytes=0.438,
+        copies=0.595,
+        copied_megabytes=0.791,
     ),
-    Power(multiplying=0.141, fetching=0.226, shared_memory=0.0381),
-    Factors(shared_port=0.188, grouped_fetch=0.218, exposed_store=0.197, port_byte=0.477, overlap=3.47),
+    Power(multiplying=0.238, fetching=0.214, shared_memory=0.0571),
+    Factors(shared_port=0.133, grouped_fetch=0.32, exposed_store=0.189, port_byte=0.454, overlap=2.95),
 )
 
 
@@ -127,8 +136,9 @@ def microseconds(work: Workload, costs: FittedCosts) -> float:
     fetching = _priced(work.fetching, costs.fetching) * (1 + factors.shared_port * work.is_crowded)
     fetching *= 1 + factors.grouped_fetch * work.is_grouped
     limits = multiplying, fetching, _priced(work.shared_memory, costs.shared_memory)
+    requesting = _priced(work.requesting, costs.requesting)
     dequantizing, waits = _priced(work.dequantizing, costs.dequantizing), map(operator.mul, work.waiting, costs.waiting)
-    main_loops = work.steps * _norm(_SHARP, *limits, dequantizing, *waits)
+    main_loops = work.steps * _norm(_SHARP, *limits, requesting, dequantizing, *waits)
 
     store = _priced(work.storing, costs.storing)
     in_turn = main_loops + work.tiles * store

@@ -18,7 +18,7 @@ from ..strided import CACHE_LINE_BYTES, Strided, ceil_div, extent, view_strides
 from .problem import padded_strides, with_readable_data
 from .spec import Operand, Storage
 
-_LEAST_COPY, _MOST_STAGED = 4, 16  # bytes: of `cp.async`, and of a row's scales in a stage
+_LEAST_COPY, _MOST_STAGED = 4, 32  # bytes: of `cp.async`, and of a row's scales in a stage
 
 
 def batched_tensors(operand: Operand, batch_axes: int) -> list[Strided]:

@@ -39,7 +39,7 @@ def has_wide_groups(problem: Problem) -> bool:
 
 def basic_candidates(device: Device, problem: Problem) -> Iterator[HopperConfig]:
     for config in whole_k(problem):
-        tilings = [config] if config == SMALL else [config, *with_k_split(device, problem, config)]
+        tilings = [config] if config == SMALL else [config, *_with_k_split(device, problem, config)]
         if config == LARGE:
             tilings += _with_a_tail(device, problem, config)
         yield from (tiling._replace(realigned=names) for tiling in tilings for names in _realignments(problem))
@@ -57,14 +57,22 @@ def _realignments(problem: Problem) -> list[str]:
     return list(dict.fromkeys(["", "a" * a, "b" * b, "a" * a + "b" * b]))
 
 
-def may_share_k(problem: Problem) -> bool:
+def _may_share_k(problem: Problem) -> bool:
     """A bit-sensitive program must sum K in the same order however its backward pass is cut into chunks."""
     return not problem.store.program.is_bit_sensitive and len(problem.batch) < MOST_BATCH_AXES
 
 
-def with_k_split(device: Device, problem: Problem, config: HopperConfig) -> Iterator[HopperConfig]:
+def sharing_k(device: Device, problem: Problem, kernel: HopperConfig) -> Iterator[HopperConfig]:
+    """A kernel that splits K with each number of parts worth trying. One with stream-K only if a wave is partial."""
+    if kernel.splits > 1:
+        yield from _with_k_split(device, problem, kernel._replace(splits=1))
+    elif not kernel.stream_k or (_may_share_k(problem) and kernel.tiles(problem) % kernel.wave(device)):
+        yield kernel
+
+
+def _with_k_split(device: Device, problem: Problem, config: HopperConfig) -> Iterator[HopperConfig]:
     tiles, programs, k = config.tiles(problem), config.wave(device), problem.mnk[2]
-    if tiles >= programs or not may_share_k(problem):
+    if tiles >= programs or not _may_share_k(problem):
         return
     if 2 * tiles > programs and k >= 4096 and config in (LARGE, TWO_PANELS):
         yield config._replace(uneven=ceil_div(tiles, programs - tiles))

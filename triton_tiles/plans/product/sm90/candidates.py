@@ -1,6 +1,7 @@
 """The Hopper kernel's configurations that are worth considering for a product, in the cost model's order."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 
 from ....runtime.device import Device
 from ...builder import PlanBuilder
@@ -11,12 +12,13 @@ from ..problem import Problem
 from .basic_menu import TWO_PANELS, basic_candidates, grouped_candidates
 from .config import HopperConfig
 from .epilogue_warps import WITH_EPILOGUE_WARPS, estimate_with_epilogue_warps, suits_epilogue_warps
-from .finer_menu import WIDE_PING_PONG, finer_candidates
+from .finer_menu import WIDE_PING_PONG, finer_candidates, in_clusters
 from .quantized_menu import quantized_candidates
 from .staging import holds_several_blocks, obstacle_to_blocks
 from .support import obstacle_to_config, realigned
 
 _MOST_STREAMING_TOKENS = 32
+_MOST_CLUSTERED = 4  # kernels. Trying every one's clusters doubles the time to plan, for 0.05% of speed.
 
 # A plan that needs a workspace or a second launch must be clearly better.
 _WORKSPACE_MARGIN, _TAIL_MARGIN = 1.025, 1.01
@@ -42,10 +44,14 @@ def _likeliest_first(device: Device, problem: Problem) -> list[HopperConfig]:
         return [HopperConfig(padding.TILE_ROWS, padding.tile_columns(problem.store.filled))]
     # The estimates are for the operands as the kernel will find them. These copies go into no plan.
     problem = realigned(PlanBuilder(device, 0), problem)
-    configs = ranked(device, problem, _menu(device, problem))
+    time = functools.cache(functools.partial(with_margin, device, problem, FITTED))
+    configs = ranked(_menu(device, problem), time)
+    likeliest = [x for x in configs if x.takes_a_cluster(problem)][:_MOST_CLUSTERED]
+    clustered = (y for x in likeliest for y in in_clusters(device, problem, x) if not obstacle_to_config(problem, y))
+    configs = ranked([*configs, *clustered], time)
     if suits_epilogue_warps(device, problem):
-        best = estimate(device, problem, configs[0]) * _margin(configs[0])
-        configs.insert(0 if estimate_with_epilogue_warps(device, problem) < best else 1, WITH_EPILOGUE_WARPS)
+        is_best = estimate_with_epilogue_warps(device, problem) < time(configs[0])
+        configs.insert(0 if is_best else 1, WITH_EPILOGUE_WARPS)
     return list(dict.fromkeys([*_for_streaming(device, problem), *configs]))
 
 
@@ -63,12 +69,12 @@ def _menu(device: Device, problem: Problem) -> list[HopperConfig]:
 
 def _gives_way(problem: Problem, basic: HopperConfig, finer: list[HopperConfig]) -> bool:
     """Whether to save a compile by leaving a basic configuration out, as a finer one does much the same."""
-    has_wide_ping_pong = any(x._replace(multicast=False) == WIDE_PING_PONG for x in finer)
+    has_wide_ping_pong = WIDE_PING_PONG in finer
     if basic.columns == TWO_PANELS.columns and has_wide_ping_pong:
         return True
     if problem.serves_many_lengths and basic.tail:
         return any(x.rows == basic.rows for x in finer)
-    return basic._replace(inline_ptx=True, multicast=True) in finer
+    return basic._replace(inline_ptx=True) in finer
 
 
 def _for_streaming(device: Device, problem: Problem) -> list[HopperConfig]:
@@ -82,21 +88,17 @@ def _for_streaming(device: Device, problem: Problem) -> list[HopperConfig]:
     return [config] if config.tiles(problem) < device.multiprocessors else []
 
 
-def ranked(
-    device: Device, problem: Problem, configs: Iterable[HopperConfig], costs: FittedCosts = FITTED
-) -> list[HopperConfig]:
-    """The fastest by estimate first, and only that one of the widths that share a name, which the tuner stores."""
-
-    def time(config: HopperConfig) -> float:
-        return estimate(device, problem, config, costs) * _margin(config)
-
+def ranked(configs: Iterable[HopperConfig], time: Callable[[HopperConfig], float]) -> list[HopperConfig]:
+    """The fastest first, and only that one of the widths and clusters that share a name, which the tuner stores."""
     by_name: dict[str, HopperConfig] = {}
     for config in sorted(dict.fromkeys(configs), key=time):
         by_name.setdefault(config.name, config)
     return list(by_name.values())
 
 
-def _margin(config: HopperConfig) -> float:
+def with_margin(device: Device, problem: Problem, costs: FittedCosts, config: HopperConfig) -> float:
+    """The estimate by which it is ranked."""
     workspaces = (config.splits > 1 or config.uneven > 0 or config.stream_k) + bool(config.realigned)
     is_trimmed = config.inline_ptx and config.swapped
-    return _WORKSPACE_MARGIN**workspaces * _TAIL_MARGIN ** bool(config.tail) * _TRIMMED_MARGIN**is_trimmed
+    margin = _WORKSPACE_MARGIN**workspaces * _TAIL_MARGIN ** bool(config.tail) * _TRIMMED_MARGIN**is_trimmed
+    return estimate(device, problem, config, costs) * margin

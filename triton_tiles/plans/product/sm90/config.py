@@ -7,7 +7,7 @@ import torch
 
 from ....kernels.gemm.bands import BAND_ROWS
 from ....kernels.gemm.ptx_wgmma import MOST_TRIMMED, TRIM_STEP
-from ....kernels.gemm.warp_mma import LONGEST_SPAN, QUAD_RUN, SHORTEST_SPAN
+from ....kernels.gemm.warp_mma import LONGEST_SPAN, QUAD_RUN, SHORTEST_SPAN, k_slices
 from ....runtime.device import Device
 from ...strided import ceil_div
 from ..problem import Problem
@@ -19,6 +19,8 @@ TRIMMED_BLOCK: int = MOST_TRIMMED.value + WIDTH_STEP  # columns, of which a kern
 SWIZZLE_COLUMNS = 64  # of a 16-bit type. Where they are contiguous, TMA moves no fewer.
 MOST_WARP_MMA_TOKENS = 16
 MOST_TOKENS_TO_STAGE_SCALES = 64  # with more, a step outlasts a load of them into registers
+# A cluster lies within one GPC, and some have an odd number of TPCs. How many is known only for a whole H100 or H200.
+_USABLE_BY_FOURS = {132: 120}
 
 
 class HopperConfig(NamedTuple):
@@ -32,11 +34,11 @@ class HopperConfig(NamedTuple):
     With `swapped` operands the tile is transposed: its rows are the result's columns, and its columns the tokens.
     With `inline_ptx`, one wgmma spans the tile. Its width may then be any multiple of 32, or of 8 if it is swapped.
     It may also have 192 rows, which three warpgroups share.
-    That pipeline can also `multicast` the operand along the tile's columns, to two tiles one above the other.
+    Its programs can also multicast, in a `cluster` of so many rows and columns of tiles.
     With `stream_k`, the programs share the steps of a last, partial wave equally.
     With `epilogue_warps`, two more warps run the epilogue, on rounded sums.
     With an `occupancy` of 2, two programs of one consumer warpgroup each share a multiprocessor.
-    With `sliced_k`, the loop of `mma.sync` has two warpgroups for 64 rows, and its steps are twice as deep.
+    With `sliced_k`, the loop of `mma.sync` has two warpgroups for 32 or 64 rows, and its steps are twice as deep.
     """
 
     rows: int
@@ -48,7 +50,7 @@ class HopperConfig(NamedTuple):
     realigned: str = ""
     swapped: bool = False
     inline_ptx: bool = False
-    multicast: bool = False
+    cluster: tuple[int, int] = (1, 1)
     stream_k: bool = False
     occupancy: int = 1
     epilogue_warps: bool = False
@@ -61,7 +63,7 @@ class HopperConfig(NamedTuple):
             "ping-pong": self.consumers == 2,
             "swapped": self.swapped,
             "inline PTX": self.inline_ptx,
-            "multicast": self.multicast,
+            "multicast": self.multicasts,
             "stream-K": self.stream_k,
             "epilogue warps": self.epilogue_warps,
             "sliced-K": self.sliced_k,
@@ -84,8 +86,12 @@ class HopperConfig(NamedTuple):
         return [width for width in (256, 128, 64, 32, 16, 8) if self.compiled_columns & width]
 
     @property
-    def cluster(self) -> int:
-        return 2 if self.multicast else 1
+    def cluster_size(self) -> int:
+        return self.cluster[0] * self.cluster[1]
+
+    @property
+    def multicasts(self) -> bool:
+        return self.cluster != (1, 1)
 
     @property
     def bands(self) -> int:
@@ -109,20 +115,25 @@ class HopperConfig(NamedTuple):
     @property
     def traits(self) -> list[str]:
         """Words for the kernel's name."""
-        words = {"swapped": self.swapped, "ptx": self.inline_ptx, "multicast": self.multicast, "streamk": self.stream_k}
+        words = {"swapped": self.swapped, "ptx": self.inline_ptx, "streamk": self.stream_k}
         words["epiloguewarps"] = self.epilogue_warps
         return [self.schedule, *filter(words.get, words)]
 
+    def takes_a_cluster(self, problem: Problem) -> bool:
+        """Whether its kernel can multicast. It then learns the cluster's shape at run time, also if that is 1×1."""
+        return self.inline_ptx and not (problem.groups or problem.segments or problem.streams_constant_weights)
+
     def wave(self, device: Device) -> int:
         """How many programs run at once."""
-        return device.multiprocessors * self.occupancy // self.cluster * self.cluster
+        usable = _USABLE_BY_FOURS.get(device.multiprocessors, 0) if self.cluster_size > 2 else device.multiprocessors
+        return usable * self.occupancy // self.cluster_size * self.cluster_size
 
     def shares_columns(self, device: Device, problem: Problem, programs: int) -> bool:
         """Whether to launch clusters of two, so that the SMs of a TPC fetch the same columns.
 
         Only tiles of 64 rows wait for their fetches enough to gain by it.
         """
-        if self.rows != 64 or problem.groups or self.extent(problem)[0] <= 64:
+        if self.rows != 64 or self.multicasts or problem.groups or self.extent(problem)[0] <= 64:
             return False
         return 2 * programs > device.multiprocessors and programs % 2 == 0
 
@@ -149,11 +160,12 @@ class HopperConfig(NamedTuple):
     def tiles(self, problem: Problem) -> int:
         """How many tiles the programs compute, with those repeated to fill a cluster."""
         (m, n), (rows, columns) = self.extent(problem), self.used_tile(problem)
-        return math.prod(problem.batch) * ceil_div(m, rows * self.cluster) * self.cluster * ceil_div(n, columns)
+        down, across = self.cluster
+        return math.prod(problem.batch) * ceil_div(m, rows * down) * ceil_div(n, columns * across) * self.cluster_size
 
     def repeats_tiles(self, problem: Problem) -> bool:
         """Whether it computes some twice, to fill a cluster."""
-        return ceil_div(self.extent(problem)[0], self.tile(problem)[0]) % self.cluster > 0
+        return self.tiles(problem) > self._replace(cluster=(1, 1)).tiles(problem)
 
     def stage_bytes(self, problem: Problem) -> int:
         step = self.step_bytes(problem)
@@ -192,8 +204,8 @@ class HopperConfig(NamedTuple):
 
     def step_bytes(self, problem: Problem) -> int:
         """How far one step goes along K, in bytes of `a`."""
-        if self.has_warp_mma(problem):
-            return 1024 if self.sliced_k else 512
+        if self.has_warp_mma(problem):  # a span for each slice, and at least two
+            return max(k_slices(self.rows, self.consumer_warps), 2) * LONGEST_SPAN.value * problem.a.dtype.itemsize
         if problem.mixed:  # a lane holds a step of its rows' weights in registers
             weight_bytes = 128 >> ((self.rows > 16 * self.consumer_warps) + (self.columns > 64))
             return max(weight_bytes * 16 // problem.mixed.bits, 128)

@@ -26,6 +26,7 @@ class Dequantizing(NamedTuple):
     mxfp4_for_warp_mma: float = 0
     unstaged_scales: float = 0
     lone_rows: float = 0  # with no other warpgroup to multiply meanwhile
+    lone_rows_for_warp_mma: float = 0
     area: float = 0
 
 
@@ -38,7 +39,20 @@ class Fetching(NamedTuple):
     at_16: float = 0
     paired: float = 0  # which both multiprocessors of a TPC fetch
     multicast: float = 0
+    multicast_at_32: float = 0
     multicast_at_16: float = 0
+    multicast_to_4: float = 0
+
+
+class Requesting(NamedTuple):
+    """The rows that the average multiprocessor asks the L2 cache for in one step. A cluster asks for each once."""
+
+    at_128: float = 0
+    at_64: float = 0
+    at_32: float = 0
+    at_16: float = 0
+    missed: float = 0  # which it must get from memory
+    streamed: float = 0  # by stream-K's programs, of which no two ask for the same rows at once
 
 
 class SharedMemory(NamedTuple):
@@ -54,6 +68,7 @@ class Waiting(NamedTuple):
     barriers: float = 0
     latency: float = 0
     held_latency: float = 0  # where weights are dequantised, which holds each stage for a step longer
+    misses: float = 0  # the rows that its TPC gets from memory
 
 
 class Storing(NamedTuple):
@@ -62,6 +77,7 @@ class Storing(NamedTuple):
     tiles: float = 0
     bytes: float = 0
     transposed_bytes: float = 0
+    narrow_bytes: float = 0  # those of the `bytes` that leave in runs of under 64 columns
     partial_sums: float = 0
     staged_bytes: float = 0
     staged_transposed_bytes: float = 0
@@ -119,6 +135,7 @@ class Workload(NamedTuple):
     multiplying: Multiplying
     dequantizing: Dequantizing
     fetching: Fetching
+    requesting: Requesting
     shared_memory: SharedMemory
     waiting: Waiting
     storing: Storing

@@ -4,16 +4,16 @@ from collections.abc import Iterator
 
 import torch
 
+from ....kernels.gemm.cluster import CLUSTER_SHAPES
 from ....runtime.device import Device
 from ...store import Store
 from ...strided import ceil_div
 from ..problem import Problem
-from .basic_menu import PING_PONG, SMALL, has_wide_groups, with_k_split
+from .basic_menu import SMALL, has_wide_groups, sharing_k
 from .config import TRIMMED_BLOCK, WIDTH_STEP, HopperConfig
-from .workload import fetch_alignments, full_size
+from .workload import full_size
 
 _MOST_SHORT_TOKENS = 4096
-_MULTICAST_ALIGNMENT = 32  # bytes. Better aligned rows are fetched about as fast without multicast.
 
 
 def _swapped(rows: int, *widths: int, consumers: int = 1) -> list[HopperConfig]:
@@ -25,19 +25,15 @@ def _unswapped(rows: int, *widths: int, consumers: int = 1) -> list[HopperConfig
 
 
 def _streaming(tiles: list[HopperConfig]) -> list[HopperConfig]:
-    return [tile._replace(stream_k=True, multicast=True) for tile in tiles]
+    return [tile._replace(stream_k=True) for tile in tiles]
 
 
 def _split(tiles: list[HopperConfig]) -> list[HopperConfig]:
     return [tile._replace(splits=2) for tile in tiles]
 
 
-def _multicasting(tiles: list[HopperConfig]) -> list[HopperConfig]:
-    return [tile._replace(multicast=True) for tile in tiles]
-
-
-# Each entry is one kernel. A swapped one in inline PTX also serves three narrower widths, and one that splits K any
-# number of parts. One that has `multicast`, and no stream-K, is only for rows that need it.
+# Each entry is one kernel. One in inline PTX serves every cluster, and if it is swapped, three narrower widths too.
+# One that splits K serves any number of parts.
 _FEW_TOKENS = HopperConfig(64, 16, swapped=True)
 WIDE_PING_PONG = HopperConfig(128, 192, consumers=2, inline_ptx=True)
 _FOR_FEW_TOKENS = [
@@ -49,10 +45,12 @@ _FOR_FEW_TOKENS = [
 # Where M counts tokens, it varies from call to call, and 200 sizes may compile only 24 kernels.
 _FOR_TOKENS = [
     WIDE_PING_PONG,
-    *_swapped(64, 96, 160, 192, 224),
-    *_swapped(128, 96, 128, 224, 256),
+    *_unswapped(128, 96, 224),
+    *_swapped(64, 96, 192),
+    *_swapped(128, 128, 224),
     *_swapped(128, 160, 192, consumers=2),
-    *_split([*_swapped(64, 128), *_swapped(128, 192)]),
+    *_swapped(192, 160, 192),
+    *_split([*_swapped(64, 128), *_swapped(128, 128, 192)]),
     *_streaming(_swapped(128, 192)),
 ]
 # Each product of a model whose length varies compiles every tile that some length prefers.
@@ -63,23 +61,31 @@ _FOR_WEIGHT_GRADIENTS = [
     *_swapped(128, 224, 256),
     *_swapped(128, 160, 192, consumers=2),
     *_swapped(256, 160),
-    *_unswapped(64, 192),
-    *_unswapped(128, 160, 224),
+    *_unswapped(64, 128, 192),
+    *_unswapped(128, 128, 224),
     *_unswapped(192, 192),
-    *_split([SMALL, *_unswapped(192, 192)]),
-    *_streaming(_unswapped(128, 192, 256)),
-    *_multicasting([*_unswapped(64, 128), *_unswapped(128, 256), PING_PONG._replace(inline_ptx=True)]),
-    *_multicasting(_split(_unswapped(128, 128))),
+    *_split([SMALL, *_unswapped(128, 128)]),
+    *_streaming(_unswapped(128, 256)),
 ]
 
 
 def finer_candidates(device: Device, problem: Problem) -> Iterator[HopperConfig]:
-    """Some may have an obstacle."""
+    """None has a cluster, and some may have an obstacle."""
     for kernel in _menu(problem):
         if _suits_the_epilogue(problem, kernel):
-            for tile in _widths(device, problem, kernel):
-                for config in _fetching(device, problem, tile):
-                    yield from _sharing_k(device, problem, config)
+            yield from _fitted_to(device, problem, kernel)
+
+
+def in_clusters(device: Device, problem: Problem, config: HopperConfig) -> Iterator[HopperConfig]:
+    """The same kernel in each larger cluster. Some may have an obstacle."""
+    for shape in CLUSTER_SHAPES[1:]:
+        kernel = config._replace(columns=config.compiled_columns, cluster=shape)
+        if kernel.wave(device):
+            yield from _fitted_to(device, problem, kernel)
+
+
+def _fitted_to(device: Device, problem: Problem, kernel: HopperConfig) -> list[HopperConfig]:
+    return [config for tile in _widths(device, problem, kernel) for config in sharing_k(device, problem, tile)]
 
 
 def _menu(problem: Problem) -> list[HopperConfig]:
@@ -97,6 +103,8 @@ def _suits_the_epilogue(problem: Problem, kernel: HopperConfig) -> bool:
     if store.has_blocks or (store.has_groups and kernel.swapped):
         return False
     if kernel.consumers == 2 and (has_wide_groups(problem) or (kernel.columns == 192 and _is_heavy(store))):
+        return False
+    if kernel.bands > 1 and (full_size(store.arguments) or _is_heavy(store)):  # it would spill
         return False
     return kernel.swapped or kernel.panel_widths[-1] >= store.group * weights
 
@@ -122,26 +130,3 @@ def _widths(device: Device, problem: Problem, kernel: HopperConfig) -> list[Hopp
     # Where M is contiguous, a rounder width starts its tiles at better aligned addresses.
     choices = [tiles] if problem.a.suits_tma else [tiles, tiles[::2], tiles[:1]]
     return list(dict.fromkeys(min(choice, key=columns) for choice in choices))
-
-
-def _fetching(device: Device, problem: Problem, tile: HopperConfig) -> Iterator[HopperConfig]:
-    """With multicast or without. That follows the rows' alignment, and so adds no compile as the tokens vary."""
-    alignment = fetch_alignments(problem, tile)[1]
-    # Stream-K's programs are at different places along K, so they share no fetch unless they multicast.
-    gains = tile.inline_ptx and (tile.stream_k or alignment <= _MULTICAST_ALIGNMENT)
-    if gains and _may_multicast(device, problem):
-        yield tile._replace(multicast=True)
-    elif not tile.multicast:
-        yield tile
-
-
-def _may_multicast(device: Device, problem: Problem) -> bool:
-    """A cluster takes two multiprocessors, loads nothing early, and may compute a tile twice."""
-    return device.multiprocessors > 1 and not (problem.streams_constant_weights or problem.in_place)
-
-
-def _sharing_k(device: Device, problem: Problem, config: HopperConfig) -> Iterator[HopperConfig]:
-    if config.splits > 1:
-        yield from with_k_split(device, problem, config._replace(splits=1))
-    elif not config.stream_k or config.tiles(problem) % config.wave(device):
-        yield config

@@ -31,7 +31,7 @@ from ..spec import K, M, N
 from .config import HopperConfig
 from .memory import shared_memory
 from .panels import make_panels, make_segments, pipeline_maker
-from .scheduling import plan_scheduler
+from .scheduling import kernel_cluster, plan_scheduler
 from .staging import obstacle_to_blocks, stage_tile, staged, unstaged
 from .support import obstacle_to_config, realigned
 
@@ -42,7 +42,8 @@ def launch_hopper(builder: PlanBuilder, problem: Problem, config: HopperConfig, 
     """Add the launches of one configuration."""
     problem = realigned(builder, realigned(builder, problem), config.realigned)
     trimmed = f", {config.columns} columns in use" * (config.columns != config.compiled_columns)
-    why = f"Hopper kernel, {config.name}{trimmed}{', by mma.sync' * config.has_warp_mma(problem)}: {why}"
+    cluster = ", clusters of {}x{}".format(*config.cluster) * config.multicasts
+    why = f"Hopper kernel, {config.name}{trimmed}{cluster}{', by mma.sync' * config.has_warp_mma(problem)}: {why}"
     if config.tail and config.tail[0] < problem.mnk[0]:  # it may have been chosen for more rows
         start, tail = config.tail
         _launch_tiles(builder, problem.rows(0, start), config._replace(tail=None), why)
@@ -99,19 +100,19 @@ def _launch_kernel(
     store, staging = staged(store, memory, config, band, problem.ragged_axis == M, bs[0].trimmed_width)
 
     producer_warps = 4 if problem.gathered_side else 1
-    is_early = problem.streams_constant_weights and config.cluster == 1
+    is_early = problem.streams_constant_weights
     constant = ((0,) if config.swapped else tuple(range(1, 1 + len(bs)))) if is_early else ()
     schedule = KernelSchedule(
         tile,
         memory.stages,
         config.consumers,
         producer_warps,
-        config.cluster,
+        kernel_cluster(problem, config),
         constant,
         config.bands,
         config.epilogue_warps,
     )
-    cluster = 2 if splits == 1 and config.shares_columns(builder.device, problem, programs) else config.cluster
+    cluster = 2 if splits == 1 and config.shares_columns(builder.device, problem, programs) else config.cluster_size
     options = {"num_warps": config.consumer_warps, **builder.overlap, **store.options}
     if (warpgroups := config.occupancy * (config.consumer_warps * config.storers // 4 + 1)) > 2:
         options["maxnreg"] = _REGISTERS // warpgroups // 8 * 8  # an even share, until the producer gives most of its up

@@ -146,7 +146,8 @@ def _plain_panels(problem: Problem, config: HopperConfig) -> tuple[Panel, Int, t
     left_out = config.rows * (4 - quarters) // 4 + (config.compiled_columns - columns) * is_k_major(across)
     loaded = Int(config.stage_bytes(problem) - left_out * config.step_bytes(problem) if counts_bytes else quarters)
     if config.inline_ptx:
-        return a, loaded, (_whole_panel(problem, config, across, ends, columns),)
+        b = _whole_panel(problem, config, across, ends, columns)
+        return (_multicast(a), loaded, (_multicast(b),)) if config.takes_a_cluster(problem) else (a, loaded, (b,))
     if len(across[0]) > 1 and len(config.panel_widths) > 1:
         raise ValueError(f"a pair of weights shares one panel, so it cannot have {config.columns} columns")
     spans = zip(itertools.accumulate(config.panel_widths, initial=0), config.panel_widths, strict=False)
@@ -168,11 +169,13 @@ def make_panel(terms: _Terms, ends: list[int], start: int, width: int, depth: in
     return Panel(first, k_major, start, width, tuple(Link(Int(k, 16), blocks, absent) for k, blocks, absent in links))
 
 
+def _multicast(panel: Panel) -> Panel:
+    return map_leaves(lambda x: Multicast(x, ParameterName()) if isinstance(x, Descriptor) else x, panel)
+
+
 def _whole_panel(problem: Problem, config: HopperConfig, terms: _Terms, ends: list[int], moved: int) -> Panel:
     """One panel as wide as the tile. A block is a power of two, so it may take several."""
     is_one_box = is_k_major(terms) and len(terms[0]) == 1
     block = TRIMMED_BLOCK if is_one_box else max(config.panel_widths[-1], SWIZZLE_COLUMNS)
     panel = make_panel(terms, ends, 0, block, config.tile(problem)[2], moved * is_one_box)
-    if config.multicast:
-        panel = map_leaves(lambda x: Multicast(x, ParameterName()) if isinstance(x, Descriptor) else x, panel)
     return panel._replace(width=config.compiled_columns, trimmed_width=trimmed_width(problem, config))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ....runtime.device import Device
 from ...strided import Strided, power_of_two
 from ..problem import Problem
-from .basic_menu import LARGE, MEDIUM, SQUARE, may_share_k, with_k_split
+from .basic_menu import LARGE, MEDIUM, SQUARE, sharing_k
 from .config import HopperConfig
 from .memory import shared_memory
 from .scheduling import stream_k_shares
@@ -17,8 +17,9 @@ def quantized_candidates(device: Device, problem: Problem) -> Iterator[HopperCon
     """Each tile with its ways to share out K, of which a table of groups' work tiles has none."""
     # A group that outgrows the tile has its weight dequantised again.
     tokens = 2 * problem.mean_mnk[0] if problem.groups else problem.mnk[0]
-    for tile in (_mixed_tiles if problem.mixed else _block_scaled_tiles)(problem, tokens):
-        configs = [tile] if problem.groups else _sharing_k(device, problem, tile)
+    for tile in dict.fromkeys((_mixed_tiles if problem.mixed else _block_scaled_tiles)(problem, tokens)):
+        kernels = [tile] if problem.groups else [tile, tile._replace(splits=2), tile._replace(stream_k=True)]
+        configs = [config for kernel in kernels for config in sharing_k(device, problem, kernel)]
         if tile.occupancy == 1:
             yield from configs
         elif _has_two_stages(device, problem, tile):
@@ -38,20 +39,14 @@ def _mixed_tiles(problem: Problem, tokens: int) -> list[HopperConfig]:
     if problem.groups:
         return tiles
     if tile.has_warp_mma(problem):
-        return [tile._replace(occupancy=2), tile if is_pair else tile._replace(rows=64, sliced_k=True)]
+        short = tile._replace(rows=32, occupancy=2)
+        return [short, short._replace(rows=64) if is_pair else tile._replace(rows=32, sliced_k=True)]
     if is_pair or (problem.serves_many_lengths and tokens > _NARROW):  # where each further tile would be compiled
         return tiles
     tiles.append(tile._replace(columns=narrow))
     if tokens <= 2 * _NARROW:
         tiles.append(tile._replace(rows=64, columns=narrow, occupancy=2))
     return tiles
-
-
-def _sharing_k(device: Device, problem: Problem, tile: HopperConfig) -> list[HopperConfig]:
-    configs = [tile, *with_k_split(device, problem, tile)]
-    if may_share_k(problem) and tile.tiles(problem) % tile.wave(device):
-        configs.append(tile._replace(stream_k=True))
-    return configs
 
 
 def _has_two_stages(device: Device, problem: Problem, tile: HopperConfig) -> bool:

@@ -2,6 +2,7 @@
 
 import torch
 
+from ....kernels.gemm.cluster import Cluster
 from ....kernels.gemm.grouped_scheduler import make_grouped_scheduler
 from ....kernels.gemm.schedulers import PersistentPartition, make_persistent_scheduler
 from ....kernels.gemm.stream_k import MOST_SHARES, StreamK, make_stream_k_scheduler
@@ -18,6 +19,11 @@ from .panels import k_ends, sides, trimmed_width
 _CORNER_STEP = 16  # elements, which keeps the alignment of any type
 
 
+def kernel_cluster(problem: Problem, config: HopperConfig) -> Cluster | None:
+    logarithms = (Int(size.bit_length() - 1) for size in config.cluster)
+    return Cluster(*logarithms) if config.takes_a_cluster(problem) else None
+
+
 def k_tiles(problem: Problem, config: HopperConfig) -> int:
     depth = config.tile(problem)[2]
     return k_ends(problem, depth)[-1] // depth
@@ -25,8 +31,8 @@ def k_tiles(problem: Problem, config: HopperConfig) -> int:
 
 def stream_k_shares(device: Device, problem: Problem, config: HopperConfig) -> tuple[int, int, int]:
     """The whole waves, the steps that each cluster then takes, and how many clusters there are."""
-    clusters, depth = config.wave(device) // config.cluster, k_tiles(problem, config)
-    waves, left = divmod(config.tiles(problem) // config.cluster, clusters)
+    clusters, depth = config.wave(device) // config.cluster_size, k_tiles(problem, config)
+    waves, left = divmod(config.tiles(problem) // config.cluster_size, clusters)
     share = max(ceil_div(left * depth, clusters), ceil_div(depth, MOST_SHARES.value))
     return waves, share, clusters if waves else ceil_div(left * depth, share)
 
@@ -43,13 +49,14 @@ def plan_scheduler(builder: PlanBuilder, problem: Problem, config: HopperConfig)
     row, column = (Int(start, _CORNER_STEP) for start in _last_corner(problem, config))
     if width := trimmed_width(problem, config):
         column = Int(column.value, width.multiple_of)
-    whole = PersistentPartition((row, column), Int(depth), Int(depth), Int(0), False, config.cluster, width)
+    cluster = kernel_cluster(problem, config)
+    whole = PersistentPartition((row, column), Int(depth), Int(depth), Int(0), False, cluster, width)
     if config.stream_k:
         waves, share, clusters = stream_k_shares(builder.device, problem, config)
-        programs = clusters * config.cluster
+        programs = clusters * config.cluster_size
         partials = builder.workspace((programs, config.rows * config.compiled_columns), problem.accumulator)
         flags = builder.workspace((programs,), torch.int64)
-        stream = StreamK(whole, Int(waves), Int(share), partials.pointer(), flags.pointer(), config.cluster)
+        stream = StreamK(whole, Int(waves), Int(share), partials.pointer(), flags.pointer())
         return Scheduling(make_stream_k_scheduler, stream, programs)
     if config.uneven and depth > config.uneven:
         other = depth // (config.uneven + 1)

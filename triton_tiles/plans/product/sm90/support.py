@@ -2,6 +2,7 @@
 
 import torch
 
+from ....kernels.gemm.cluster import CLUSTER_SHAPES
 from ....runtime.device import Device
 from ...builder import PlanBuilder
 from ...copy import launch_copy
@@ -58,7 +59,8 @@ def obstacle_to_config(problem: Problem, config: HopperConfig) -> str | None:
     is_trimmable = fills_a_box if len(across[0]) == 1 else config.columns in (2 * SWIZZLE_COLUMNS, 4 * SWIZZLE_COLUMNS)
     rules = {
         "a swapped pair of weights needs 16 rows of each for every warp": config.swapped
-        and config.tile(problem)[0] < 16 * (4 if config.has_warp_mma(problem) else config.consumer_warps),
+        and not config.has_warp_mma(problem)
+        and config.tile(problem)[0] < 16 * config.consumer_warps,
         "inline PTX multiplies only 16-bit types": config.inline_ptx and problem.a.dtype.itemsize != 2,
         f"these operands do not make a wgmma of {config.columns} columns": config.inline_ptx
         and (config.columns % step or config.columns > 256 or not is_trimmable),
@@ -71,13 +73,15 @@ def obstacle_to_config(problem: Problem, config: HopperConfig) -> str | None:
         "three warpgroups have registers for 192 columns": config.bands > 1 and config.columns > _WIDEST_BAND,
         "padded groups take a plain tile of whole groups": problem.store.is_padded
         and (config != HopperConfig(config.rows, config.columns) or config.columns % problem.store.filled),
-        "multicast needs inline PTX": config.cluster > 1 and not config.inline_ptx,
-        "a cluster's tiles would lie in different groups or segments": config.cluster > 1
-        and (problem.groups or problem.segments),
+        "multicast needs inline PTX, and takes no groups, segments or weights that are loaded early": config.multicasts
+        and not config.takes_a_cluster(problem),
+        "a cluster has 1, 2 or 4 programs": config.cluster not in CLUSTER_SHAPES,
         "a tile repeated to fill a cluster would add twice in place": problem.in_place
         and config.repeats_tiles(problem),
-        "sliced-K is for one program of 64 rows that multiplies by mma.sync": config.sliced_k
-        and not (config.has_warp_mma(problem) and (config.rows, config.occupancy, config.consumers) == (64, 1, 1)),
+        "sliced-K is for one program of 32 or 64 rows that multiplies by mma.sync": config.sliced_k
+        and not (
+            config.has_warp_mma(problem) and config.rows in (32, 64) and config.occupancy == config.consumers == 1
+        ),
         "stream-K takes one consumer, and no other split of K": config.stream_k
         and (config.consumers > 1 or config.splits > 1 or config.uneven),
     }

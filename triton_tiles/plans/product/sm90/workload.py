@@ -11,13 +11,25 @@ from ...strided import CACHE_LINE_BYTES, VECTOR_BYTES, Strided, ceil_div
 from ..problem import Problem
 from ..spec import K
 from .config import MOST_TOKENS_TO_STAGE_SCALES, HopperConfig
-from .counts import Dequantizing, Fetching, Multiplying, Overheads, SharedMemory, Storing, Traffic, Waiting, Workload
+from .counts import (
+    Dequantizing,
+    Fetching,
+    Multiplying,
+    Overheads,
+    Requesting,
+    SharedMemory,
+    Storing,
+    Traffic,
+    Waiting,
+    Workload,
+)
 from .memory import shared_memory
 from .panels import is_k_major, sides
 from .scheduling import k_tiles, stream_k_shares
 from .staging import MemoryDivision
 
 _AREA = 128 * 256
+_THOUSAND_ROWS = 0.128  # megabytes
 _SPECIAL_COST = 8  # in simple operations
 _SPECIAL_FUNCTIONS = {"gelu", "gelu_backward", "sigmoid", "exp", "tanh", "erf", "log", "div", "pow", "sin", "cos"}
 
@@ -42,7 +54,7 @@ def row_alignment(operand: Strided) -> int:
     return max(math.gcd(max(operand.strides[-2:]) * operand.dtype.itemsize, CACHE_LINE_BYTES), VECTOR_BYTES)
 
 
-def fetch_alignments(problem: Problem, config: HopperConfig) -> tuple[int, int]:
+def _fetch_alignments(problem: Problem, config: HopperConfig) -> tuple[int, int]:
     """The alignment in bytes of the operand along a tile's rows, and of the one along its columns."""
     terms = sides(problem, config)
     down, across = (
@@ -63,25 +75,30 @@ def workload(device: Device, problem: Problem, config: HopperConfig) -> Workload
 
     is_whole = config.splits == 1 and not config.stream_k
     is_paired = is_whole and config.shares_columns(device, problem, schedule.programs)
-    fetching = _fetching(problem, config, is_paired)
+    loads = _loads(problem, config, is_paired)
+    fetching = _fetching(loads)
+    stored_run = config.band(problem)[0] if config.swapped else memory.block_columns
+    traffic = _traffic(problem, schedule, loads, stored_run)
     sharing = ceil_div(schedule.programs, device.multiprocessors)  # programs, whose waits overlap
     waits = 128 / config.step_bytes(problem) / sharing
-    stored_run = config.band(problem)[0] if config.swapped else memory.block_columns
+    is_crowded = 2 * schedule.programs > device.multiprocessors or config.multicasts
+    missed = traffic.read / _THOUSAND_ROWS / max(schedule.tiles * _depth(problem), 1)  # by a program, in one step
     return Workload(
         tiles=schedule.waves,
         steps=schedule.steps * sharing,
         mean_steps=schedule.tiles * _depth(problem) / device.multiprocessors,
         last_wave=_last_wave(device, config, schedule, is_paired),
-        is_crowded=2 * schedule.programs > device.multiprocessors,
+        is_crowded=is_crowded,
         is_grouped=bool(problem.groups),
         is_ping_pong=config.consumers == 2,
         multiplying=_multiplying(problem, config),
         dequantizing=_dequantizing(problem, config, config.consumer_warps * sharing == 4),
         fetching=fetching,
+        requesting=_requesting(device, schedule, loads, missed),
         shared_memory=SharedMemory(sum(fetching), _rows_read(problem, config)),
-        waiting=_waiting(problem, waits, memory.stages),
+        waiting=_waiting(problem, waits, memory.stages, missed * (1 + is_crowded)),
         storing=_storing(problem, store, config, memory, schedule.parts),
-        traffic=_traffic(problem, schedule, fetching, stored_run),
+        traffic=traffic,
         overheads=_overheads(device, problem, config, schedule),
     )
 
@@ -98,7 +115,7 @@ def _schedule(device: Device, problem: Problem, config: HopperConfig) -> _Schedu
         whole, share, clusters = stream_k_shares(device, problem, config)
         steps = _depth(problem) * (whole + share / k_tiles(problem, config))
         fixups = ceil_div(k_tiles(problem, config), share)
-        return _Schedule(tiles, 1, clusters * config.cluster, waves, steps, fixups, tiles - whole * wave)
+        return _Schedule(tiles, 1, clusters * config.cluster_size, waves, steps, fixups, tiles - whole * wave)
     parts = 2 if config.uneven else config.splits
     longest_part = config.uneven / (config.uneven + 1) if config.uneven else 1 / parts
     at_once = config.step_bytes(problem) // 128 if problem.mixed else 1
@@ -111,7 +128,7 @@ def _last_wave(device: Device, config: HopperConfig, schedule: _Schedule, is_pai
     if config.stream_k:
         return 1, 1
     tiles = schedule.tiles * config.splits
-    is_uneven = tiles < device.multiprocessors and not (is_paired or config.multicast)
+    is_uneven = tiles < device.multiprocessors and not (is_paired or config.multicasts)
     wave = ceil_div(device.multiprocessors, 2) if is_uneven else device.multiprocessors
     earlier = (tiles - 1) // wave
     return 1 / (earlier + 1), 1 - earlier * wave / tiles
@@ -162,13 +179,14 @@ def _dequantizing(problem: Problem, config: HopperConfig, is_lone: bool) -> Dequ
         **{problem.mixed.name + "_for_warp_mma" * has_warp_mma: rows},
         unstaged_scales=rows * waits_for_scales,
         lone_rows=rows * (is_lone and not has_warp_mma),
+        lone_rows_for_warp_mma=rows * (is_lone and has_warp_mma),
         area=config.rows * config.columns / _AREA,
     )
 
 
-def _waiting(problem: Problem, waits: float, stages: int) -> Waiting:
+def _waiting(problem: Problem, waits: float, stages: int, missed: float) -> Waiting:
     held = waits / max(stages - 1, 1) if problem.mixed else 0
-    return Waiting(barriers=waits, latency=waits / max(stages, 1), held_latency=held)
+    return Waiting(barriers=waits, latency=waits / max(stages, 1), held_latency=held, misses=missed)
 
 
 def _rows_read(problem: Problem, config: HopperConfig) -> float:
@@ -177,20 +195,46 @@ def _rows_read(problem: Problem, config: HopperConfig) -> float:
     return config.rows // 64 * (64 * panels + config.columns) / 1000
 
 
-def _fetching(problem: Problem, config: HopperConfig, is_paired: bool) -> Fetching:
+class _Load(NamedTuple):
+    """What one step loads of an operand: so many thousands of `rows`, which so many `sharers` get by multicast."""
+
+    rows: float
+    alignment: int
+    sharers: int
+    is_paired: bool = False
+
+
+def _loads(problem: Problem, config: HopperConfig, is_paired: bool) -> tuple[_Load, _Load]:
+    """Of the operand along the tile's rows, and of the one along its columns."""
     m, rows, columns = problem.mnk[0], config.rows, config.columns
     if config.inline_ptx and not is_k_major(sides(problem, config)[1]):
         columns = config.stage_columns(problem)
     rows, columns = (rows, min(columns, m)) if config.swapped else (min(rows, m), columns)
-    down, across = fetch_alignments(problem, config)
-    if config.multicast:
-        kind = "multicast_at_16" if across == VECTOR_BYTES else "multicast"
-    else:
-        kind = "paired" if is_paired and across == CACHE_LINE_BYTES else f"at_{across}"
+    down, across = _fetch_alignments(problem, config)
+    return (
+        _Load(rows * _weight_share(problem) / 1000, down, config.cluster[1]),
+        _Load(columns / 1000, across, config.cluster[0], is_paired and across == CACHE_LINE_BYTES),
+    )
+
+
+def _fetching(loads: Sequence[_Load]) -> Fetching:
     counts = defaultdict[str, float](float)
-    counts[f"at_{down}"] += rows * _weight_share(problem) / 1000
-    counts[kind] += columns / 1000
+    for rows, alignment, sharers, is_paired in loads:
+        if sharers == 1:
+            counts["paired" if is_paired else f"at_{alignment}"] += rows
+        elif sharers == 2:
+            counts[f"multicast_at_{alignment}" if alignment <= 32 else "multicast"] += rows
+        else:
+            counts["multicast_to_4"] += rows
     return Fetching(**counts)
+
+
+def _requesting(device: Device, schedule: _Schedule, loads: Sequence[_Load], missed: float) -> Requesting:
+    busy, counts = min(schedule.programs / device.multiprocessors, 1), defaultdict[str, float](float)
+    for rows, alignment, sharers, is_paired in loads:
+        counts[f"at_{alignment}"] += busy * rows / (2 if is_paired else sharers)
+    streamed = schedule.streamed_tiles / schedule.tiles * sum(counts.values())
+    return Requesting(**counts, missed=busy * missed, streamed=streamed)
 
 
 def _storing(problem: Problem, store: Store, config: HopperConfig, memory: MemoryDivision, parts: int) -> Storing:
@@ -207,6 +251,7 @@ def _storing(problem: Problem, store: Store, config: HopperConfig, memory: Memor
         tiles=1,
         bytes=stored * (not config.swapped),
         transposed_bytes=stored * config.swapped,
+        narrow_bytes=stored * (not config.swapped and memory.block_columns < 64),
         staged_bytes=staged * (not config.swapped),
         staged_transposed_bytes=staged * config.swapped,
         unstaged_bytes=unstaged * (not config.swapped),
@@ -222,14 +267,13 @@ def _unstaged(store: Store, memory: MemoryDivision) -> list[Strided]:
     return [x for index, x in enumerate(store.arguments) if index not in memory.arguments and x.alignment]
 
 
-def _traffic(problem: Problem, schedule: _Schedule, fetching: Fetching, stored_run: int) -> Traffic:
+def _traffic(problem: Problem, schedule: _Schedule, loads: Sequence[_Load], stored_run: int) -> Traffic:
     (m, n, k), store, matrices = problem.mean_mnk, problem.store, _matrices(problem) / 1e6
     operands = matrices * (m + n * len(problem.bs) * _weight_share(problem)) * k * problem.a.dtype.itemsize
     arguments = matrices * m * n * sum(x.dtype.itemsize for x in full_size(store.arguments) if not x.grouping)
     written = matrices * m * n * sum(x.dtype.itemsize for x in full_size(store.results))
     is_unaligned = row_alignment(store.results[0]) == VECTOR_BYTES
-    rows = sum(fetching) - (fetching.multicast + fetching.multicast_at_16) / 2
-    fetched = schedule.tiles * _depth(problem) * rows * 128 / 1000
+    fetched = schedule.tiles * _depth(problem) * sum(x.rows / x.sharers for x in loads) * _THOUSAND_ROWS
     read_again = schedule.streamed_tiles / schedule.tiles * max(fetched - operands, 0)
     return Traffic(operands + arguments, read_again, written, written * is_unaligned * 64 / stored_run)
 
@@ -243,7 +287,7 @@ def _overheads(device: Device, problem: Problem, config: HopperConfig, schedule:
         launches=1,
         late_starts=late,
         late_reductions=late * (schedule.parts > 1),
-        clusters=config.multicast,
+        clusters=config.multicasts,
         ragged_turns=schedule.waves * (config.consumers == 2 and problem.ragged_axis == K),
         stalls=bool(problem.mixed) * config.stream_k / config.occupancy,
         fixups=schedule.fixups,
