@@ -8,7 +8,7 @@ import torch
 import triton_tiles as tt
 from bench.lanes import gathers
 from tests.epilogues.vocabulary import every_primitive
-from tests.kernels.gemm.machine_code import instructions, races_with_wgmma
+from tests.kernels.gemm.machine_code import instructions, races_with_wgmma, spills_along_k
 from tests.support import HAS_GPU, configured, kernels_of, laid_out, planning_for, run_script
 from triton_tiles.epilogues.ir.primitives import PRIMITIVES
 from triton_tiles.epilogues.tracing.invocation import Input, Invocation
@@ -142,14 +142,24 @@ def test_a_ping_pong_in_a_cluster_keeps_its_descriptors_in_uniform_registers():
     assert sass.count("R2UR") < 4 * sass.count("HGMMA")
 
 
+def test_a_producer_that_may_multicast_does_not_diverge():
+    with planning_for("sm_90") as plans, configured(HopperConfig(64, 128, swapped=True, inline_ptx=True)):
+        tt.linear(empty(256, 4096), empty(4096, 4096))
+    code = instructions(compile_all(plans, "sm_90")["hopper_gemm"].asm["cubin"])
+    loads = [index for index, line in enumerate(code) if "UTMALDG" in line]
+    assert len(loads) == 4
+    assert not any("BSYNC" in line for line in code[loads[0] : loads[-1]])
+
+
 def test_a_trimmed_tile_whose_k_is_strided_expects_the_bytes_of_whole_boxes():
     """Any other count would hang the kernel."""
     with planning_for("sm_90") as plans, configured(HopperConfig(128, 136, 2, swapped=True, inline_ptx=True)):
         tt.matmul(empty(512, 2000).mT, empty(512, 4096))
     kernel = compile_all(plans, "sm_90")["hopper_gemm"]
-    assert plans[0].launches[0].arguments[1].value == kernel.asm["sass"].count("UTMALDG") * 64 * 128 == 40960
+    boxes = [kernel.asm["sass"].count(load) for load in ("UTMALDG.2D ", "UTMALDG.2D.MULTICAST")]
+    assert (plans[0].launches[0].arguments[1].value, boxes) == (5 * 64 * 128, [5, 5])
     assert not waits_after_each_wgmma(kernel)
-    assert resources(kernel).spilled_bytes == 0
+    assert spills_along_k(instructions(kernel.asm["cubin"])) == []
 
 
 @pytest.mark.parametrize(
@@ -236,7 +246,7 @@ def test_one_token_times_int4_takes_few_instructions_for_each_weight():
 def test_one_token_times_int4_reads_its_sums_only_after_the_last_wgmma():
     """With four accumulators for each lane and no split of K, ptxas is prone to convert them before the wait."""
     weight = tt.Quantized(empty(28672, 128, dtype=torch.uint8), empty(28672, 8), "int4", (1, 32))
-    with planning_for("sm_90") as plans:
+    with planning_for("sm_90") as plans, configured(HopperConfig(64, 8, swapped=True, occupancy=2)):
         tt.linear(empty(1, 256), weight)
     assert plans[0].launches[0].name == "sm90_gemm_64x8x256_swapped_int4"
     compile_all(plans, "sm_90")

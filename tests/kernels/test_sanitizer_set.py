@@ -22,6 +22,7 @@ from tests.kernels.gemm import test_padded_groups as padded
 from tests.kernels.gemm import test_quantized_sm90 as quantized
 from tests.kernels.gemm import test_sm90_parts as parts
 from tests.kernels.gemm import test_staged_arguments as staged
+from tests.kernels.gemm import test_warp_mma as warp_mma
 from tests.nn.fp8 import test_blocks as fp8_blocks
 from tests.ops.attention import reference as attention
 from tests.ops.decoding import reference as decoding
@@ -260,6 +261,9 @@ CASES = [
     case("clusters of four in a column", "hopper_gemm", fused_product, parts.TRIMMED[3], 264, 328),
     case("mixed input", "hopper_gemm", quantized.mixed_input, "int4", (1, 32), BRAIN, BRAIN, True),
     case("int4 by mma.sync", "hopper_gemm", quantized.mixed_input, "int4", (1, 64), BRAIN, BRAIN, True),
+    case(
+        "32 rows", "hopper_gemm", quantized.mixed_input, *warp_mma.INT4, config=warp_mma.SHORT._replace(stream_k=True)
+    ),
     case("MXFP4, staged scales", "hopper_gemm", quantized.mixed_input, "mxfp4", (1, 32), torch.uint8, BRAIN, k=1152),
     case("int4, staged scales", "hopper_gemm", quantized.mixed_input, "int4", (1, 128), BRAIN, BRAIN, m=50, k=1280),
     case("weights loaded early", "hopper_gemm", early.check, None, 5, "bf16"),

@@ -117,6 +117,13 @@ def test_an_epilogues_arguments_never_leave_a_quantised_weight_one_stage():
     assert schedule.stages >= 2
 
 
+def test_a_quantised_pair_has_a_tile_on_an_odd_number_of_multiprocessors():
+    device = TARGETS["sm_90"]._replace(multiprocessors=131)
+    assert all(
+        hopper_configs(device, Product((1, n, 256), "int4 swiglu", device).problem) for n in range(2048, 2200, 8)
+    )
+
+
 @pytest.mark.parametrize("kind", ["int4", "fp8"])
 def test_two_programs_to_a_multiprocessor_never_leave_it_to_chance_whether_they_share_one(kind):
     device = TARGETS["sm_90"]
@@ -179,6 +186,15 @@ def test_a_mid_sized_product_fills_one_wave(k, word):
     launch = first_launch(1256, 1920, k)
     assert word in launch.why
     assert 120 <= launch.programs <= 132
+
+
+def test_a_sum_in_place_takes_no_cluster():
+    """One that is chosen for a range's longest size may repeat a tile at another."""
+    x, weight, total = empty(1280, 2440), empty(1920, 2440), empty(1280, 1920)
+    with planning_for("sm_90") as plans:
+        tt.addmm(total, x, weight.t())
+        tt.addmm(total, x, weight.t(), out=total)
+    assert ["multicast" in plan.launches[-1].why for plan in plans] == [True, False]
 
 
 def test_a_heavier_epilogue_gets_the_finer_tiles_too():

@@ -23,7 +23,7 @@ from triton_tiles.tuning import cache, keys, trial, tuner
 from triton_tiles.tuning.keys import bucket
 
 KEY = {"card": "a card", "sizes": "1x2x3"}
-WINNER = "128x128, ping-pong"
+WINNER = "128x256"
 GPU = torch.device("cuda", 0)
 
 

@@ -90,7 +90,8 @@ def _take_tiling(settings: dict[str, Any], arguments: dict[str, Any]) -> tuple[T
     extents = {axis: settings[axis] for axis in "mnk" if axis in settings}
     if isinstance(a := arguments.get("a"), Panel):  # with TMA, only a descriptor knows K. A quantised one counts bytes.
         panel = arguments["b_panels"][0] if a.scales else a
-        extents["k"] = _matrices(panel.descriptors[0])[-1 if panel.k_major else -2]
+        descriptor = next(leaf for _, leaf in leaves(panel.descriptors) if isinstance(leaf, Descriptor))
+        extents["k"] = _matrices(descriptor)[-1 if panel.k_major else -2]
     if not isinstance(tile := settings.get(name), tuple) or len(tile) != len(extents):
         return ()
     for taken in (name, "result extent", *extents):

@@ -33,6 +33,17 @@ def _successors(code, labels, index):
     return ([labels[branch[3]]] if branch else []) + [index + 1] * goes_on
 
 
+def spills_along_k(code):
+    """The accesses to local memory in the innermost loops that multiply, or that load by TMA."""
+    labels = {line: index for index, line in enumerate(code) if line.startswith(".L")}
+    branches = [(branch, index) for index, line in enumerate(code) if (branch := _BRANCH.match(line))]
+    spans = [set(range(labels[branch[3]], index)) for branch, index in branches if branch[1] or branch[2]]
+    loops = [span for span in spans if any(re.search("GMMA|UTMALDG", code[index]) for index in span)]
+    innermost = [loop for loop in loops if not any(other < loop for other in loops)]
+    assert innermost
+    return [code[index] for loop in innermost for index in loop if re.search(r"\b(LDL|STL)", code[index])]
+
+
 def arrivals_during_shared_loads(cubin):
     """The arrivals at an mbarrier that, on some path, follow a load from shared memory that nothing has waited for.
 

@@ -5,12 +5,12 @@ import torch
 
 import triton_tiles as tt
 from tests.kernels.gemm import test_chained as chained
+from tests.kernels.gemm.machine_code import instructions, spills_along_k
 from tests.kernels.gemm.test_sm90 import operand, run
 from tests.kernels.gemm.test_sm90_parts import K, M, N, assert_exact_statistics, named
 from tests.kernels.test_compile_targets import compile_all, empty, waits_after_each_wgmma
 from tests.support import configured, laid_out, planning_for, quarters
 from triton_tiles.plans.product.sm90.config import HopperConfig
-from triton_tiles.runtime.compiler import resources
 
 BANDS = HopperConfig(192, 192, inline_ptx=True)
 CONFIGS = [BANDS._replace(cluster=(2, 2)), HopperConfig(192, 168, swapped=True, inline_ptx=True)]
@@ -61,4 +61,4 @@ def test_machine_code(config):
     kernel = compile_all(plans, "sm_90")["hopper_gemm"]
     assert kernel.asm["sass"].count("UTMALDG.2D.MULTICAST") >= 2
     assert not waits_after_each_wgmma(kernel)
-    assert resources(kernel).spilled_bytes == 0
+    assert spills_along_k(instructions(kernel.asm["cubin"])) == []

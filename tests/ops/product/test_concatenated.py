@@ -107,6 +107,8 @@ HOPPER = [
     (HopperConfig(128, 128, consumers=2), {"m": 131}),
     (HopperConfig(64, 16, swapped=True, stream_k=True), {}),
     (HopperConfig(64, 8, swapped=True, stream_k=True, occupancy=2), {"form": "int4"}),
+    (HopperConfig(32, 8, swapped=True, occupancy=2), {"form": "int4"}),
+    (HopperConfig(128, 96, inline_ptx=True), {"m": 131, "ranks": (8, 0, 16)}),
     (HopperConfig(128, 32, swapped=True, splits=2), {"m": 29, "form": "int4"}),
 ]
 
@@ -133,6 +135,17 @@ def test_it_compiles_into_two_kernels(arch, form, ranks):
         concatenated(5, [form] * 3, ranks)
     assert len(kernels_of(plans[-1:])) == 2
     assert [resources(kernel).spilled_bytes for kernel in compile_all(plans[-1:], arch).values()] == [0, 0]
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="plans for CPU tensors")
+def test_it_compiles_in_inline_ptx_without_multicast():
+    config = HopperConfig(128, 96, inline_ptx=True)
+    choice = mock.patch.object(concatenation, "choose", lambda *given: backends.choose(*given, config))
+    with planning_for("sm_90") as plans, choice:
+        concatenated(131, ["rows"] * 3)
+    code = compile_all(plans[-1:], "sm_90")["hopper_gemm"].asm["ptx"]
+    assert "m64n96k16" in code
+    assert "multicast" not in code
 
 
 def test_explain_shows_where_each_product_starts():

@@ -42,8 +42,8 @@ def log_size(cluster: Cluster) -> tl.tensor:
 @triton.jit
 def place_in(cluster: Cluster) -> tl.tuple:
     """This program's row and column."""
-    rank = tl.program_id(0) & (1 << log_size(cluster)) - 1
-    return rank & (1 << cluster.log_rows) - 1, rank >> cluster.log_rows
+    rank = tl.program_id(0) & ((1 << log_size(cluster)) - 1)
+    return rank & ((1 << cluster.log_rows) - 1), rank >> cluster.log_rows
 
 
 @triton.jit
@@ -51,5 +51,5 @@ def sharers_of_operands(cluster: Cluster) -> tl.tuple:
     """Those of the operand along a tile's rows, and those of the one along its columns."""
     row, column = place_in(cluster)
     rows, columns = 1 << cluster.log_rows, 1 << cluster.log_columns
-    first_row = tl.where(rows == 1, 0b1111, 0b0101) & (1 << rows * columns) - 1
-    return Sharers(columns, column, first_row << row), Sharers(rows, row, (1 << rows) - 1 << rows * column)
+    first_row = tl.where(rows == 1, 0b1111, 0b0101) & ((1 << (rows * columns)) - 1)
+    return Sharers(columns, column, first_row << row), Sharers(rows, row, ((1 << rows) - 1) << (rows * column))

@@ -79,7 +79,7 @@ class TmaTileIterator:
                 if sharers.count == 1:
                     tma_load(source.descriptor, at, full, target)
                     ptx.sync_warp()
-                elif self.remaining_tiles & sharers.count - 1 == sharers.turn:
+                elif self.remaining_tiles & (sharers.count - 1) == sharers.turn:
                     place = self.buffer.addresses_of(stage * count + index + piece, stage)
                     ptx.multicast_load(source.parameter, at, *place, sharers.mask, target)
                     ptx.sync_warp()

@@ -160,8 +160,8 @@ def make_persistent_scheduler(
     order = make_tile_scheduler(extent, (tile[0], width), batch, _GROUP)
     if not is_none(partition.cluster):
         log_rows, log_columns = partition.cluster
-        rows, columns = (order.tile_rows - 1 >> log_rows) + 1 << log_rows, (order.tile_columns - 1 >> log_columns) + 1
-        order = TileScheduler(order.batch, rows, columns, _GROUP)
+        down, across = ((order.tile_rows - 1) >> log_rows) + 1, ((order.tile_columns - 1) >> log_columns) + 1
+        order = TileScheduler(order.batch, down << log_rows, across, _GROUP)
     is_long = tl.program_id(0) < partition.long_programs
     stride = tl.where(is_long, _count(order, partition.cluster), tl.num_programs(0) - partition.long_programs)
     k_tiles = tl.where(is_long, partition.first_k_tiles, partition.k_tiles)

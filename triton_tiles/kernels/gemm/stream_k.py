@@ -103,7 +103,7 @@ class StreamKScheduler:
         depth, wave = self.stream.whole.k_tiles, index - self.shared_tiles()
         cluster = 1 << log_size(self.stream.whole.cluster)
         shared = self.last // depth - index
-        number = self.stream.waves * gl.num_programs(0) + shared * cluster + (gl.program_id(0) & cluster - 1)
+        number = self.stream.waves * gl.num_programs(0) + shared * cluster + (gl.program_id(0) & (cluster - 1))
         work = self.whole.work_tile(gl.where(wave < 0, number, wave * gl.num_programs(0) + gl.program_id(0)))
         start = gl.where(wave < 0, gl.maximum(self.first - shared * depth, 0), 0)
         end = gl.where(wave < 0, gl.minimum(self.last + 1 - shared * depth, depth), depth)
@@ -163,7 +163,7 @@ def store_or_publish(
 def make_stream_k_scheduler(batch: gl.tuple, extent: gl.tuple, stream: StreamK, tile: gl.constexpr) -> StreamKScheduler:
     whole = make_persistent_scheduler(batch, extent, stream.whole, tile)
     log_programs = log_size(stream.whole.cluster)
-    steps = (whole.end() - stream.waves * gl.num_programs(0) >> log_programs) * stream.whole.k_tiles
+    steps = ((whole.end() - stream.waves * gl.num_programs(0)) >> log_programs) * stream.whole.k_tiles
     first = (gl.program_id(0) >> log_programs) * stream.share
     last = gl.minimum(first + stream.share, steps) - 1
     return StreamKScheduler(whole, stream, first, last, gl.to_tensor(0), gl.to_tensor(1))

@@ -47,8 +47,7 @@ def _likeliest_first(device: Device, problem: Problem) -> list[HopperConfig]:
     time = functools.cache(functools.partial(with_margin, device, problem, FITTED))
     configs = ranked(_menu(device, problem), time)
     likeliest = [x for x in configs if x.takes_a_cluster(problem)][:_MOST_CLUSTERED]
-    clustered = (y for x in likeliest for y in in_clusters(device, problem, x) if not obstacle_to_config(problem, y))
-    configs = ranked([*configs, *clustered], time)
+    configs = ranked([*configs, *(y for x in likeliest for y in in_clusters(device, problem, x))], time)
     if suits_epilogue_warps(device, problem):
         is_best = estimate_with_epilogue_warps(device, problem) < time(configs[0])
         configs.insert(0 if is_best else 1, WITH_EPILOGUE_WARPS)

@@ -120,8 +120,12 @@ class HopperConfig(NamedTuple):
         return [self.schedule, *filter(words.get, words)]
 
     def takes_a_cluster(self, problem: Problem) -> bool:
-        """Whether its kernel can multicast. It then learns the cluster's shape at run time, also if that is 1×1."""
-        return self.inline_ptx and not (problem.groups or problem.segments or problem.streams_constant_weights)
+        """Whether its kernel can multicast. It then learns the cluster's shape at run time, also if that is 1×1.
+
+        A tile that is repeated to fill a cluster would add twice in place. Weights that are loaded early have none.
+        """
+        is_early = problem.streams_constant_weights and not self.multicasts
+        return self.inline_ptx and not (problem.groups or problem.segments or problem.in_place or is_early)
 
     def wave(self, device: Device) -> int:
         """How many programs run at once."""
@@ -162,10 +166,6 @@ class HopperConfig(NamedTuple):
         (m, n), (rows, columns) = self.extent(problem), self.used_tile(problem)
         down, across = self.cluster
         return math.prod(problem.batch) * ceil_div(m, rows * down) * ceil_div(n, columns * across) * self.cluster_size
-
-    def repeats_tiles(self, problem: Problem) -> bool:
-        """Whether it computes some twice, to fill a cluster."""
-        return self.tiles(problem) > self._replace(cluster=(1, 1)).tiles(problem)
 
     def stage_bytes(self, problem: Problem) -> int:
         step = self.step_bytes(problem)

@@ -77,7 +77,7 @@ def finer_candidates(device: Device, problem: Problem) -> Iterator[HopperConfig]
 
 
 def in_clusters(device: Device, problem: Problem, config: HopperConfig) -> Iterator[HopperConfig]:
-    """The same kernel in each larger cluster. Some may have an obstacle."""
+    """The same kernel in each larger cluster that the card has room for."""
     for shape in CLUSTER_SHAPES[1:]:
         kernel = config._replace(columns=config.compiled_columns, cluster=shape)
         if kernel.wave(device):

@@ -30,7 +30,7 @@ from ..ragged import with_biases
 from ..spec import K, M, N
 from .config import HopperConfig
 from .memory import shared_memory
-from .panels import make_panels, make_segments, pipeline_maker
+from .panels import make_panels, make_segments, multicast, pipeline_maker
 from .scheduling import kernel_cluster, plan_scheduler
 from .staging import obstacle_to_blocks, stage_tile, staged, unstaged
 from .support import obstacle_to_config, realigned
@@ -94,13 +94,14 @@ def _launch_kernel(
     make_scheduler, partition, programs, splits = scheduling
     parts = Parts(make_scheduler, *_loaders(problem), _mma(problem, config), pipeline_maker(problem, config))
     tile, (a, loaded, bs) = config.tile(problem), make_panels(problem, config)
+    a, bs = multicast((a, bs)) if config.takes_a_cluster(problem) else (a, bs)
     segments = make_segments(problem, config)
     store = store.reshaped(Strided.transposed) if config.swapped else store
     memory, band = shared_memory(builder.device, problem, store, config), config.band(problem)
     store, staging = staged(store, memory, config, band, problem.ragged_axis == M, bs[0].trimmed_width)
 
     producer_warps = 4 if problem.gathered_side else 1
-    is_early = problem.streams_constant_weights
+    is_early = problem.streams_constant_weights and not config.multicasts
     constant = ((0,) if config.swapped else tuple(range(1, 1 + len(bs)))) if is_early else ()
     schedule = KernelSchedule(
         tile,

@@ -146,8 +146,7 @@ def _plain_panels(problem: Problem, config: HopperConfig) -> tuple[Panel, Int, t
     left_out = config.rows * (4 - quarters) // 4 + (config.compiled_columns - columns) * is_k_major(across)
     loaded = Int(config.stage_bytes(problem) - left_out * config.step_bytes(problem) if counts_bytes else quarters)
     if config.inline_ptx:
-        b = _whole_panel(problem, config, across, ends, columns)
-        return (_multicast(a), loaded, (_multicast(b),)) if config.takes_a_cluster(problem) else (a, loaded, (b,))
+        return a, loaded, (_whole_panel(problem, config, across, ends, columns),)
     if len(across[0]) > 1 and len(config.panel_widths) > 1:
         raise ValueError(f"a pair of weights shares one panel, so it cannot have {config.columns} columns")
     spans = zip(itertools.accumulate(config.panel_widths, initial=0), config.panel_widths, strict=False)
@@ -169,8 +168,9 @@ def make_panel(terms: _Terms, ends: list[int], start: int, width: int, depth: in
     return Panel(first, k_major, start, width, tuple(Link(Int(k, 16), blocks, absent) for k, blocks, absent in links))
 
 
-def _multicast(panel: Panel) -> Panel:
-    return map_leaves(lambda x: Multicast(x, ParameterName()) if isinstance(x, Descriptor) else x, panel)
+def multicast(panels: tuple[Panel, tuple[Panel, ...]]) -> tuple[Panel, tuple[Panel, ...]]:
+    """Those of A and of B, for a kernel that takes a cluster."""
+    return map_leaves(lambda x: Multicast(x, ParameterName()) if isinstance(x, Descriptor) else x, panels)
 
 
 def _whole_panel(problem: Problem, config: HopperConfig, terms: _Terms, ends: list[int], moved: int) -> Panel:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ....runtime.device import Device
-from ...strided import Strided, power_of_two
+from ...strided import Strided, ceil_div, power_of_two
 from ..problem import Problem
 from .basic_menu import LARGE, MEDIUM, SQUARE, sharing_k
 from .config import HopperConfig
@@ -57,4 +57,4 @@ def _has_two_stages(device: Device, problem: Problem, tile: HopperConfig) -> boo
 def _may_crowd(device: Device, problem: Problem, config: HopperConfig) -> bool:
     """Whether programs that could each have a multiprocessor may share one: they start beside the last launch's."""
     programs = stream_k_shares(device, problem, config)[2] if config.stream_k else config.tiles(problem) * config.splits
-    return device.multiprocessors < 2 * programs <= 2 * device.multiprocessors
+    return ceil_div(device.multiprocessors, 2) < programs <= device.multiprocessors

@@ -73,11 +73,9 @@ def obstacle_to_config(problem: Problem, config: HopperConfig) -> str | None:
         "three warpgroups have registers for 192 columns": config.bands > 1 and config.columns > _WIDEST_BAND,
         "padded groups take a plain tile of whole groups": problem.store.is_padded
         and (config != HopperConfig(config.rows, config.columns) or config.columns % problem.store.filled),
-        "multicast needs inline PTX, and takes no groups, segments or weights that are loaded early": config.multicasts
+        "multicast needs inline PTX, and takes no groups, segments or sum in place": config.multicasts
         and not config.takes_a_cluster(problem),
-        "a cluster has 1, 2 or 4 programs": config.cluster not in CLUSTER_SHAPES,
-        "a tile repeated to fill a cluster would add twice in place": problem.in_place
-        and config.repeats_tiles(problem),
+        f"a cluster's shape is one of {CLUSTER_SHAPES}": config.cluster not in CLUSTER_SHAPES,
         "sliced-K is for one program of 32 or 64 rows that multiplies by mma.sync": config.sliced_k
         and not (
             config.has_warp_mma(problem) and config.rows in (32, 64) and config.occupancy == config.consumers == 1
