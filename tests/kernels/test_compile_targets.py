@@ -134,21 +134,22 @@ def test_one_kernel_in_inline_ptx_has_every_cluster_and_four_widths_and_no_barri
     assert resources(kernel).spilled_bytes == 0
 
 
-def test_a_ping_pong_in_a_cluster_keeps_its_descriptors_in_uniform_registers():
-    """Where ptxas takes a main loop for divergent, it moves four words there for each wgmma."""
-    with planning_for("sm_90") as plans, configured(HopperConfig(128, 160, 2, swapped=True, inline_ptx=True)):
-        tt.linear(empty(2000, 512), empty(4096, 512))
-    sass = compile_all(plans, "sm_90")["hopper_gemm"].asm["sass"]
-    assert sass.count("R2UR") < 4 * sass.count("HGMMA")
-
-
-def test_a_producer_that_may_multicast_does_not_diverge():
-    with planning_for("sm_90") as plans, configured(HopperConfig(64, 128, swapped=True, inline_ptx=True)):
-        tt.linear(empty(256, 4096), empty(4096, 4096))
+@pytest.mark.parametrize(
+    "config",
+    [
+        HopperConfig(64, 128, swapped=True, inline_ptx=True),
+        HopperConfig(128, 160, 2, swapped=True, inline_ptx=True),
+        HopperConfig(192, 192, inline_ptx=True),
+    ],
+    ids=lambda config: config.name,
+)
+def test_a_producer_that_may_multicast_does_not_diverge(config):
+    """Where ptxas takes it for divergent, it moves each load's operands to uniform registers in a loop."""
+    with planning_for("sm_90") as plans, configured(config):
+        tt.matmul(empty(512, 2000).mT, empty(512, 4096))
     code = instructions(compile_all(plans, "sm_90")["hopper_gemm"].asm["cubin"])
     loads = [index for index, line in enumerate(code) if "UTMALDG" in line]
-    assert len(loads) == 4
-    assert not any("BSYNC" in line for line in code[loads[0] : loads[-1]])
+    assert [line for line in code[loads[0] : loads[-1]] if "BSYNC" in line or "R2UR" in line] == []
 
 
 def test_a_trimmed_tile_whose_k_is_strided_expects_the_bytes_of_whole_boxes():

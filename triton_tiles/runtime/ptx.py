@@ -134,25 +134,23 @@ def arrive(address: gl.tensor) -> None:
 
 @gluon.jit
 def remote_address(address: gl.tensor, programs: gl.tensor) -> gl.tensor:
-    """For a warpgroup's nth warp, the same place in the nth of a cluster's `programs`, or 0 if there is none.
+    """For a warp's nth lane, the same place in the nth of a cluster's `programs`, or 0 if there is none.
 
-    It passes for a scalar, but differs between warps, so it must stay in its partition. The shuffle tells ptxas that
-    the lanes agree. A lone program keeps its own `address`, as it may be launched in a pair.
+    It passes for a scalar, but differs between lanes. A lone program keeps its own `address`, as it may be launched in
+    a pair. Were it to go by the thread's number, Triton 3.6's ptxas would take some whole kernels for divergent.
     """
     text: gl.constexpr = """
-        .reg .pred chosen; .reg .b32 rank, remote; mov.u32 rank, %tid.x; bfe.u32 rank, rank, 5, 2;
+        .reg .pred chosen; .reg .b32 rank, remote; mov.u32 rank, %laneid;
         setp.lt.u32 chosen, rank, $2; selp.u32 remote, $1, 0, chosen;
-        setp.gt.and.u32 chosen, $2, 1, chosen; @chosen mapa.shared::cluster.u32 remote, $1, rank;
-        shfl.sync.idx.b32 $0, remote, 0, 31, -1;"""
+        setp.gt.and.u32 chosen, $2, 1, chosen; @chosen mapa.shared::cluster.u32 remote, $1, rank; mov.b32 $0, remote;"""
     return _run(_scoped(text), "=r,r,r", (address, programs))
 
 
 @gluon.jit
 def arrive_remotely(address: gl.tensor, offset: gl.tensor) -> None:
-    """Each warp that has a `remote_address` arrives once, at the barrier that is `offset` bytes past it."""
+    """Each lane that has a `remote_address` arrives at the barrier that is `offset` bytes past it."""
     text: gl.constexpr = """
-        .reg .pred chosen; .reg .b32 remote; elect.sync _|chosen, -1; // $0
-        setp.ne.and.u32 chosen, $1, 0, chosen; add.u32 remote, $1, $2;
+        .reg .pred chosen; .reg .b32 remote; setp.ne.u32 chosen, $1, 0; add.u32 remote, $1, $2; // $0
         @chosen mbarrier.arrive.shared::cluster.b64 _, [remote];"""
     _run(_scoped(text), "=r,r,r", (address, offset))
 

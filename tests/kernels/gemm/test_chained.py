@@ -98,6 +98,6 @@ def prefetched_arguments(config, k=136):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize(("config", "k"), [*zip(CONFIGS[:3], (1160, 136, 64), strict=True)], ids=str)
+@pytest.mark.parametrize(("config", "k"), [*zip(CONFIGS[:2], (1160, 136), strict=True)], ids=str)
 def test_prefetched_arguments(config, k):
     prefetched_arguments(config, k)

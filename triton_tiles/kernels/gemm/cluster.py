@@ -13,7 +13,6 @@ import triton.language as tl
 
 from ...runtime.frontend import aggregate, is_none
 
-# Each of a warpgroup's four warps releases the stages of one program.
 CLUSTER_SHAPES = (1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4)
 
 

@@ -1,7 +1,6 @@
 """A pipeline in inline PTX, whose stages may be filled by any program of a cluster.
 
-A stage is released without a barrier, so warpgroups never wait for each other in the main loop. Where there is no
-cluster every consumer warp releases it. In one, each warpgroup does so once in each program, as in CUTLASS.
+Each consumer warp releases a stage on its own, in every program, so warpgroups never wait for each other.
 """
 
 from typing import Any
@@ -117,7 +116,7 @@ def cluster_pipeline_of(
         if programs is None:
             mbarrier.init(barriers.index(stages + stage), count=warps)
         else:
-            ptx.initialize_barrier(address + (stages + stage) * BARRIER_BYTES, warps // 4 * programs)
+            ptx.initialize_barrier(address + (stages + stage) * BARRIER_BYTES, warps * programs)
     return ClusterPipeline(a, bs, barriers, address, stages, stage_bytes, programs)
 
 

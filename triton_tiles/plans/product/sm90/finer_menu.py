@@ -64,7 +64,7 @@ _FOR_WEIGHT_GRADIENTS = [
     *_unswapped(64, 128, 192),
     *_unswapped(128, 128, 224),
     *_unswapped(192, 192),
-    *_split([SMALL, *_unswapped(128, 128)]),
+    *_split([SMALL, *_unswapped(128, 128), *_unswapped(192, 192)]),
     *_streaming(_unswapped(128, 256)),
 ]
 
