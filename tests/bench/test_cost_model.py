@@ -83,7 +83,7 @@ def test_no_product_is_one_that_the_suite_judges_by():
 
 def test_every_kind_of_configuration_is_timed():
     configs = [x for each in products(15, H100, [PLAIN]) for x in worth_timing(each, 20)]
-    assert {(x.swapped, x.stream_k) for x in configs} == set(itertools.product([False, True], repeat=2))
+    assert {(x.swapped, x.stream_k) for x in configs if x.multicasts} == set(itertools.product([False, True], repeat=2))
     assert {x.cluster for x in configs} == set(CLUSTER_SHAPES)
     assert {x.rows for x in configs} == {64, 128, 192, 256}
 

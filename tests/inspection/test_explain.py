@@ -127,8 +127,8 @@ def test_the_sums_of_int4_on_few_tokens_have_a_lane_model():
     weight = tt.Quantized(meta(1000, 128).int(), meta(1000, 8), "int4", (1, 128))
     report = tt.explain(tt.linear, meta(3, 1024), weight).launches[0]
     models = [repr(x.model) for x in report.layouts if x.role == "accumulator"]
-    assert models == [repr(tt.lanes.MmaAccumulator((32, 8), (1, 1)))]  # in each slice of K
-    assert "by mma.sync" in report.why
+    assert models == [repr(tt.lanes.MmaAccumulator((32, 8), (1, 1)))]  # in each of eight slices of K
+    assert "sliced-K, by mma.sync" in report.why
 
 
 def test_a_swapped_tile_is_shown_along_the_products_own_axes():

@@ -8,7 +8,7 @@ import torch
 import triton_tiles as tt
 from bench.lanes import gathers
 from tests.epilogues.vocabulary import every_primitive
-from tests.kernels.gemm.machine_code import instructions, races_with_wgmma, spills_along_k
+from tests.kernels.gemm.machine_code import instructions, races_with_wgmma
 from tests.support import HAS_GPU, configured, kernels_of, laid_out, planning_for, run_script
 from triton_tiles.epilogues.ir.primitives import PRIMITIVES
 from triton_tiles.epilogues.tracing.invocation import Input, Invocation
@@ -160,7 +160,7 @@ def test_a_trimmed_tile_whose_k_is_strided_expects_the_bytes_of_whole_boxes():
     boxes = [kernel.asm["sass"].count(load) for load in ("UTMALDG.2D ", "UTMALDG.2D.MULTICAST")]
     assert (plans[0].launches[0].arguments[1].value, boxes) == (5 * 64 * 128, [5, 5])
     assert not waits_after_each_wgmma(kernel)
-    assert spills_along_k(instructions(kernel.asm["cubin"])) == []
+    assert resources(kernel).spilled_bytes == 0
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from tests.kernels.gemm.test_sm90_parts import K, M, N, assert_exact_statistics,
 from tests.kernels.test_compile_targets import compile_all, empty, waits_after_each_wgmma
 from tests.support import configured, laid_out, planning_for, quarters
 from triton_tiles.plans.product.sm90.config import HopperConfig
+from triton_tiles.runtime.compiler import resources
 
 BANDS = HopperConfig(192, 192, inline_ptx=True)
 CONFIGS = [BANDS._replace(cluster=(2, 2)), HopperConfig(192, 168, swapped=True, inline_ptx=True)]
@@ -59,6 +60,7 @@ def test_machine_code(config):
     with planning_for("sm_90") as plans, configured(config):
         tt.linear(empty(2048, 512), empty(2304, 512))
     kernel = compile_all(plans, "sm_90")["hopper_gemm"]
-    assert kernel.asm["sass"].count("UTMALDG.2D.MULTICAST") >= 2
+    assert kernel.asm["sass"].count("UTMALDG.2D.MULTICAST") == 2
     assert not waits_after_each_wgmma(kernel)
     assert spills_along_k(instructions(kernel.asm["cubin"])) == []
+    assert resources(kernel).spilled_bytes <= 24 * config.swapped  # only under Triton 3.9

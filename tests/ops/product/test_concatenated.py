@@ -55,10 +55,13 @@ def concatenated(m, forms, ranks=(0, 0, 0), group=16):
     return evaluate_concatenated(sums, programs, [[table], [table], []]), expected
 
 
+def choosing(config):
+    return mock.patch.object(concatenation, "choose", lambda *given: backends.choose(*given, config))
+
+
 def check(config, m=5, form="rows", **options):
     """Returns the kernels that ran."""
-    choice = mock.patch.object(concatenation, "choose", lambda *given: backends.choose(*given, config))
-    with configured(None), choice, recording() as plans:
+    with configured(None), choosing(config), recording() as plans:
         found, expected = concatenated(m, [form] * 3 if isinstance(form, str) else form, **options)
     for mine, its in zip(found, expected, strict=True):
         assert torch.equal(mine.double(), its)
@@ -139,9 +142,7 @@ def test_it_compiles_into_two_kernels(arch, form, ranks):
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="plans for CPU tensors")
 def test_it_compiles_in_inline_ptx_without_multicast():
-    config = HopperConfig(128, 96, inline_ptx=True)
-    choice = mock.patch.object(concatenation, "choose", lambda *given: backends.choose(*given, config))
-    with planning_for("sm_90") as plans, choice:
+    with planning_for("sm_90") as plans, choosing(HopperConfig(128, 96, inline_ptx=True)):
         concatenated(131, ["rows"] * 3)
     code = compile_all(plans[-1:], "sm_90")["hopper_gemm"].asm["ptx"]
     assert "m64n96k16" in code

@@ -45,9 +45,9 @@ def _likeliest_first(device: Device, problem: Problem) -> list[HopperConfig]:
     # The estimates are for the operands as the kernel will find them. These copies go into no plan.
     problem = realigned(PlanBuilder(device, 0), problem)
     time = functools.cache(functools.partial(with_margin, device, problem, FITTED))
-    configs = ranked(_menu(device, problem), time)
+    configs = _ranked(_menu(device, problem), time)
     likeliest = [x for x in configs if x.takes_a_cluster(problem)][:_MOST_CLUSTERED]
-    configs = ranked([*configs, *(y for x in likeliest for y in in_clusters(device, problem, x))], time)
+    configs = _ranked([*configs, *(y for x in likeliest for y in in_clusters(device, problem, x))], time)
     if suits_epilogue_warps(device, problem):
         is_best = estimate_with_epilogue_warps(device, problem) < time(configs[0])
         configs.insert(0 if is_best else 1, WITH_EPILOGUE_WARPS)
@@ -68,8 +68,7 @@ def _menu(device: Device, problem: Problem) -> list[HopperConfig]:
 
 def _gives_way(problem: Problem, basic: HopperConfig, finer: list[HopperConfig]) -> bool:
     """Whether to save a compile by leaving a basic configuration out, as a finer one does much the same."""
-    has_wide_ping_pong = WIDE_PING_PONG in finer
-    if basic.columns == TWO_PANELS.columns and has_wide_ping_pong:
+    if basic.columns == TWO_PANELS.columns and WIDE_PING_PONG in finer:
         return True
     if problem.serves_many_lengths and basic.tail:
         return any(x.rows == basic.rows for x in finer)
@@ -87,7 +86,7 @@ def _for_streaming(device: Device, problem: Problem) -> list[HopperConfig]:
     return [config] if config.tiles(problem) < device.multiprocessors else []
 
 
-def ranked(configs: Iterable[HopperConfig], time: Callable[[HopperConfig], float]) -> list[HopperConfig]:
+def _ranked(configs: Iterable[HopperConfig], time: Callable[[HopperConfig], float]) -> list[HopperConfig]:
     """The fastest first, and only that one of the widths and clusters that share a name, which the tuner stores."""
     by_name: dict[str, HopperConfig] = {}
     for config in sorted(dict.fromkeys(configs), key=time):

@@ -119,13 +119,18 @@ class HopperConfig(NamedTuple):
         words["epiloguewarps"] = self.epilogue_warps
         return [self.schedule, *filter(words.get, words)]
 
+    def loads_early(self, problem: Problem) -> bool:
+        """Whether it loads weights before it waits for earlier kernels."""
+        return problem.streams_constant_weights and not self.multicasts
+
     def takes_a_cluster(self, problem: Problem) -> bool:
         """Whether its kernel can multicast. It then learns the cluster's shape at run time, also if that is 1×1.
 
         A tile that is repeated to fill a cluster would add twice in place. Weights that are loaded early have none.
         """
-        is_early = problem.streams_constant_weights and not self.multicasts
-        return self.inline_ptx and not (problem.groups or problem.segments or problem.in_place or is_early)
+        return self.inline_ptx and not (
+            problem.groups or problem.segments or problem.in_place or self.loads_early(problem)
+        )
 
     def wave(self, device: Device) -> int:
         """How many programs run at once."""

@@ -101,7 +101,7 @@ def _launch_kernel(
     store, staging = staged(store, memory, config, band, problem.ragged_axis == M, bs[0].trimmed_width)
 
     producer_warps = 4 if problem.gathered_side else 1
-    is_early = problem.streams_constant_weights and not config.multicasts
+    is_early = config.loads_early(problem)
     constant = ((0,) if config.swapped else tuple(range(1, 1 + len(bs)))) if is_early else ()
     schedule = KernelSchedule(
         tile,
