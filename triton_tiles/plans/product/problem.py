@@ -225,6 +225,13 @@ def padded(builder: PlanBuilder, shape: Sequence[int], dtype: torch.dtype, pitch
     return builder.workspace((*shape[:-1], strides[-2]), dtype)._replace(shape=tuple(shape), strides=strides)
 
 
+def partial_sums(builder: PlanBuilder, problem: Problem, splits: int) -> Store:
+    """The store of each part's bare sums, into a workspace for each weight."""
+    dtype, count = problem.accumulator, len(problem.bs)
+    partials = tuple(padded(builder, (splits, *problem.store.shape), dtype) for _ in range(count))
+    return Store(Program((dtype,) * count, (), tuple(Output(index, dtype) for index in range(count))), (), partials)
+
+
 @contextmanager
 def split_k(builder: PlanBuilder, problem: Problem, splits: int) -> Iterator[Store]:
     """The store for the kernel launched inside. With several splits, it has one more batch axis in front.
@@ -245,10 +252,9 @@ def split_k(builder: PlanBuilder, problem: Problem, splits: int) -> Iterator[Sto
     if splits == 1:
         yield problem.store
         return
-    dtype, count = problem.accumulator, len(problem.bs)
-    partials = tuple(padded(builder, (splits, *problem.store.shape), dtype) for _ in range(count))
-    yield Store(Program((dtype,) * count, (), tuple(Output(index, dtype) for index in range(count))), (), partials)
-    launch_pointwise(builder, problem.store, f"sum of {splits} parts of K, then the epilogue", partials)
+    store = partial_sums(builder, problem, splits)
+    yield store
+    launch_pointwise(builder, problem.store, f"sum of {splits} parts of K, then the epilogue", store.results)
 
 
 @contextmanager

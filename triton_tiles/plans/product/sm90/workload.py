@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ....runtime.device import Device
+from ...builder import PlanBuilder
 from ...store import Store
 from ...strided import CACHE_LINE_BYTES, VECTOR_BYTES, Strided, ceil_div
-from ..problem import Problem
+from ..problem import Problem, partial_sums
 from ..spec import K
 from .config import MOST_TOKENS_TO_STAGE_SCALES, HopperConfig
 from .counts import (
@@ -69,7 +70,7 @@ def _fetch_alignments(problem: Problem, config: HopperConfig) -> tuple[int, int]
 def workload(device: Device, problem: Problem, config: HopperConfig) -> Workload:
     """Of a configuration without a tail."""
     schedule = _schedule(device, problem, config)
-    store = problem.store._replace(arguments=()) if schedule.parts > 1 else problem.store
+    store = partial_sums(PlanBuilder(device, 0), problem, schedule.parts) if schedule.parts > 1 else problem.store
     store = store.reshaped(Strided.transposed) if config.swapped else store
     memory = shared_memory(device, problem, store, config)
 
@@ -281,7 +282,7 @@ def _traffic(problem: Problem, schedule: _Schedule, loads: Sequence[_Load], stor
 def _overheads(device: Device, problem: Problem, config: HopperConfig, schedule: _Schedule) -> Overheads:
     m, n, _ = problem.mean_mnk
     copied = [problem.a] * ("a" in config.realigned) + [*problem.bs] * ("b" in config.realigned)
-    partial_sums = schedule.parts * (schedule.parts > 1)
+    parts = schedule.parts * (schedule.parts > 1)
     late = max(2 * schedule.programs - config.wave(device), 0) / schedule.programs
     return Overheads(
         launches=1,
@@ -294,8 +295,8 @@ def _overheads(device: Device, problem: Problem, config: HopperConfig, schedule:
         fixup_area=schedule.fixups * config.rows * config.compiled_columns / _AREA,
         tables=bool(problem.groups),
         reductions=schedule.parts > 1 or bool(problem.segments),
-        parts=partial_sums,
-        partial_megabytes=partial_sums * _matrices(problem) * m * n * len(problem.bs) * 4 / 1e6,
+        parts=parts,
+        partial_megabytes=parts * _matrices(problem) * m * n * len(problem.bs) * 4 / 1e6,
         copies=len(copied),
         copied_megabytes=sum(math.prod(x.without_repeats(2).shape) * x.dtype.itemsize for x in copied) / 1e6,
     )
