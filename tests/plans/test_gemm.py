@@ -13,6 +13,8 @@ from tests.support import kernels_of, laid_out, planning_for
 from triton_tiles.kernels.gemm.pipeline import KernelSchedule
 from triton_tiles.plans.product.plan import plan_gemm
 from triton_tiles.plans.product.sm90.candidates import hopper_configs
+from triton_tiles.plans.product.sm90.config import HopperConfig
+from triton_tiles.plans.product.sm90.workload import workload
 from triton_tiles.runtime.compiler import Variant
 from triton_tiles.runtime.device import TARGETS
 from triton_tiles.runtime.plan import leaves
@@ -107,14 +109,30 @@ def test_the_ranges_of_a_model_leave_out_narrow_tiles_for_quantised_weights():
     assert {x.columns for x in hopper_configs(device, exact._replace(serves_many_lengths=True))} == {128}
 
 
-def test_an_epilogues_arguments_never_leave_a_quantised_weight_one_stage():
+def stages_of(plan):
+    (schedule,) = (x for x in plan.launches[0].arguments if isinstance(x, KernelSchedule))
+    return schedule.stages
+
+
+def test_a_quantised_weight_is_never_left_one_stage():
     """Its main loop would wait for ever."""
-    weight = tt.Quantized(empty(2048, 128, dtype=torch.uint8), empty(2048, 2), "int4", (1, 128))
-    epilogue, vectors = tt.epilogue(lambda acc, *rows: acc + sum(rows)), [empty(60, 1, dtype=torch.float64)] * 16
-    with planning_for("sm_90") as plans:
-        tt.linear(empty(60, 256), weight, epilogue=epilogue, args=vectors)
-    (schedule,) = (x for x in plans[0].launches[0].arguments if isinstance(x, KernelSchedule))
-    assert schedule.stages >= 2
+    product = Product((30, 2048, 256), "int4", TARGETS["sm_90"]._replace(shared_bytes=96 * 1024))
+    configs = hopper_configs(product.device, product.problem)
+    assert min(stages_of(plan_gemm(product.job, x)) for x in configs) >= 2
+
+
+@pytest.mark.parametrize("kind", ["int4", "mxfp4", "fp8"])
+def test_a_quantised_weight_has_three_stages_for_many_tokens(kind):
+    product = Product((256, 3072, 16384), kind, TARGETS["sm_90"])
+    configs = hopper_configs(product.device, product.problem)
+    assert min(stages_of(plan_gemm(product.job, x)) for x in configs) >= 3
+
+
+def test_the_cost_model_counts_the_stages_that_partial_sums_leave():
+    product, whole = Product((256, 3072, 16384), "int4", TARGETS["sm_90"]), HopperConfig(128, 256, swapped=True)
+    configs = whole, whole._replace(splits=4)
+    waits = [workload(product.device, product.problem, x).waiting for x in configs]
+    assert [x.barriers / x.latency for x in waits] == [stages_of(plan_gemm(product.job, x)) for x in configs] == [3, 2]
 
 
 def test_a_quantised_pair_has_a_tile_on_an_odd_number_of_multiprocessors():
