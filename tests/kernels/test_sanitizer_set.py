@@ -275,6 +275,7 @@ CASES = [
     case("block-scaled, adapters", "hopper_gemm", block_scaled.adapters, block_scaled.WIDE),
     case("block-scaled, ragged K", "hopper_gemm", block_scaled.groups_of_tokens),
     hopper("clusters of two", HopperConfig(64, 64), 250, 1224, 136),
+    hopper("clusters of two, inline PTX", HopperConfig(64, 128, inline_ptx=True), 250, 2440, 136),
     hopper("few rows", HopperConfig(64, 64), 3, 264, 136),
     hopper("a batch with K outermost", HopperConfig(128, 128), 136, 264, 75, layouts="tn", batch=(3,)),
     hopper("odd pitches", None, 515, 517, 519),

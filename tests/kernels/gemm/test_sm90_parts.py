@@ -6,7 +6,7 @@ import torch
 import triton_tiles as tt
 from tests.kernels.gemm import test_chained as chained
 from tests.kernels.gemm.test_sm90 import operand, run, statistics
-from tests.support import HAS_GPU, assert_accurate, configured, laid_out, quarters, randn
+from tests.support import HAS_GPU, assert_accurate, configured, laid_out, quarters, randn, recording
 from triton_tiles.kernels.gemm.cluster import CLUSTER_SHAPES
 from triton_tiles.plans.product.sm90.config import HopperConfig
 
@@ -68,6 +68,15 @@ def test_every_cluster_of_one_kernel(config):
         a, b, args = operand("n", m, K), operand("t", K, n), (quarters(n), operand("n", m, n))
         for shape in CLUSTER_SHAPES:
             assert_exact_statistics(config._replace(cluster=shape), a, b, args)
+
+
+def test_programs_that_are_launched_in_pairs_without_multicast():
+    """Each releases only its own stages."""
+    a, b = operand("n", 800, K), operand("t", K, N)
+    with recording() as plans:
+        found = run(TRIMMED[2], a, b)
+    assert plans[0].launches[0].cluster == 2
+    assert torch.equal(found, (a.double() @ b.double()).bfloat16())
 
 
 @EACH_CONFIG
