@@ -276,12 +276,16 @@ def test_later_calls_use_the_winner_and_a_wrong_candidate_cannot_win(folder):
             job = job._replace(operands=(job.operands[0].narrowed(1, 0, 16), job.operands[1].narrowed(0, 0, 16)))
         return real_plan(job, config)
 
-    def rigged(*arguments):
-        return {name: {"64x128": 0.1, WINNER: 0.5}.get(name, 1) for name in real_times(*arguments)}
+    offered = []
+
+    def rigged(plans, *rest):
+        offered.extend(plans)
+        return {name: {"64x128": 0.1, offered[-1]: 0.5}.get(name, 1) for name in real_times(plans, *rest)}
 
     with mock.patch.object(gemm, "plan", plan), mock.patch.object(tuner, "time_plans", rigged), tt.autotune():
         tt.linear(x, x)
     with recording() as plans:
         assert torch.equal(tt.linear(x, x), expected)
     assert kernels_of(plans) == ["hopper_gemm"]
-    assert WINNER in plans[0].launches[0].why
+    assert "64x128" in offered[:-1]
+    assert offered[-1] in plans[0].launches[0].why
