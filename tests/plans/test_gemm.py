@@ -114,6 +114,16 @@ def stages_of(plan):
     return schedule.stages
 
 
+def test_an_epilogues_arguments_never_leave_a_quantised_weight_one_stage(monkeypatch):
+    """Half of this much memory has room for two stages only without the arguments."""
+    monkeypatch.setitem(TARGETS, "sm_90", TARGETS["sm_90"]._replace(shared_bytes=128 * 1024))
+    weight = tt.Quantized(empty(2048, 128, dtype=torch.uint8), empty(2048, 2), "int4", (1, 128))
+    epilogue, vectors = tt.epilogue(lambda acc, *rows: acc + sum(rows)), [empty(30, 1, dtype=torch.float64)] * 16
+    with planning_for("sm_90") as plans:
+        tt.linear(empty(30, 256), weight, epilogue=epilogue, args=vectors)
+    assert stages_of(plans[0]) >= 2
+
+
 def test_a_quantised_weight_is_never_left_one_stage():
     """Its main loop would wait for ever."""
     product = Product((30, 2048, 256), "int4", TARGETS["sm_90"]._replace(shared_bytes=96 * 1024))
